@@ -1,0 +1,1 @@
+"""Dtypes, bit views, hashes, and the Tensor and Dump that every other part passes around."""

@@ -1,0 +1,184 @@
+"""Tensor and Dump: what everything that runs a model yields, and what everything that judges takes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.tensors.bits import from_numpy, values
+from cacheoracle.tensors.dtypes import Array, DType
+from cacheoracle.tensors.hashes import RawHash, ValueHash, raw_hash
+from cacheoracle.tensors.health import Health, health_of
+from cacheoracle.tensors.names import KV_AXES, split_name, stage_order, tensor_order
+from cacheoracle.tensors.sources import InMemory, Shape, Source, whole
+from cacheoracle.tensors.views import Patched
+
+StateValue = int | float | bool | str | list[int] | None
+State = dict[str, StateValue]  # "layers.3.offset": 46
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    """What an array's bits were before a lazy or deep snapshot, and which of them the snapshot changed."""
+
+    policy: str
+    raw: str
+    indices: Array  # row-major, ascending
+    before: Array
+    after: Array
+
+    @classmethod
+    def between(cls, policy: str, before: Array, after: Array) -> "Witness":
+        indices = np.flatnonzero(before != after)
+        return cls(policy, raw_hash([before]), indices, before.ravel()[indices], after.ravel()[indices])
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    dtype: DType
+    shape: Shape
+    source: Source | None  # None where only the hashes were kept
+    stage: str | None = None
+    axes: tuple[str, ...] | None = None  # None: the usual ones for its name and rank
+    raw: str | None = None  # as recorded; whoever reads all the bytes checks them against it
+    value: str | None = None
+    health: Health | None = None  # as recorded
+    witness: Witness | None = None
+    group: str | None = None  # "attention" or "recurrent"
+    origin: str = ""  # the file and the name in it, for messages
+    details: Mapping[str, Any] = field(default_factory=dict)  # JSON facts, such as "bits" of quantized codes
+
+    @classmethod
+    def of(cls, name: str, array: Array, dtype: DType | None = None, **fields: Any) -> "Tensor":
+        """From a NumPy array of values, or with `dtype`, of that dtype's bits. The array is not copied."""
+        bits, dtype = (array.view(dtype.storage), dtype) if dtype else from_numpy(array)
+        return cls(name, dtype, bits.shape, InMemory(bits, dtype), **fields)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+    @property
+    def label(self) -> str:
+        return f"{self.stage} {self.name}" if self.stage else self.name
+
+    @property
+    def layer(self) -> int | None:
+        layered = split_name(self.name)
+        return layered.layer if layered else None
+
+    @property
+    def role(self) -> str | None:
+        layered = split_name(self.name)
+        return layered.role if layered else None
+
+    @property
+    def axis_names(self) -> tuple[str, ...]:
+        rank = len(self.shape)
+        if self.axes is not None and len(self.axes) == rank:
+            return self.axes
+        if self.role and rank in (3, 4):
+            return KV_AXES[-rank:]
+        if self.name in ("logits", "hidden") and rank == 3:
+            return ("batch", "position", "token" if self.name == "logits" else "dim")
+        return tuple(f"axis{axis}" for axis in range(rank))
+
+    @property
+    def position_axis(self) -> int | None:
+        return self.axis_names.index("position") if "position" in self.axis_names else None
+
+    @property
+    def groups(self) -> tuple[str, ...]:
+        """The policy groups that it belongs to. Outputs such as the logits belong to none."""
+        layered = split_name(self.name)
+        if layered is None:
+            return ()
+        return "mtp" if layered.mtp else "trunk", self.group or ("attention" if layered.role else "recurrent")
+
+    @property
+    def data(self) -> Source:
+        if self.source is None:
+            way_out = "Dump it again" + ("." if self.layer is None else f" with --layer {self.layer}.")
+            raise CacheOracleError(f"{self.origin or 'The dump'} holds only the hash of {self.label}. {way_out}")
+        return self.source
+
+    def bits(self) -> Array:
+        """The whole array in memory, as unsigned integers."""
+        return self.data.read(whole(self.shape))
+
+    def values(self) -> Array:
+        """The whole array in memory, as float32 or float64 numbers."""
+        return values(self.bits(), self.dtype)
+
+    def viewed(self, source: Source, **changes: Any) -> "Tensor":
+        """The same tensor read through another source. What was recorded of the old bytes no longer applies."""
+        fresh = {"raw": None, "value": None, "health": None, "witness": None}
+        return replace(self, dtype=source.dtype, shape=source.shape, source=source, **(fresh | changes))
+
+    def before_snapshot(self) -> "Tensor":
+        """The tensor as its witness says that it was."""
+        if self.witness is None or not self.witness.indices.size:
+            return self
+        source = self.source and Patched(self.source, self.witness.indices, self.witness.before)
+        return replace(self, source=source, raw=self.witness.raw, value=None, witness=None)
+
+    def check_hash(self, found: str) -> None:
+        if self.raw is not None and found != self.raw:
+            raise CacheOracleError(
+                f"{self.origin}: the bytes of {self.label} hash to {found[:16]}, but the manifest records "
+                f"{self.raw[:16]}. The dump was changed or damaged after it was written: dump it again."
+            )
+
+    def measured(self) -> "Tensor":
+        """With both hashes and its health, from one pass over the bytes, which must match a recorded hash."""
+        if self.source is None:
+            return self
+        raw, value, health = RawHash(), ValueHash(self.dtype), Health()
+        for chunk in self.source.chunks():
+            raw.update(chunk)
+            value.update(chunk)
+            health += health_of(chunk, self.dtype)
+        self.check_hash(raw.hexdigest())
+        return replace(self, raw=raw.hexdigest(), value=value.hexdigest(), health=health)
+
+
+@dataclass(eq=False)
+class Dump:
+    label: str  # its path, or a few words for one in memory
+    tensors: list[Tensor]
+    kind: str = "foreign"  # or what made it: "model", "probe", "trace", "primitive" ...
+    state: dict[str | None, State] = field(default_factory=dict)  # offsets, cursors and flags, by stage
+    tokens: list[int] | None = None  # the prompt
+    config: dict[str, Any] | None = None  # the model's config.json: geometry and RoPE settings
+    provenance: dict[str, Any] = field(default_factory=dict)  # model, versions, device, switches ...
+    plan: dict[str, Any] | None = None
+    run_id: str | None = None
+    in_execution_order: bool = False  # the list's own order stands, as for probes
+    notes: list[str] = field(default_factory=list)  # what a reader should know, such as what was inferred
+
+    @property
+    def stages(self) -> list[str | None]:
+        return sorted({tensor.stage for tensor in self.tensors}, key=stage_order)
+
+    def ordered(self) -> list[Tensor]:
+        """The tensors in order of computation."""
+        if self.in_execution_order:
+            return sorted(self.tensors, key=lambda tensor: stage_order(tensor.stage))
+        return sorted(self.tensors, key=lambda tensor: (stage_order(tensor.stage), tensor_order(tensor.name)))
+
+    def tensor(self, name: str, stage: str | None = None) -> Tensor:
+        found = [tensor for tensor in self.tensors if tensor.name == name and stage in (None, tensor.stage)]
+        if not found:
+            raise CacheOracleError(f"{self.label} has no tensor {name}" + (f" in stage {stage}." if stage else "."))
+        if len(found) > 1:
+            stages = ", ".join(str(tensor.stage) for tensor in found)
+            raise CacheOracleError(f"{self.label} has {name} in several stages ({stages}). Name one.")
+        return found[0]

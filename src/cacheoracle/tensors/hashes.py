@@ -1,0 +1,60 @@
+"""The raw hash, which decides, and the value hash, which only describes."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from blake3 import blake3
+
+from cacheoracle.tensors.bits import convert, is_nan, magnitudes, widen
+from cacheoracle.tensors.dtypes import FLOAT32, FLOAT64, Array, DType
+
+
+class RawHash:
+    """BLAKE3 of the little-endian row-major bytes."""
+
+    def __init__(self, state: blake3 | None = None) -> None:
+        self._state = blake3() if state is None else state
+
+    def update(self, bits: Array) -> None:
+        self._state.update(bits.ravel().view(np.uint8).data)
+
+    def copy(self) -> "RawHash":
+        return RawHash(self._state.copy())
+
+    def hexdigest(self) -> str:
+        return self._state.hexdigest()
+
+
+class ValueHash:
+    """BLAKE3 of the values as float32 (float64 if they need it; int64 for integers), with one zero and one NaN."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._dtype = dtype
+        self._narrow = RawHash()
+        self._wide = RawHash()
+        self._needs_wide = False
+
+    def update(self, bits: Array) -> None:
+        dtype = self._dtype
+        if not dtype.is_float:
+            self._narrow.update((bits.view(f"<i{dtype.size}") if dtype.kind == "int" else bits).astype("<i8"))
+            return
+        quiet_nan = dtype.first_non_finite | 1 << (dtype.mantissa - 1)
+        plain = np.where(magnitudes(bits, dtype) == 0, 0, np.where(is_nan(bits, dtype), quiet_nan, bits))
+        if dtype == FLOAT64:
+            self._wide.update(plain)
+            single, lost = convert(plain, dtype, FLOAT32)
+            self._needs_wide |= bool(lost.any())
+        else:
+            single = widen(plain, dtype, FLOAT32)
+        self._narrow.update(single)
+
+    def hexdigest(self) -> str:
+        return (self._wide if self._needs_wide else self._narrow).hexdigest()
+
+
+def raw_hash(chunks: Iterable[Array]) -> str:
+    state = RawHash()
+    for chunk in chunks:
+        state.update(chunk)
+    return state.hexdigest()
