@@ -1,0 +1,164 @@
+"""Writing that appears whole or not at all, and reading of the text files that users write."""
+
+import ctypes
+import fcntl
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from cacheoracle.errors import CacheOracleError
+
+MOST_TEXT_BYTES = 256 << 20
+
+
+def read_text(path: Path) -> str:
+    try:
+        if not path.is_file():
+            raise CacheOracleError(f"{path} is {'not a file' if path.exists() else 'missing'}. Check the path.")
+        if (size := path.stat().st_size) > MOST_TEXT_BYTES:
+            raise CacheOracleError(f"{path} has {size:,} bytes; the limit for a text file is {MOST_TEXT_BYTES:,}.")
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CacheOracleError(f"{path} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8.") from None
+    except OSError as error:
+        raise CacheOracleError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+
+
+def parse_json(text: str | bytes, where: object) -> Any:
+    """JSON in which no key is given twice: a parser would keep one of the two without a word."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            seen: set[str] = set()
+            for key, _ in pairs:
+                if key in seen:
+                    raise CacheOracleError(f"{where} gives the key {key!r} twice. Remove one.")
+                seen.add(key)
+        return found
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise CacheOracleError(f"{where} is not valid JSON ({error}). Correct it or write it again.") from None
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is complete."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout or a pipe, which cannot be replaced
+        with _writing(path), path.open("wb") as stream:
+            yield stream
+        return
+    target = path.resolve()
+    draft = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.partial")
+    with _writing(path):
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with draft.open("xb") as stream:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.replace(target)
+        finally:
+            if draft.exists():
+                draft.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with whole_file(path) as stream:
+        stream.write(text.encode(errors="backslashreplace"))
+
+
+@contextmanager
+def whole_folder(path: Path, check_replaceable: Callable[[Path], None]) -> Iterator[Path]:
+    """A folder that takes the place of `path` only once it is complete. The last writer to finish wins."""
+    target = path.resolve()
+    prefix = f".{target.name[:100]}."
+    draft = target.with_name(f"{prefix}{os.urandom(4).hex()}.partial")
+    with _writing(path):
+        check_replaceable(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(target.parent):
+            _remove_abandoned(target.parent, prefix)
+            draft.mkdir()
+            claim = os.open(draft, os.O_RDONLY)
+            fcntl.flock(claim, fcntl.LOCK_EX)
+        try:
+            yield draft
+            with _locked(target.parent):
+                check_replaceable(path)
+                _put_in_place(draft, target)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            os.close(claim)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise CacheOracleError(
+            f"{path} cannot be written: {error.strerror or error}. What was there is intact. "
+            "Free some space, or choose a folder that you can write to."
+        ) from None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    """Remove the drafts of writers that were killed. A live writer holds a lock on its draft."""
+    for entry in parent.iterdir():
+        token = entry.name.removeprefix(prefix).removesuffix(".partial")
+        if entry.name != f"{prefix}{token}.partial" or len(token) != 8 or not entry.is_dir():
+            continue
+        try:
+            descriptor = os.open(entry, os.O_RDONLY)
+        except OSError:
+            continue
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(entry, ignore_errors=True)
+        except BlockingIOError:
+            pass
+        finally:
+            os.close(descriptor)
+
+
+def _put_in_place(draft: Path, target: Path) -> None:
+    """Afterwards `draft` is gone or holds what `target` held."""
+    if not target.exists():
+        draft.rename(target)
+    elif not _exchange(draft, target):
+        previous = draft.with_suffix(".previous")
+        target.rename(previous)
+        draft.rename(target)
+        previous.rename(draft)
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swap two folders in one step, where the file system can."""
+    libc, swap, working_folder = ctypes.CDLL(None), 2, -100
+    if sys.platform == "darwin":
+        return bool(libc.renamex_np(bytes(a), bytes(b), swap) == 0)
+    return hasattr(libc, "renameat2") and libc.renameat2(working_folder, bytes(a), working_folder, bytes(b), swap) == 0

@@ -1,0 +1,81 @@
+"""Safetensors files. The library wants whole tensors in memory and has no NumPy bfloat16, so this streams them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import parse_json
+from cacheoracle.formats.limits import MOST_HEADER_BYTES, check_count, checked_shape
+from cacheoracle.tensors.dtypes import DTYPES
+from cacheoracle.tensors.dump import Tensor
+from cacheoracle.tensors.sources import InFile, TensorFile
+
+_BY_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
+
+
+def read_safetensors(path: Path) -> tuple[list[Tensor], dict[str, str]]:
+    """The tensors under the file's own names, and its metadata."""
+    file = TensorFile(path)
+    length = int.from_bytes(file.read(0, 8).tobytes(), "little")
+    if length > MOST_HEADER_BYTES:
+        raise CacheOracleError(
+            f"{path} claims a header of {length:,} bytes; the limit is {MOST_HEADER_BYTES:,}. "
+            "It is probably not a safetensors file: check its extension."
+        )
+    header = parse_json(file.read(8, length).tobytes(), f"The header of {path}")
+    metadata = (header.pop("__metadata__", None) or {}) if isinstance(header, dict) else None
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise CacheOracleError(f"The header of {path} is not a table of tensors with text metadata. Write it again.")
+    check_count(len(header), path)
+    placed = sorted((_entry(file, 8 + length, name, entry) for name, entry in header.items()), key=lambda item: item[:2])
+    end = 0
+    for start, stop, tensor in placed:
+        if start != end:
+            raise CacheOracleError(
+                f"{tensor.origin} starts at data byte {start:,}, but the tensor before it ends at {end:,}. "
+                "Tensors may neither overlap nor leave gaps: write the file again."
+            )
+        end = stop
+    if (needed := 8 + length + end) != file.size:
+        fault = "It is probably cut short" if file.size < needed else "The rest belongs to no tensor"
+        raise CacheOracleError(f"{path} has {file.size:,} bytes, but its header describes {needed:,}. {fault}: write it again.")
+    return [tensor for _, _, tensor in placed], metadata
+
+
+def _entry(file: TensorFile, data_start: int, name: str, entry: object) -> tuple[int, int, Tensor]:
+    where = f"{file.path}:{name}"
+    match entry:
+        case {"dtype": str(code), "shape": sizes, "data_offsets": [int(start), int(stop)]}:
+            pass
+        case _:
+            raise CacheOracleError(f"{where} lacks a dtype, a shape or two data offsets. Write the file again.")
+    if code not in _BY_CODE:
+        raise CacheOracleError(f"{where} has the dtype {code}, which is not read. Use one of: {', '.join(_BY_CODE)}.")
+    dtype, shape = _BY_CODE[code], checked_shape(sizes, where)
+    tensor = Tensor(name, dtype, shape, InFile(file, data_start + start, dtype, shape), origin=where)
+    if stop - start != tensor.nbytes:
+        raise CacheOracleError(
+            f"{where} is given {stop - start:,} bytes, but {dtype} {list(shape)} needs {tensor.nbytes:,}. "
+            "Write the file again."
+        )
+    return start, stop, tensor
+
+
+def write_safetensors(stream: BinaryIO, tensors: Sequence[Tensor], metadata: Mapping[str, str]) -> None:
+    # Widest first, so that every tensor is aligned for readers that map the file.
+    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.size)
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    end = 0
+    for tensor in tensors:
+        offsets = [end, end := end + tensor.nbytes]
+        header[tensor.name] = {"dtype": tensor.dtype.code, "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    stream.write(len(text).to_bytes(8, "little") + text)
+    for tensor in tensors:
+        for chunk in tensor.data.chunks():
+            stream.write(chunk.view(np.uint8).data)
