@@ -7,6 +7,7 @@ from cacheoracle.formats.options import ReadOptions
 from cacheoracle.tensors.dtypes import find_dtype
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.sources import InFile, TensorFile
+from cacheoracle.tensors.views import Reshaped
 
 
 def read_headerless(path: Path, options: ReadOptions) -> Tensor:
@@ -26,8 +27,6 @@ def read_headerless(path: Path, options: ReadOptions) -> Tensor:
 
 
 def shaped(flat: Tensor, shape: tuple[int, ...]) -> Tensor:
-    from cacheoracle.tensors.views import Reshaped
-
     tensor = flat.viewed(Reshaped(flat.data, shape), details={})
     if tensor.size != flat.size:
         raise CacheOracleError(

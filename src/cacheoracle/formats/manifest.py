@@ -104,7 +104,8 @@ class Manifest:
             notes=self._list(document, "notes", str) or [],
         )
         self.other_files = {
-            self._inside(name): self._hash(digest, name) for name, digest in self._field(document, "files", dict, {}).items()
+            self._inside(name): self._hash(digest, name)
+            for name, digest in self._field(document, "files", dict, {}).items()
         }
         self.stage_files: dict[str | None, str] = {}
         self.stored: set[tuple[str | None, str]] = set()

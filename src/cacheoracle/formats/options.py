@@ -13,4 +13,6 @@ class ReadOptions:
     axes: tuple[str, ...] | None = None  # the order of the stored axes of keys and values
     stage: str | None = None  # of tensors that name none
     ignore: tuple[str, ...] = ()  # globs for files and tensors to leave out
-    positions: tuple[int, int] | None = None  # the oracle's rows that the dump holds: start, and one past the end
+    positions: tuple[int, int | None] | None = (
+        None  # the oracle's rows that the dump holds: start, and one past the end
+    )

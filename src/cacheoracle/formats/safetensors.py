@@ -31,7 +31,9 @@ def read_safetensors(path: Path) -> tuple[list[Tensor], dict[str, str]]:
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise CacheOracleError(f"The header of {path} is not a table of tensors with text metadata. Write it again.")
     check_count(len(header), path)
-    placed = sorted((_entry(file, 8 + length, name, entry) for name, entry in header.items()), key=lambda item: item[:2])
+    placed = sorted(
+        (_entry(file, 8 + length, name, entry) for name, entry in header.items()), key=lambda item: item[:2]
+    )
     end = 0
     for start, stop, tensor in placed:
         if start != end:
@@ -42,7 +44,9 @@ def read_safetensors(path: Path) -> tuple[list[Tensor], dict[str, str]]:
         end = stop
     if (needed := 8 + length + end) != file.size:
         fault = "It is probably cut short" if file.size < needed else "The rest belongs to no tensor"
-        raise CacheOracleError(f"{path} has {file.size:,} bytes, but its header describes {needed:,}. {fault}: write it again.")
+        raise CacheOracleError(
+            f"{path} has {file.size:,} bytes, but its header describes {needed:,}. {fault}: write it again."
+        )
     return [tensor for _, _, tensor in placed], metadata
 
 

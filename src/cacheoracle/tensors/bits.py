@@ -59,7 +59,7 @@ def round_to(numbers: Array, dtype: DType) -> Array:
             return numbers.astype("<f8").view("<u8")
         single = numbers.astype("<f4")
         if dtype in (FLOAT32, FLOAT16):
-            return single.astype(f"<f{dtype.size}").view(dtype.storage)
+            return np.asarray(single.astype(f"<f{dtype.size}").view(dtype.storage))
     pattern = single.view("<u4")
     if dtype == BFLOAT16:
         rounded = (pattern + (0x7FFF + ((pattern >> 16) & 1))) >> 16

@@ -106,7 +106,9 @@ def holds(wide: DType, narrow: DType) -> bool:
     if wide == narrow:
         return True
     if wide.is_float or narrow.is_float:
-        return wide.is_float == narrow.is_float and wide.exponent >= narrow.exponent and wide.mantissa >= narrow.mantissa
+        return (
+            wide.is_float == narrow.is_float and wide.exponent >= narrow.exponent and wide.mantissa >= narrow.mantissa
+        )
     if narrow == BOOL:
         return True
     return wide.size > narrow.size and (wide.kind == "int" or narrow.kind == "uint")

@@ -120,7 +120,7 @@ class Tensor:
 
     def viewed(self, source: Source, **changes: Any) -> "Tensor":
         """The same tensor read through another source. What was recorded of the old bytes no longer applies."""
-        fresh = {"raw": None, "value": None, "health": None, "witness": None}
+        fresh: dict[str, Any] = {"raw": None, "value": None, "health": None, "witness": None}
         return replace(self, dtype=source.dtype, shape=source.shape, source=source, **(fresh | changes))
 
     def before_snapshot(self) -> "Tensor":

@@ -70,7 +70,7 @@ class InMemory(Source):
         self._bits = bits
 
     def read(self, box: Box) -> Array:
-        return self._bits[(*box, ...)]
+        return np.asarray(self._bits[box])
 
 
 class RowMajor(Source):

@@ -1,0 +1,3 @@
+from cacheoracle.cli import main
+
+main()

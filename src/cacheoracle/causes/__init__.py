@@ -1,0 +1,1 @@
+"""Why two dumps differ: one file per family of causes."""

@@ -1,0 +1,109 @@
+"""The command line. Each command is one thin file, imported only when it is run."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from cacheoracle import progress
+from cacheoracle._version import __version__
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.report.text import safe
+
+COMMANDS = (
+    "init",
+    "prefill",
+    "run",
+    "diff",
+    "probe",
+    "inspect",
+    "verify",
+    "invariance",
+    "trace",
+    "sweep",
+    "primitive",
+    "gate",
+    "doctor",
+    "demo",
+)
+ERROR_STATUS = 2
+INTERRUPTED_STATUS = 130
+CLOSED_PIPE_STATUS = 141
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"cacheoracle.cli.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would exit with 1, which here means "different"
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(CLOSED_PIPE_STATUS)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="cacheoracle")
+def cli() -> None:
+    """Compare an engine's KV cache with a pinned MLX reference, bit for bit, and learn why they differ.
+
+    Exit status: 0 pass, 1 different, 2 could not judge, 3 the measurement made the difference.
+    """
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command and return its exit status. A crash gives 2 as well: 1 would pass for a verdict."""
+    try:
+        return int(cli.main(arguments, prog_name="cacheoracle", standalone_mode=False) or 0)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("Interrupted. Nothing was judged, and files that were not complete were not kept.", arguments)
+        return INTERRUPTED_STATUS
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+    except click.UsageError as error:
+        _fail(
+            f"{error.format_message()}\nSee '{error.ctx.command_path if error.ctx else 'cacheoracle'} --help'.",
+            arguments,
+        )
+    except (CacheOracleError, click.ClickException) as error:
+        _fail(str(error), arguments)
+    except Exception as error:
+        if os.environ.get("CACHEORACLE_DEBUG"):
+            raise
+        _fail(_unforeseen(error), arguments)
+    return ERROR_STATUS
+
+
+def main() -> None:
+    progress.enable()
+    sys.exit(run(sys.argv[1:]))
+
+
+def _unforeseen(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] in ("mlx", "mlx_lm"):
+        return f"This command runs a model, and {error.name} is not installed. Install mlx-lm, and on Linux 'mlx[cpu]'."
+    if isinstance(error, OSError):
+        subject = error.filename or "Input or output failed"
+        return f"{subject}: {error.strerror or error}. Check the path, its permissions and the disk."
+    if isinstance(error, MemoryError):
+        return "Out of memory. Close other programs, or use a shorter prompt."
+    return f"Unexpected {type(error).__name__}: {error}\nPlease report it; CACHEORACLE_DEBUG=1 shows the traceback."
+
+
+def _fail(message: str, arguments: list[str]) -> None:
+    try:
+        click.echo("Error: " + "\n".join(map(safe, message.split("\n"))), err=True)
+        if "--json" in arguments:
+            import json
+
+            click.echo(json.dumps({"schema": 1, "verdict": "error", "error": message}))
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,31 @@
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from cacheoracle.cli.output import json_option, show
+from cacheoracle.cli.reading import read_options
+from cacheoracle.formats.load import load
+from cacheoracle.formats.options import ReadOptions
+from cacheoracle.formats.own import measure
+from cacheoracle.report.listing import dump_document, render_origin, render_tensors, summary
+from cacheoracle.report.text import safe
+
+
+@click.command()
+@click.argument("path", metavar="DUMP", type=click.Path(path_type=Path))
+@read_options
+@json_option
+def command(path: Path, reading: ReadOptions, as_json: bool) -> int:
+    """List a dump: its origin, and each tensor's shape, hashes and health.
+
+    The hashes of a cacheoracle dump come from its manifest; `verify` checks them against the bytes.
+    """
+    dump = replace(measure(load(path, reading)), label=str(path))
+    head = safe(f"{dump.label}: a {dump.kind} dump of {summary(dump)}")
+    show(
+        as_json,
+        lambda: dump_document(dump),
+        lambda: f"{head}\n{render_origin(dump)}".rstrip() + f"\n\n{render_tensors(dump)}",
+    )
+    return 0

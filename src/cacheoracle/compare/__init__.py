@@ -1,0 +1,1 @@
+"""Pairing the tensors of two dumps, and the one streaming comparison."""

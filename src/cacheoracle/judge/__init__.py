@@ -1,0 +1,1 @@
+"""Two dumps in, one result out."""

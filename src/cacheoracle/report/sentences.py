@@ -1,0 +1,160 @@
+"""The sentences about a result that every view shares. They are plain text: each view escapes them."""
+
+from cacheoracle.causes.findings import Cause
+from cacheoracle.judge.health import Concern
+from cacheoracle.judge.result import Outcome, Result
+from cacheoracle.report.text import counted, some
+
+_PROOFS = {
+    "exact": "exact: the replay gives equal bits",
+    "fit": "fit: the replay leaves only noise",
+    "pattern": "pattern: suggested by the damage, not replayed",
+}
+_SNAPSHOTS = {"deep": "deep snapshot (value + zeros)", "lazy": "lazy snapshot (a retained view)"}
+
+
+def headline(result: Result) -> str:
+    """What follows the verdict on the first line."""
+    compared = f"{counted(result.compared, 'tensor')} compared"
+    if not result.unequal:
+        text = f"every bit is equal in {compared}"
+    elif result.differing:
+        by_hash = any(outcome.comparison.differing is None for outcome in result.unequal)
+        verb = "differs" if result.differing == 1 else "differ"
+        elements = "at least " * by_hash + counted(result.differing, "element")
+        text = f"{elements} {verb} in {len(result.unequal):,} of {compared}"
+    else:
+        text = f"the lengths differ in {len(result.unequal):,} of {compared}"
+    if result.tokens:
+        text = f"the tokens differ; {text}"
+    elif result.state.differences:
+        text = f"{result.state.differences[0].name} differs; {text}"
+    if result.criteria.complete and result.missing:
+        text = f"{counted(len(result.missing), 'tensor')} missing; {text}"
+    return text + (f" ({'; '.join(asides)})" if (asides := _asides(result)) else "")
+
+
+def _asides(result: Result) -> list[str]:
+    asides = [
+        f"{dump.label} is a probe, not a model's run" for dump in (result.native, result.oracle) if dump.kind == "probe"
+    ]
+    if result.missing and not result.criteria.complete:
+        asides.append(f"{len(result.missing):,} more only in {result.oracle.label}")
+    if by_hash := sum(not outcome.comparison.pair.has_bytes for outcome in result.outcomes):
+        asides.append(f"{by_hash:,} by hash")
+    if span := next(
+        (each.comparison.pair.positions for each in result.outcomes if each.comparison.pair.positions), None
+    ):
+        asides.append(f"positions {span[0]}:{span[1]} only")
+    if not result.state.compared and any(outcome.comparison.pair.oracle.role for outcome in result.outcomes):
+        asides.append("offsets unchecked")
+    if tolerance := result.criteria.tolerance:
+        asides.append(f"atol {tolerance.atol:g}, rtol {tolerance.rtol:g}")
+    if result.criteria.accept_noise:
+        asides.append("tolerance: noise")
+    return asides
+
+
+def context_faults(result: Result) -> list[str]:
+    """What differs around the arrays."""
+    faults = []
+    if tokens := result.tokens:
+        a, b = ("nothing" if token is None else token for token in (tokens.a, tokens.b))
+        faults.append(
+            f"The prompts part at position {tokens.position}: the native has {a} there and the oracle {b} "
+            f"({tokens.lengths[0]} tokens against {tokens.lengths[1]})."
+        )
+    if differences := result.state.differences:
+        each = [
+            f"{f'{item.stage} ' if item.stage else ''}{item.name} is {item.a}, not {item.b}" for item in differences
+        ]
+        faults.append(f"The native's state differs: {some(each)}.")
+    if result.criteria.complete and result.missing:
+        faults.append(f"--complete needs {some([tensor.label for tensor in result.missing])} in {result.native.label}.")
+    return faults
+
+
+def cause_title(cause: Cause) -> str:
+    params = ", ".join(
+        f"{key} {value:g}" if isinstance(value, float) else f"{key} {value}" for key, value in cause.params.items()
+    )
+    residual = f", residual {cause.residual:.2%}" if cause.residual and cause.proof == "fit" else ""
+    place = f" in {cause.tensor}" if cause.tensor else ""
+    return f"{cause.id}{f' ({params})' if params else ''}{place}  [{_PROOFS[cause.proof]}{residual}]"
+
+
+def cause_text(cause: Cause) -> str:
+    declare = f"If this is intended, declare it with {cause.flag}." if cause.flag else ""
+    return " ".join(filter(None, (cause.summary, cause.advice, declare)))
+
+
+def next_steps(result: Result) -> list[str]:
+    """What the measurement did, and what to do about it."""
+    steps = []
+    if measured := [outcome for outcome in result.outcomes if outcome.verdict == "measurement"]:
+        steps.append(_measurement(measured, alone=result.verdict == "measurement"))
+    if hidden := [
+        each for each in result.outcomes if each.verdict == "different" and each.stored is not each.comparison
+    ]:
+        stored = " As stored the bits are equal, so the snapshot hid this." if hidden[0].stored.equal else ""
+        steps.append(
+            f"{hidden[0].comparison.pair.label} is judged by its bits before the snapshot, from the witness.{stored} "
+            "If the engine itself banks it by a deep clone, pass --native-policy GROUP=deep."
+        )
+    if unseen := [each.comparison.pair for each in result.unequal if not each.comparison.pair.has_bytes]:
+        side = result.oracle if unseen[0].oracle.source is None else result.native
+        option = "without --layer" if unseen[0].oracle.layer is None else f"with --layer {unseen[0].oracle.layer}"
+        steps.append(f"{side.label} has only the hash of {unseen[0].name}. Dump it {option} to see where and why.")
+    return steps
+
+
+def _measurement(measured: list[Outcome], alone: bool) -> str:
+    pair = measured[0].comparison.pair
+    side, other, tensor = "oracle", "engine", pair.oracle
+    if tensor.before_snapshot() is tensor:
+        side, other, tensor = "native", "oracle", pair.native
+    snapshot = _SNAPSHOTS.get(tensor.witness.policy if tensor.witness else "", "snapshot")
+    if not alone:
+        names = some([each.comparison.pair.name for each in measured])
+        return f"In {names}, only the {side}'s {snapshot} made a difference."
+    found = measured[0].comparison
+    one_sign = (
+        len(measured) == 1
+        and found.differing == 1
+        and {found.elements[0].a, found.elements[0].b} == {0, pair.dtype.sign_bit}
+    )
+    policy = "lazy" if tensor.witness and tensor.witness.policy == "deep" else "raw"
+    return (
+        f"The {side}'s {snapshot} {'cleared this sign' if one_sign else 'changed these bits'}. Before the snapshot its "
+        f"bits were the {other}'s. Dump the {side} with --policy {policy} to compare like with like."
+    )
+
+
+def warnings(result: Result) -> list[str]:
+    found = health_warnings(result.concerns)
+    if result.provenance:
+        facts = [f"{key} ({a!s:.40} against {b!s:.40})" for key, (a, b) in result.provenance.items()]
+        found.append(f"The two runs differ in {some(facts)}.")
+    if result.state.unmatched and (result.state.compared or result.state.missing):
+        found.append(f"The oracle records no {some(result.state.unmatched)}, so that went unchecked.")
+    return found
+
+
+def health_warnings(concerns: list[Concern]) -> list[str]:
+    """One sentence for each kind of concern on each side."""
+    grouped: dict[tuple[str, str], list[Concern]] = {}
+    for concern in concerns:
+        grouped.setdefault((concern.kind, concern.side), []).append(concern)
+    sentences = []
+    for (kind, side), group in grouped.items():
+        where = {"": "", "both": " on both sides"}.get(side, f" in the {side}")
+        total = sum(concern.count for concern in group)
+        subject = {
+            "nan": counted(total, "NaN"),
+            "infinity": counted(total, "infinity", "infinities"),
+            "all-zero": "All zero",
+            "duplicate": "Layers with the same hash",
+        }[kind]
+        names = [f"{each.twin} and {each.tensor}" if each.twin else each.tensor for each in group]
+        sentences.append(f"{subject}{where}: {some(list(dict.fromkeys(names)))}.")
+    return sentences

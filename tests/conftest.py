@@ -1,0 +1,45 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+
+from cacheoracle.cli import run
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, in an empty working folder. A crash fails the test."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CACHEORACLE_DEBUG", "1")
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return Ran(status, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of the real model, for tests marked `weights`."""
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])
