@@ -63,7 +63,7 @@ def round_to(numbers: Array, dtype: DType) -> Array:
     pattern = single.view("<u4")
     if dtype == BFLOAT16:
         rounded = (pattern + (0x7FFF + ((pattern >> 16) & 1))) >> 16
-        return np.where(np.isnan(single), (pattern >> 16) | 0x40, rounded).astype("<u2")
+        return np.asarray(np.where(np.isnan(single), (pattern >> 16) | 0x40, rounded), "<u2")
     finite = _float32_patterns(dtype)[: dtype.first_non_finite].view("<f4").astype(np.float64)
     steps = np.append(finite, 2 * finite[-1] - finite[-2])
     midpoints = (steps[1:] + steps[:-1]) / 2
