@@ -1,0 +1,1 @@
+"""Runs of the reference, then judged."""

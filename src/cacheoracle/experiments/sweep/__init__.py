@@ -1,0 +1,1 @@
+"""Two series of dumps, compared sample by sample."""

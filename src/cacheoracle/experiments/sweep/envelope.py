@@ -1,0 +1,156 @@
+"""An envelope: the error that each probe showed over a series, kept as a limit for later runs."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from cacheoracle._version import __version__
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.experiments.sweep.readings import Key, Reading, context_fault, label_of, readings_of
+from cacheoracle.files import read_json, write_text
+from cacheoracle.judge.result import Result
+
+FORMAT = "cacheoracle-envelope"
+VERSION = 1
+DEFAULT_MARGIN = 2.0
+
+
+@dataclass(frozen=True)
+class Bounds:
+    max_error: float
+    relative_error: float
+
+    @classmethod
+    def around(cls, readings: Iterable[Reading]) -> "Bounds | None":
+        """None where every bit was equal."""
+        unequal = [reading for reading in readings if not reading.equal]
+        if not unequal:
+            return None
+        return cls(max(each.max_error for each in unequal), max(each.relative_error for each in unequal))
+
+
+@dataclass(frozen=True)
+class Limits:
+    usual: Bounds | None  # None: every bit must be equal
+    after_event: Bounds | None = None  # applies only at and after a routing event
+
+
+@dataclass(frozen=True)
+class Envelope:
+    probes: dict[Key, Limits]  # as measured; the margin multiplies them
+    margin: float
+    samples: int
+    samples_with_events: int
+
+    def allowed_events(self, samples: int) -> int:
+        """How many of so many samples may carry a routing event."""
+        return math.ceil(self.margin * self.samples_with_events * samples / self.samples)
+
+
+def breaches(result: Result, envelope: Envelope) -> list[str]:
+    """Each way in which the result lies outside the envelope, as a sentence. None means that it lies inside."""
+    readings = readings_of(result)
+    found = [f"No envelope covers this: {fault}."] if (fault := context_fault(result)) else []
+    if result.criteria.complete:
+        found += [f"{tensor.label} is missing from {result.native.label}." for tensor in result.missing]
+    for reading in readings:
+        if breach := _breach(reading, envelope):
+            found.append(f"{label_of(reading.key)}: {breach}.")
+    compared = {reading.key for reading in readings}
+    absent = (key for key in envelope.probes if key not in compared)
+    return found + [f"{label_of(key)} is in the envelope, but was not compared." for key in absent]
+
+
+def _breach(reading: Reading, envelope: Envelope) -> str | None:
+    if reading.unbounded or reading.equal:
+        return reading.unbounded
+    if (limits := envelope.probes.get(reading.key)) is None:
+        return "it differs, and the envelope does not list it"
+    allowed = [bounds for bounds in (limits.usual, limits.after_event if reading.after_event else None) if bounds]
+    if not allowed:
+        return "it differs, and every bit was equal when the envelope was measured"
+    for title, figure in (("largest error", "max_error"), ("relative L2 error", "relative_error")):
+        seen, limit = getattr(reading, figure), envelope.margin * max(getattr(each, figure) for each in allowed)
+        if not seen <= limit:
+            return f"the {title} is {seen:.3g}, above the envelope's {limit:.3g}"
+    return None
+
+
+def envelope_document(envelope: Envelope) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "writer": f"cacheoracle {__version__}",
+        "margin": envelope.margin,
+        "samples": envelope.samples,
+        "samples_with_events": envelope.samples_with_events,
+        "probes": [{"stage": key[0], "tensor": key[1], **asdict(limits)} for key, limits in envelope.probes.items()],
+    }
+
+
+def write_envelope(envelope: Envelope, path: Path) -> None:
+    """One line per probe, so that a committed envelope has readable diffs."""
+    document = envelope_document(envelope)
+    probes = ",\n".join(f"  {json.dumps(probe)}" for probe in document.pop("probes"))
+    fields = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in document.items())
+    write_text(path, f'{{\n{fields} "probes": [\n{probes}\n ]\n}}\n')
+
+
+def read_envelope(path: Path) -> Envelope:
+    document = read_json(path)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise CacheOracleError(f"{path} is not an envelope. Write one with `cacheoracle sweep --write-envelope`.")
+    if type(document.get("version")) is not int or document["version"] != VERSION:
+        raise CacheOracleError(
+            f"{path} is an envelope of version {document.get('version')!r}, and this cacheoracle reads version "
+            f"{VERSION}. Upgrade cacheoracle."
+        )
+    try:
+        return _decode(document)
+    except _Damaged as fault:
+        raise CacheOracleError(f"{path} is damaged: {fault}. Correct it, or write it again with `sweep`.") from None
+
+
+class _Damaged(Exception):
+    pass
+
+
+def _decode(document: dict[str, Any]) -> Envelope:
+    entries = document.get("probes")
+    if not isinstance(entries, list) or not entries:
+        raise _Damaged("it lists no probes")
+    probes: dict[Key, Limits] = {}
+    for entry in entries:
+        if not isinstance(entry, dict) or not isinstance(entry.get("tensor"), str):
+            raise _Damaged("a probe has no name under 'tensor'")
+        if not isinstance(entry.get("stage"), str | None):
+            raise _Damaged(f"the stage of {entry['tensor']} is not text")
+        key = entry.get("stage"), entry["tensor"]
+        if unknown := entry.keys() - {"stage", "tensor", "usual", "after_event"}:
+            raise _Damaged(f"{label_of(key)} has the unknown key {min(unknown)!r}")
+        if key in probes:
+            raise _Damaged(f"it lists {label_of(key)} twice")
+        probes[key] = Limits(*(_bounds(entry.get(kind), label_of(key)) for kind in ("usual", "after_event")))
+    margin, samples, events = (
+        _number(document, name, "the envelope", least)
+        for name, least in (("margin", 1), ("samples", 1), ("samples_with_events", 0))
+    )
+    return Envelope(probes, margin, int(samples), int(events))
+
+
+def _bounds(entry: object, owner: str) -> Bounds | None:
+    if entry is None:
+        return None
+    if not isinstance(entry, dict):
+        raise _Damaged(f"the bounds of {owner} are {entry!r:.40}, not an object or null")
+    return Bounds(_number(entry, "max_error", owner, 0), _number(entry, "relative_error", owner, 0))
+
+
+def _number(entry: dict[str, Any], name: str, owner: str, least: int) -> float:
+    value = entry.get(name)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < 1e300:
+        raise _Damaged(f"{name!r} of {owner} is {value!r:.40}, not a finite number of at least {least}")
+    return float(value)
