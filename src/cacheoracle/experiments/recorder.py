@@ -1,0 +1,123 @@
+"""Recording a training step, probe by probe, from MLX, NumPy or PyTorch arrays. It imports neither framework."""
+
+import os
+import sys
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.formats.own import write_dump
+from cacheoracle.tensors.bits import from_numpy
+from cacheoracle.tensors.dtypes import Array, DType, dtype_named
+from cacheoracle.tensors.dump import Dump, Tensor
+
+
+class Recorder:
+    """Copies the bits of each array as it is given, and keeps the order of the calls.
+
+    Each method takes an array, or nested dicts and lists of arrays whose keys extend the name, and returns it
+    untouched. `axes` names the axes. `run` and `step` say which training run and which step or batch this is, so that
+    a sweep can refuse a series that mixes runs or counts a step twice.
+    """
+
+    def __init__(self, *, run: str | None = None, step: int | None = None) -> None:
+        facts = {"run": None if run is None else str(run), "step": None if step is None else int(step)}
+        self._provenance = {key: fact for key, fact in facts.items() if fact is not None}
+        self._run_id = uuid.uuid4().hex
+        self._tensors: dict[str, Tensor] = {}
+
+    def forward(self, name: str, activation: Any, axes: Sequence[str] | None = None) -> Any:
+        """Records `fwd.<name>`."""
+        return self.record(_joined("fwd", name), activation, axes)
+
+    def activation_gradient(self, name: str, gradient: Any, axes: Sequence[str] | None = None) -> Any:
+        """Records `agrad.<name>`: the gradient that the operation `name` hands back to its input."""
+        return self.record(_joined("agrad", name), gradient, axes)
+
+    def parameter_gradient(self, name: str, gradient: Any, axes: Sequence[str] | None = None) -> Any:
+        """Records `grad.<name>`. For a whole model's tree of gradients, the name may be empty."""
+        return self.record(_joined("grad", name), gradient, axes)
+
+    def weight_delta(self, name: str, delta: Any, axes: Sequence[str] | None = None) -> Any:
+        """Records `delta.<name>`: the weights after the optimizer's step, less those before it."""
+        return self.record(_joined("delta", name), delta, axes)
+
+    def record(self, name: str, array: Any, axes: Sequence[str] | None = None) -> Any:
+        """Records under exactly this name. If it raises, nothing was recorded."""
+        added: dict[str, Tensor] = {}
+        for full_name, leaf in _leaves(name, array):
+            if full_name in self._tensors or full_name in added:
+                raise CacheOracleError(
+                    f"{full_name} is already recorded. Give each probe its own name, and each step its own Recorder."
+                )
+            added[full_name] = _tensor(full_name, leaf, axes)
+        if not added:
+            raise CacheOracleError(f"{name} holds no array, so there is nothing to record. Pass at least one.")
+        self._tensors |= added
+        return array
+
+    def dump(self) -> Dump:
+        """What has been recorded so far, in order of execution."""
+        if not self._tensors:
+            raise CacheOracleError("Nothing was recorded. Call forward() or another recording method first.")
+        label = ", ".join(f"{key} {fact}" for key, fact in self._provenance.items()) or "the recording"
+        return Dump(
+            label,
+            list(self._tensors.values()),
+            kind="training",
+            provenance=dict(self._provenance),
+            run_id=self._run_id,
+            in_execution_order=True,
+        )
+
+    def write(self, path: str | os.PathLike[str]) -> Dump:
+        """Writes the dump as a folder, and returns it as it is on disk."""
+        return write_dump(self.dump(), Path(path))
+
+
+def _joined(prefix: str, key: object) -> str:
+    return ".".join(filter(None, (prefix, str(key))))
+
+
+def _leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, Mapping | list | tuple):
+        for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _leaves(_joined(name, key), branch)
+    else:
+        yield name, tree
+
+
+def _tensor(name: str, array: Any, axes: Sequence[str] | None) -> Tensor:
+    if not isinstance(name, str) or not name or name == "__metadata__":
+        raise CacheOracleError(f"{name!r} cannot name a probe. Give a name such as 'fwd.norm'.")
+    try:
+        bits, dtype = _copied_bits(array)
+    except (CacheOracleError, TypeError, ValueError, RuntimeError) as error:
+        raise CacheOracleError(f"{name} cannot be recorded: {error}") from error
+    if axes is not None and (isinstance(axes, str) or len(axes) != bits.ndim):
+        raise CacheOracleError(f"{name} has the shape {list(bits.shape)}, but the axes {axes!r}. Name each axis once.")
+    return Tensor.of(name, bits, dtype, axes=None if axes is None else tuple(axes))
+
+
+def _copied_bits(array: Any) -> tuple[Array, DType]:
+    """Through an integer view: neither framework hands bfloat16 to NumPy, and a cast would rewrite NaNs."""
+    framework, _, dtype_name = str(getattr(array, "dtype", "")).rpartition(".")
+    if framework == "mlx.core":
+        dtype = dtype_named(dtype_name)
+        integers = array.view(getattr(sys.modules["mlx.core"], f"uint{8 * dtype.size}"))
+    elif framework == "torch":
+        dtype = dtype_named(dtype_name)
+        dense = array.detach().to_dense().cpu().resolve_neg()
+        integers = dense.view(getattr(sys.modules["torch"], f"int{8 * dtype.size}")).numpy()
+    elif hasattr(array, "__array__") or isinstance(array, float | int):
+        integers, dtype = from_numpy(np.asarray(array))
+    else:
+        raise TypeError(f"it is {type(array).__name__}, not an MLX, NumPy or PyTorch array.")
+    if framework == "mlx.core":
+        # An array that cannot be evaluated, as under mx.compile, must raise here: the buffer protocol would abort.
+        sys.modules["mlx.core"].eval(integers)
+    return np.array(integers, order="C").view(dtype.storage), dtype
