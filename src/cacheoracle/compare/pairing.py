@@ -1,5 +1,6 @@
 """Finding each native tensor's counterpart."""
 
+import re
 from dataclasses import dataclass, replace
 
 from cacheoracle.compare.pair import Pair
@@ -8,6 +9,8 @@ from cacheoracle.formats.fitting import fit
 from cacheoracle.formats.options import ReadOptions
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import STAGES, stage_order
+
+_ORDINAL = re.compile(r"^[0-9]+[._-](?=.)")
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,14 @@ def pair_up(native: Dump, oracle: Dump, options: ReadOptions) -> Pairing:
     stages = {stage: _counterpart_stage(stage, native, oracle, options) for stage in native.stages}
     wanted = {(tensor.stage, tensor.name) for tensor in oracle.tensors}
     offered: dict[tuple[str | None, str], Tensor] = {}
+    unnumbered = _by_name_without_ordinal(oracle)
     for tensor in native.tensors:
         key = stages[tensor.stage], tensor.name
+        if key not in wanted:  # a folder of probes numbers its files to keep their order, and a recorder need not
+            bare = _ORDINAL.sub("", tensor.name)
+            match = unnumbered.get((key[0], bare))
+            if match and bare in (match, tensor.name):  # two different numbers may well be two different things
+                key = key[0], match
         if key not in wanted:
             raise _no_counterpart(tensor, key[0], oracle)
         if key in offered:
@@ -50,6 +59,15 @@ def pair_up(native: Dump, oracle: Dump, options: ReadOptions) -> Pairing:
             "Check that the engine wrote its cache."
         )
     return Pairing(pairs, missing, stages, list(dict.fromkeys(notes)))
+
+
+def _by_name_without_ordinal(dump: Dump) -> dict[tuple[str | None, str], str | None]:
+    """The full names; None where several share the rest of theirs."""
+    names: dict[tuple[str | None, str], str | None] = {}
+    for tensor in dump.tensors:
+        key = tensor.stage, _ORDINAL.sub("", tensor.name)
+        names[key] = None if key in names else tensor.name
+    return names
 
 
 def _counterpart_stage(stage: str | None, native: Dump, oracle: Dump, options: ReadOptions) -> str | None:

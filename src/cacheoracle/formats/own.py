@@ -15,7 +15,7 @@ from cacheoracle.formats.manifest import MANIFEST, Manifest, encode, is_manifest
 from cacheoracle.formats.safetensors import read_safetensors, write_safetensors
 from cacheoracle.progress import progress
 from cacheoracle.tensors.dtypes import UINT8
-from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.dump import Dump, Tensor, measure_all
 from cacheoracle.tensors.hashes import raw_hash
 from cacheoracle.tensors.sources import InFile, TensorFile
 
@@ -105,12 +105,10 @@ def write_dump(
 
 def measure(dump: Dump) -> Dump:
     """The dump with the hashes and health of every tensor. Those that have all three are not read."""
-    tensors = []
-    with progress("Hashing", sum(tensor.nbytes for tensor in dump.tensors)) as advance:
-        for tensor in dump.tensors:
-            tensors.append(tensor if tensor.raw and tensor.value and tensor.health else tensor.measured())
-            advance(tensor.nbytes)
-    return replace(dump, tensors=tensors)
+    unmeasured = [tensor for tensor in dump.tensors if not (tensor.raw and tensor.value and tensor.health)]
+    with progress("Hashing", sum(tensor.size for tensor in unmeasured)) as advance:
+        measured = dict(zip(unmeasured, measure_all(unmeasured, advance), strict=True))
+    return replace(dump, tensors=[measured.get(tensor, tensor) for tensor in dump.tensors])
 
 
 def file_hash(path: Path) -> str:

@@ -6,7 +6,7 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.manifest import Manifest
 from cacheoracle.formats.own import file_hash, read_dump
 from cacheoracle.progress import progress
-from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.dump import Dump, Tensor, measure_all
 
 
 def verify_dump(manifest: Manifest) -> Dump:
@@ -20,18 +20,16 @@ def verify_dump(manifest: Manifest) -> Dump:
         raise CacheOracleError(
             f"{manifest.path} has hashes alone, so there are no bytes to verify. Use `diff` with it."
         )
-    with progress("Verifying", sum(tensor.nbytes for tensor in stored)) as advance:
-        for tensor in stored:
-            _verify_tensor(tensor)
-            advance(tensor.nbytes)
+    with progress("Verifying", sum(tensor.size for tensor in stored)) as advance:
+        for tensor, found in zip(stored, measure_all(stored, advance), strict=True):
+            _verify_tensor(tensor, found)
     for name, recorded in manifest.other_files.items():
         if file_hash(folder / name) != recorded:
             raise CacheOracleError(f"{folder / name} does not match its hash in {manifest.path}. Dump it again.")
     return dump
 
 
-def _verify_tensor(tensor: Tensor) -> None:
-    found = tensor.measured()
+def _verify_tensor(tensor: Tensor, found: Tensor) -> None:
     if tensor.value not in (None, found.value) or tensor.health not in (None, found.health):
         raise CacheOracleError(
             f"{tensor.origin}: the value hash or health of {tensor.label} is not the one that the manifest records. "

@@ -1,13 +1,12 @@
 """The verdict."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from cacheoracle.causes.findings import Evidence, Explanation
+from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.context import compare_provenance, compare_state, compare_tokens
-from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.pairing import pair_up
-from cacheoracle.compare.stream import compare
+from cacheoracle.compare.stream import compare, compare_all
 from cacheoracle.formats.options import ReadOptions
 from cacheoracle.judge.health import Concern, concerns_of, merged
 from cacheoracle.judge.result import Criteria, Outcome, Result, Verdict
@@ -24,7 +23,7 @@ def judge(native: Dump, oracle: Dump, criteria: Criteria | None = None, options:
     pairing = pair_up(native, oracle, options)
     state = compare_state(native, oracle, pairing.stages)
     with progress("Comparing", sum(pair.oracle.size for pair in pairing.pairs)) as advance:
-        outcomes = [_judge_pair(pair, criteria, advance) for pair in pairing.pairs]
+        outcomes = [_outcome(stored, criteria) for stored in compare_all(pairing.pairs, criteria.tolerance, advance)]
 
     verdicts = {outcome.verdict for outcome in outcomes}
     incomplete = criteria.complete and bool(pairing.missing)
@@ -65,8 +64,8 @@ def judge(native: Dump, oracle: Dump, criteria: Criteria | None = None, options:
     )
 
 
-def _judge_pair(pair: Pair, criteria: Criteria, advance: Callable[[int], None]) -> Outcome:
-    stored = decisive = compare(pair, criteria.tolerance, advance)
+def _outcome(stored: Comparison, criteria: Criteria) -> Outcome:
+    pair, decisive = stored.pair, stored
     original = pair if criteria.native_deep.intersection(pair.oracle.groups) else pair.before_snapshot()
     if original is not pair:
         decisive = compare(original, criteria.tolerance)  # also checks each witness against its hash

@@ -1,19 +1,21 @@
 """Tensor and Dump: what everything that runs a model yields, and what everything that judges takes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.parallel import complete
 from cacheoracle.tensors.bits import from_numpy, values
 from cacheoracle.tensors.dtypes import Array, DType
-from cacheoracle.tensors.hashes import RawHash, ValueHash, raw_hash
-from cacheoracle.tensors.health import Health, health_of
+from cacheoracle.tensors.hashes import raw_hash
+from cacheoracle.tensors.health import Health
 from cacheoracle.tensors.names import KV_AXES, split_name, stage_order, tensor_order
 from cacheoracle.tensors.sources import InMemory, Shape, Source, whole
+from cacheoracle.tensors.survey import Survey
 from cacheoracle.tensors.views import Patched
 
 StateValue = int | float | bool | str | list[int] | None
@@ -139,15 +141,18 @@ class Tensor:
 
     def measured(self) -> "Tensor":
         """With both hashes and its health, from one pass over the bytes, which must match a recorded hash."""
-        if self.source is None:
-            return self
-        raw, value, health = RawHash(), ValueHash(self.dtype), Health()
-        for chunk in self.source.chunks():
-            raw.update(chunk)
-            value.update(chunk)
-            health += health_of(chunk, self.dtype)
-        self.check_hash(raw.hexdigest())
-        return replace(self, raw=raw.hexdigest(), value=value.hexdigest(), health=health)
+        return measure_all([self])[0]
+
+
+def measure_all(tensors: Sequence[Tensor], advance: Callable[[int], None] | None = None) -> list[Tensor]:
+    """Each tensor as `Tensor.measured` gives it. `advance` is told of the elements done."""
+    surveys = {tensor: Survey(tensor.source, True, advance) for tensor in tensors if tensor.source is not None}
+    complete(list(surveys.values()))
+    measured = {}
+    for tensor, survey in surveys.items():
+        tensor.check_hash(survey.raw)
+        measured[tensor] = replace(tensor, raw=survey.raw, value=survey.value, health=survey.health)
+    return [measured.get(tensor, tensor) for tensor in tensors]
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from blake3 import blake3
 
-from cacheoracle.tensors.bits import convert, is_nan, magnitudes, widen
+from cacheoracle.tensors.bits import convert, is_nan, widen
 from cacheoracle.tensors.dtypes import FLOAT32, FLOAT64, Array, DType
 
 
@@ -34,13 +34,16 @@ class ValueHash:
         self._wide = RawHash()
         self._needs_wide = False
 
-    def update(self, bits: Array) -> None:
+    def update(self, bits: Array, has_nans: bool = True) -> None:
         dtype = self._dtype
         if not dtype.is_float:
             self._narrow.update((bits.view(f"<i{dtype.size}") if dtype.kind == "int" else bits).astype("<i8"))
             return
-        quiet_nan = dtype.first_non_finite | 1 << (dtype.mantissa - 1)
-        plain = np.where(magnitudes(bits, dtype) == 0, 0, np.where(is_nan(bits, dtype), quiet_nan, bits))
+        plain = bits
+        if has_nans:
+            plain = np.where(is_nan(plain, dtype), dtype.first_non_finite | 1 << (dtype.mantissa - 1), plain)
+        if (negative_zeros := bits == dtype.sign_bit).any():
+            plain = np.where(negative_zeros, 0, plain)
         if dtype == FLOAT64:
             self._wide.update(plain)
             single, lost = convert(plain, dtype, FLOAT32)
