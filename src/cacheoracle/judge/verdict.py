@@ -7,6 +7,7 @@ from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.context import compare_provenance, compare_state, compare_tokens
 from cacheoracle.compare.pairing import pair_up
 from cacheoracle.compare.stream import compare, compare_all
+from cacheoracle.formats.align import align
 from cacheoracle.formats.options import ReadOptions
 from cacheoracle.judge.health import Concern, concerns_of, merged
 from cacheoracle.judge.result import Criteria, Outcome, Result, Verdict
@@ -16,6 +17,7 @@ from cacheoracle.tensors.dump import Dump
 
 def judge(native: Dump, oracle: Dump, criteria: Criteria | None = None, options: ReadOptions | None = None) -> Result:
     criteria, options = criteria or Criteria(), options or ReadOptions()
+    native, oracle = align(native, oracle, options)
     tokens = compare_tokens(native, oracle)
     if tokens and options.positions and (options.positions[1] or max(tokens.lengths)) <= tokens.position:
         tokens = None  # the declared rows come before the prompts part, and no row depends on a later token
