@@ -8,7 +8,7 @@ from cacheoracle import parallel
 class Collect(parallel.Job):
     def __init__(self, count, failing=None):
         super().__init__(range(count), parallel.LEAST_SHARED_BYTES)
-        self.failing, self.merged = failing, []
+        self.failing, self.merged, self.further = failing, [], []
 
     def scan(self, piece):
         time.sleep(0.002 * (piece % 3 == 0))  # so that later pieces overtake this one
@@ -18,6 +18,7 @@ class Collect(parallel.Job):
 
     def merge(self, partial):
         self.merged.append(partial)
+        return lambda: self.further.append(self.scan(partial))
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +30,8 @@ def test_pieces_are_merged_once_and_in_order():
     counts = 60, 0, 1, 7
     jobs = [Collect(count) for count in counts]
     parallel.complete(jobs)
-    assert [job.merged for job in jobs] == [list(range(count)) for count in counts]
+    expected = [list(range(count)) for count in counts]
+    assert [job.merged for job in jobs] == [job.further for job in jobs] == expected
 
 
 def test_a_failure_on_any_thread_stops_the_rest_and_is_raised():

@@ -6,6 +6,7 @@ The `memory` part needs 21 GiB of disk. `others` needs h5diff and h5import, and 
 """
 
 import argparse
+import compileall
 import os
 import platform
 import shutil
@@ -19,6 +20,7 @@ from pathlib import Path
 import numpy as np
 from stopwatch import Command, Cost, cost_of, side_by_side
 
+import cacheoracle
 from cacheoracle.formats.own import write_dump
 from cacheoracle.tensors.bits import round_to
 from cacheoracle.tensors.dtypes import BFLOAT16, Array
@@ -193,6 +195,7 @@ def main() -> None:
     asked = parser.parse_args()
     if unknown := set(asked.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
+    compileall.compile_dir(Path(cacheoracle.__file__).parent, quiet=1)  # as an installer does
     versions = f"Python {platform.python_version()}, NumPy {np.__version__}"
     print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {versions}\n")
     print("| work | cacheoracle | time against | target |\n| --- | --- | --- | --- |")

@@ -18,6 +18,7 @@ from cacheoracle.tensors.sources import Box, boxes
 from cacheoracle.tensors.survey import Survey
 
 Advance = Callable[[int], None]
+_CHUNK_BYTES = 1 << 20
 
 
 def compare(pair: Pair, tolerance: Tolerance | None = None) -> Comparison:
@@ -71,7 +72,7 @@ class _Chunk(NamedTuple):
 
 class _PairScan(Job[Box, _Chunk]):
     def __init__(self, pair: Pair, tolerance: Tolerance | None, advance: Advance) -> None:
-        super().__init__(boxes(pair.shape), pair.b.size * pair.dtype.size)
+        super().__init__(boxes(pair.shape, _CHUNK_BYTES // max(pair.dtype.size, 2)), pair.b.size * pair.dtype.size)
         self._pair, self._tolerance, self._advance = pair, tolerance, advance
         self._found = Comparison(pair)
         self._health_a = self._health_b = Health()
@@ -88,17 +89,16 @@ class _PairScan(Job[Box, _Chunk]):
         statistics = measure_chunk(self._found, piece, a, b, self._tolerance)
         return _Chunk(stored_a, stored_b, health_of(stored_a, pair.a.dtype), health_b, statistics)
 
-    def merge(self, partial: _Chunk) -> None:
+    def merge(self, partial: _Chunk) -> Callable[[], None] | None:
         if partial.statistics and self._hash_a is self._hash_b:
             self._hash_a = self._hash_b.copy()
         self._hash_b.update(partial.b)
-        if self._hash_a is not self._hash_b:
-            self._hash_a.update(partial.a)
         self._health_a += partial.health_a
         self._health_b += partial.health_b
         if partial.statistics:
             partial.statistics.add_to(self._found)
         self._advance(partial.b.size)
+        return None if self._hash_a is self._hash_b else lambda: self._hash_a.update(partial.a)
 
     def finish(self) -> Comparison:
         found = self._found
