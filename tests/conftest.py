@@ -1,4 +1,6 @@
+import ctypes
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -43,3 +45,10 @@ def smollm2():
     from huggingface_hub import snapshot_download
 
     return snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+
+
+@pytest.fixture
+def obeying_permissions():
+    """A `preexec_fn` after which even root's child cannot write to a read-only folder."""
+    libc, drop_capability, override_permissions = ctypes.CDLL(None), 24, 1
+    return (lambda: libc.prctl(drop_capability, override_permissions, 0, 0, 0)) if os.geteuid() == 0 else None

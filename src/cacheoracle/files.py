@@ -98,6 +98,8 @@ def whole_folder(path: Path, check_replaceable: Callable[[Path], None]) -> Itera
             with _locked(target.parent):
                 check_replaceable(path)
                 _put_in_place(draft, target)
+        except CacheOracleError as error:  # the draft's name would mean nothing to the reader
+            raise CacheOracleError(str(error).replace(str(draft), str(path))) from None
         finally:
             shutil.rmtree(draft, ignore_errors=True)
             os.close(claim)
