@@ -1,16 +1,43 @@
 """The sentences about a result that every view shares. They are plain text: each view escapes them."""
 
 from cacheoracle.causes.findings import Cause
+from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.health import Concern
-from cacheoracle.judge.result import Outcome, Result
+from cacheoracle.judge.result import Criteria, Outcome, Result
 from cacheoracle.report.text import counted, some
+from cacheoracle.tensors.dump import Dump
 
+MOST_FACTS = 40
 _PROOFS = {
-    "exact": "exact: the replay gives equal bits",
-    "fit": "fit: the replay leaves only noise",
-    "pattern": "pattern: suggested by the damage, not replayed",
+    "exact": "the replay gives equal bits",
+    "fit": "the replay leaves only noise",
+    "pattern": "suggested, not replayed",
 }
 _SNAPSHOTS = {"deep": "deep snapshot (value + zeros)", "lazy": "lazy snapshot (a retained view)"}
+
+
+def percent(fraction: float) -> str:
+    """A relative error. One too small to read as a percentage keeps its exponent."""
+    if 0 < fraction < 1e-4 or fraction >= 100:
+        mantissa, exponent = f"{fraction:.1e}".split("e")
+        return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
+    return f"{100 * fraction:,.0f}%" if fraction >= 0.995 else f"{100 * fraction:.2g}%"
+
+
+def clipped(text: str, most: int) -> str:
+    """Both ends are kept, since names differ at either."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
+
+
+def comparison_of(result: Result, cause: Cause) -> Comparison | None:
+    """The differing tensor in which a cause arises."""
+    unequal = (outcome.comparison for outcome in result.unequal)
+    return next((each for each in unequal if (each.pair.stage, each.pair.name) == (cause.stage, cause.tensor)), None)
+
+
+def origin(result: Result) -> Comparison | None:
+    """Where the leading cause arises. Noise may make an earlier tensor the first to differ."""
+    return (comparison_of(result, result.causes[0]) if result.causes else None) or result.first
 
 
 def headline(result: Result) -> str:
@@ -48,11 +75,12 @@ def _asides(result: Result) -> list[str]:
         asides.append(f"positions {span[0]}:{span[1]} only")
     if not result.state.compared and any(outcome.comparison.pair.oracle.role for outcome in result.outcomes):
         asides.append("offsets unchecked")
-    if tolerance := result.criteria.tolerance:
-        asides.append(f"atol {tolerance.atol:g}, rtol {tolerance.rtol:g}")
-    if result.criteria.accept_noise:
-        asides.append("tolerance: noise")
-    return asides
+    return asides + tolerances(result.criteria)
+
+
+def tolerances(criteria: Criteria) -> list[str]:
+    numeric = [f"atol {criteria.tolerance.atol:g}, rtol {criteria.tolerance.rtol:g}"] if criteria.tolerance else []
+    return numeric + ["tolerance: noise"] * criteria.accept_noise
 
 
 def context_faults(result: Result) -> list[str]:
@@ -74,13 +102,34 @@ def context_faults(result: Result) -> list[str]:
     return faults
 
 
-def cause_title(cause: Cause) -> str:
-    params = ", ".join(
-        f"{key} {value:g}" if isinstance(value, float) else f"{key} {value}" for key, value in cause.params.items()
+def shown_causes(result: Result) -> list[Cause]:
+    """A witnessed snapshot is the whole reason, and `next_steps` gives it."""
+    return [] if result.verdict == "measurement" else result.causes
+
+
+def consequences(result: Result) -> list[str]:
+    return [] if result.verdict == "measurement" else result.explanation.notes
+
+
+def cause_params(cause: Cause) -> str:
+    return ", ".join(
+        f"{key} {value:.7g}" if isinstance(value, float) else f"{key} {value}" for key, value in cause.params.items()
     )
-    residual = f", residual {cause.residual:.2%}" if cause.residual and cause.proof == "fit" else ""
-    place = f" in {cause.tensor}" if cause.tensor else ""
-    return f"{cause.id}{f' ({params})' if params else ''}{place}  [{_PROOFS[cause.proof]}{residual}]"
+
+
+def proof_text(cause: Cause) -> str:
+    """What the grade of proof means for this cause."""
+    if cause.id == "unknown":
+        return "no known cause fits"
+    if cause.id == "rounding-noise":
+        return "no structure above the noise"
+    residual = f" ({percent(cause.residual)})" if cause.residual and cause.proof == "fit" else ""
+    return _PROOFS[cause.proof] + residual
+
+
+def cause_title(cause: Cause) -> str:
+    params, place = cause_params(cause), f" in {cause.tensor}" if cause.tensor else ""
+    return f"{cause.id}{f' ({params})' if params else ''}{place}  [{cause.proof}: {proof_text(cause)}]"
 
 
 def cause_text(cause: Cause) -> str:
@@ -128,6 +177,22 @@ def _measurement(measured: list[Outcome], alone: bool) -> str:
         f"The {side}'s {snapshot} {'cleared this sign' if one_sign else 'changed these bits'}. Before the snapshot its "
         f"bits were the {other}'s. Dump the {side} with --policy {policy} to compare like with like."
     )
+
+
+def side_by_side(result: Result) -> list[tuple[str, str, str]]:
+    """Where the two dumps came from: each fact, with the native's and the oracle's value."""
+    ours, theirs = facts_of(result.native), facts_of(result.oracle)
+    return [(key, ours.get(key, ""), theirs.get(key, "")) for key in list(ours | theirs)[:MOST_FACTS]]
+
+
+def facts_of(dump: Dump) -> dict[str, str]:
+    def plain(value: object) -> str:
+        if isinstance(value, dict):
+            return ", ".join(f"{key} {item}" for key, item in value.items())
+        return str(value)
+
+    facts = {"path": dump.label, "run": dump.run_id, **dump.provenance, "tokens": dump.tokens and len(dump.tokens)}
+    return {key: clipped(plain(value), 300) for key, value in facts.items() if value not in (None, "", {}, [])}
 
 
 def warnings(result: Result) -> list[str]:

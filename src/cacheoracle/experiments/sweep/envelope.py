@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -23,13 +22,9 @@ class Bounds:
     max_error: float
     relative_error: float
 
-    @classmethod
-    def around(cls, readings: Iterable[Reading]) -> "Bounds | None":
-        """None where every bit was equal."""
-        unequal = [reading for reading in readings if not reading.equal]
-        if not unequal:
-            return None
-        return cls(max(each.max_error for each in unequal), max(each.relative_error for each in unequal))
+    def joined(self, other: "Bounds | None") -> "Bounds":
+        other = other or self
+        return Bounds(max(self.max_error, other.max_error), max(self.relative_error, other.relative_error))
 
 
 @dataclass(frozen=True)

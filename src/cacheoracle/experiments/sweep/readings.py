@@ -1,13 +1,26 @@
 """One result as a sweep and an envelope see it: each probe's error, and whether a routing event has touched it."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from cacheoracle.causes.findings import Cause
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.result import Result
+from cacheoracle.tensors.names import split_name
 
 Key = tuple[str | None, str]  # stage and name
+
+PARAMETER_TIERS = "weight", "grad", "delta"
+BACKWARD_TIERS = "agrad", "grad", "delta"  # computed after the forward pass
+_TIERS = {tier: tier for tier in ("fwd", "agrad", "grad", "delta", "weight")} | {
+    "forward": "fwd",
+    "pgrad": "grad",
+    "wgrad": "grad",
+    "update": "delta",
+    "weights": "weight",
+    "param": "weight",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +35,14 @@ class Reading:
 
 def label_of(key: Key) -> str:
     return " ".join(filter(None, key))
+
+
+def tier_of(name: str) -> str:
+    """By the first word of a probe's name that is not a number. A cache has the tiers `keys` and `values`."""
+    if layered := split_name(name):
+        return layered.role or "other"
+    first = re.search("[a-z]+", name.lower())
+    return _TIERS.get(first[0] if first else "", "other")
 
 
 def routing_cause(result: Result) -> Cause | None:

@@ -1,0 +1,42 @@
+"""What `diff` and `sweep` share: the options that loosen a verdict, and the files that they write."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cacheoracle.errors import CacheOracleError
+
+FILE = click.Path(path_type=Path, dir_okay=False)
+html_option = click.option("--html", type=FILE, help="Write the report, with pictures, as one page that works offline.")
+
+_CRITERIA = (
+    click.option("--complete", is_flag=True, help="Fail if NATIVE lacks any tensor of ORACLE."),
+    click.option("--atol", type=float, help="Accept this absolute error. It never accepts a NaN."),
+    click.option("--rtol", type=float, help="Accept this error, relative to the oracle's value."),
+    click.option("--tolerance", type=click.Choice(["noise"]), help="Pass where rounding noise is the sole cause."),
+    click.option("--native-policy", multiple=True, metavar="GROUP=deep", help="The engine itself deep-clones it."),
+)
+
+
+def criteria_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """They reach the command under the names that `make_criteria` takes."""
+    for option in reversed(_CRITERIA):
+        command = option(command)
+    return command
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """A report must take the place of neither an input nor another report."""
+    sources = [path.resolve() for path in inputs if path]
+    taken: set[Path] = set()
+    for path in filter(None, outputs):
+        target = path.resolve()
+        earlier_report = target.suffix.lower() in (".html", ".htm", ".csv")
+        inside = not earlier_report and any(source in target.parents for source in sources)
+        if target.is_file() and (target in sources or inside):
+            raise CacheOracleError(f"{path} is part of the input, and would be lost. Write the report to another file.")
+        if target in taken:
+            raise CacheOracleError(f"{path} is named for two reports. Give each a file of its own.")
+        taken.add(target)

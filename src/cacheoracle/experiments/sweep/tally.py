@@ -1,0 +1,54 @@
+"""What a stretch of samples adds up to, probe by probe. Its size does not grow with their number."""
+
+from dataclasses import dataclass, field
+
+from cacheoracle.experiments.sweep.envelope import Bounds
+from cacheoracle.experiments.sweep.readings import Key, Reading, tier_of
+from cacheoracle.experiments.sweep.spread import Spread
+
+
+@dataclass
+class Totals:
+    spread: Spread = field(default_factory=Spread)
+    bounds: Bounds | None = None  # around each sample's error; None while every bit is equal
+
+    def add(self, other: "Totals") -> None:
+        self.spread.add(other.spread)
+        self.bounds = other.bounds.joined(self.bounds) if other.bounds else self.bounds
+
+
+@dataclass
+class Row:
+    """A probe or a tier. What a routing event has touched is kept apart, so that it hides nothing and sets no scale."""
+
+    usual: Totals = field(default_factory=Totals)
+    after_event: Totals = field(default_factory=Totals)
+
+    def add(self, other: "Row") -> None:
+        self.usual.add(other.usual)
+        self.after_event.add(other.after_event)
+
+
+@dataclass
+class Tally:
+    probes: dict[Key, Row] = field(default_factory=dict)  # in order of computation
+    integers: set[Key] = field(default_factory=set)  # such as labels: their errors are of no tier's kind
+
+    def take(self, reading: Reading, spread: Spread, is_float: bool) -> None:
+        row = self.probes.setdefault(reading.key, Row())
+        bounds = None if reading.equal else Bounds(reading.max_error, reading.relative_error)
+        (row.after_event if reading.after_event else row.usual).add(Totals(spread, bounds))
+        if not is_float:
+            self.integers.add(reading.key)
+
+    def add(self, other: "Tally") -> None:
+        for key, row in other.probes.items():
+            self.probes.setdefault(key, Row()).add(row)
+        self.integers |= other.integers
+
+    def tiers(self) -> dict[str, Row]:
+        tiers: dict[str, Row] = {}
+        for key, row in self.probes.items():
+            if key not in self.integers:
+                tiers.setdefault(tier_of(key[1]), Row()).add(row)
+        return tiers

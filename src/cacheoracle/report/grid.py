@@ -1,0 +1,100 @@
+"""The error by layer and position, from what the comparison already binned. No file is read again."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from cacheoracle.compare.comparison import Comparison
+from cacheoracle.judge.result import Result
+from cacheoracle.tensors.dtypes import Array
+from cacheoracle.tensors.names import split_name
+
+# A cell is one of these, or else its RMS error over the oracle's RMS. Cells merge by maximum, so nothing is lost.
+ABSENT, EQUAL, HASH_ONLY, BITS_ONLY = -3.0, -2.0, -1.0, 0.0
+_PANELS = "keys", "values", "other"
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    row_axis: str
+    column_axis: str
+    rows: list[str]
+    edges: list[int]  # the first index of each column, and one past the last
+    cells: Array
+    marked: tuple[int, int] | None = None  # the cell of the first difference
+
+
+def edges_of(length: int, most: int) -> Array:
+    """The edges of at most `most` bins, such that index `i` falls in bin `i * count // length`."""
+    count = min(length, most)
+    return -(-np.arange(count + 1) * length // count)
+
+
+def span(first: object, last: object) -> str:
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def relative_cells(differing: Array, squares: Array, counts: Array, scale: float) -> Array:
+    """Any error in an all-zero oracle counts as 1."""
+    with np.errstate(all="ignore"):
+        error = np.sqrt(squares / counts) / scale if scale else np.sign(squares)
+    return np.where(differing > 0, np.nan_to_num(error, nan=1.0, posinf=1e30), EQUAL)
+
+
+def layer_grids(result: Result, stage: str | None, most_rows: int, most_columns: int) -> list[Grid]:
+    """One grid each for the keys, the values and the other tensors with positions. All have the same rows."""
+    found = [each.comparison for each in result.outcomes if each.comparison.pair.stage == stage]
+    found = [each for each in found if each.pair.position_axis is not None and each.pair.b.size]
+    layered = [each for each in found if each.pair.oracle.layer is not None]
+    found = layered or found
+    if all(each.differing == 0 for each in found):
+        return []
+    names = list(dict.fromkeys(map(_row_name, found)))
+    bands = edges_of(len(names), most_rows)
+    band_of = {name: number * (len(bands) - 1) // len(names) for number, name in enumerate(names)}
+    rows = [span(names[first], names[stop - 1]) for first, stop in pairwise(bands)]
+    edges = edges_of(max(map(_length, found)), most_columns)
+    start, first = min(each.pair.start for each in found), result.first
+    grids = []
+    for panel in _PANELS:
+        members = [each for each in found if (each.pair.oracle.role or "other") == panel]
+        if not members:
+            continue
+        cells, marked = np.full((len(rows), len(edges) - 1), ABSENT), None
+        for each in members:
+            row = band_of[_row_name(each)]
+            cells[row] = np.maximum(cells[row], _columns(each, edges))
+            if each is first and each.elements:
+                position = each.elements[0].index[each.pair.position_axis or 0] - start
+                marked = row, int(np.searchsorted(edges, position, "right")) - 1
+        title = panel if panel != "other" else "other tensors" if grids else "all tensors"
+        row_axis = "layer" if layered else "tensor"
+        grids.append(Grid(title, row_axis, "position", rows, (edges + start).tolist(), cells, marked))
+    return grids
+
+
+def _row_name(found: Comparison) -> str:
+    layered = split_name(found.pair.name)
+    return f"{'mtp ' * layered.mtp}{layered.layer}" if layered else found.pair.name
+
+
+def _length(found: Comparison) -> int:
+    return found.pair.shape[found.pair.position_axis or 0]
+
+
+def _columns(found: Comparison, edges: Array) -> Array:
+    """Each column takes the worst of the tensor's bins that it overlaps."""
+    length = _length(found)
+    if found.binned_differing is None or found.binned_error_squares is None or found.differing == 0:
+        bins = np.array([HASH_ONLY if found.differing is None else EQUAL])
+    else:
+        counts = np.diff(edges_of(length, len(found.binned_differing))) * (found.pair.b.size // length)
+        bins = relative_cells(found.binned_differing, found.binned_error_squares, counts, found.scale)
+    covered = edges[:-1] < length
+    firsts = edges[:-1][covered] * len(bins) // length
+    lasts = (np.minimum(edges[1:][covered], length) - 1) * len(bins) // length
+    columns = np.full(len(edges) - 1, ABSENT)
+    columns[covered] = np.maximum(np.maximum.reduceat(bins, firsts), bins[lasts])
+    return columns

@@ -1,0 +1,52 @@
+"""The error by depth, against the noise floor."""
+
+import math
+from collections.abc import Callable
+
+from cacheoracle.compare.comparison import Comparison
+from cacheoracle.judge.result import Result
+from cacheoracle.report.grid import BITS_ONLY, EQUAL, HASH_ONLY
+from cacheoracle.report.html.plot import Plot, plot
+from cacheoracle.report.probes import holds_probes
+from cacheoracle.report.sentences import origin
+from cacheoracle.tensors.names import split_name
+
+
+def error_of(found: Comparison) -> float:
+    """The relative L2 error, or one of the grid's codes. Chunks that were equal count as being of the same size."""
+    if not found.differing:
+        return EQUAL if found.differing == 0 else HASH_ONLY
+    if not found.error_squares:
+        return BITS_ONLY
+    error = math.sqrt(found.error_squares / found.pair.b.size) / found.scale if found.scale else 1.0
+    return error if math.isfinite(error) else 1.0
+
+
+def depth_plot(result: Result, stage: str | None) -> Plot | None:
+    """For a cache, a line each for keys, values and the rest, by layer. For probes, one line in order of execution."""
+    found = [each.comparison for each in result.outcomes if each.comparison.pair.stage == stage]
+    if len(found) < 2 or not any(error_of(each) > 0 for each in found):
+        return None
+    probes = holds_probes(result)
+    places: dict[str, list[Comparison]] = {}
+    for each in found:
+        layered = None if probes else split_name(each.pair.name)
+        places.setdefault(f"{'mtp ' * layered.mtp}{layered.layer}" if layered else each.pair.name, []).append(each)
+
+    def line_of(each: Comparison) -> str:
+        return "probes" if probes else each.pair.oracle.role or "other tensors"
+
+    def worst(measure: Callable[[Comparison], float | None], line: str | None = None) -> list[float | None]:
+        groups = ([measure(each) for each in group if line in (None, line_of(each))] for group in places.values())
+        return [max((value for value in group if value is not None), default=None) for group in groups]
+
+    explanation, source = result.explanation, origin(result)
+    defect = any(cause.id != "rounding-noise" for cause in result.causes)
+    return plot(
+        "" if probes else "layer",
+        list(places),
+        {line: worst(error_of, line) for line in dict.fromkeys(map(line_of, found))},
+        noise=worst(lambda each: explanation.floors.get((stage, each.pair.name))),
+        limit=worst(lambda each: explanation.limits.get((stage, each.pair.name))),
+        marks=[(at, "origin", "origin") for at, group in enumerate(places.values()) if defect and source in group],
+    )

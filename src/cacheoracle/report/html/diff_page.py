@@ -1,0 +1,78 @@
+"""The page of one comparison. Every list on it has a limit, so it stays small for any dump."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cacheoracle.compare.comparison import Comparison
+from cacheoracle.files import write_text
+from cacheoracle.judge.result import Outcome, Result
+from cacheoracle.report import sentences
+from cacheoracle.report.grid import layer_grids
+from cacheoracle.report.html.depth import depth_plot, error_of
+from cacheoracle.report.html.fields import field_widths, split
+from cacheoracle.report.html.heatmap import heatmaps
+from cacheoracle.report.html.page import fill
+from cacheoracle.report.html.sections import cross_sections
+from cacheoracle.report.probes import boundary_lines
+
+MOST_STAGES = 5
+MAP_ROWS, MAP_COLUMNS = 64, 128
+MOST_SPLIT_TENSORS = 4
+MOST_LISTED_TENSORS = 400
+MOST_REMARKS = 20
+
+
+def write_html(result: Result, path: Path) -> None:
+    write_text(path, render_html(result))
+
+
+def render_html(result: Result) -> str:
+    source = sentences.origin(result)
+    stages = dict.fromkeys(each.pair.stage for each in (source, *(o.comparison for o in result.unequal)) if each)
+    causes = sentences.shown_causes(result)[:MOST_REMARKS]
+    return fill(
+        "diff.html",
+        result=result,
+        headline=sentences.headline(result),
+        facts=[*sentences.context_faults(result), *boundary_lines(result)],
+        causes=[(each, sentences.cause_params(each), sentences.proof_text(each)) for each in causes],
+        consequences=sentences.consequences(result)[:MOST_REMARKS],
+        steps=sentences.next_steps(result),
+        stages=[_stage(result, stage, leading=not at) for at, stage in enumerate(list(stages)[:MOST_STAGES])],
+        more_stages=max(len(stages) - MOST_STAGES, 0),
+        origin=source,
+        sections=heatmaps(cross_sections(source)) if source else None,
+        splits=[_splits(found) for found in _worth_splitting(result)],
+        tensors=[(outcome, error_of(outcome.comparison)) for outcome in _listed(result)],
+        warnings=sentences.warnings(result)[:MOST_REMARKS],
+        notes=result.notes[:MOST_REMARKS],
+        provenance=sentences.side_by_side(result),
+    )
+
+
+def _stage(result: Result, stage: str | None, leading: bool) -> dict[str, Any]:
+    """Later stages are drawn coarser, and without the tips that weigh most."""
+    drawn = heatmaps(layer_grids(result, stage, MAP_ROWS if leading else MAP_ROWS // 2, MAP_COLUMNS))
+    if not leading:
+        drawn = replace(drawn, maps=[replace(each, tips=[]) for each in drawn.maps])
+    return {"name": stage, "maps": drawn, "depth": depth_plot(result, stage)}
+
+
+def _worth_splitting(result: Result) -> list[Comparison]:
+    """The first tensor that differs, and those in which causes arise."""
+    chosen = dict.fromkeys([result.first, *(sentences.comparison_of(result, cause) for cause in result.causes)])
+    return [found for found in chosen if found and found.elements][:MOST_SPLIT_TENSORS]
+
+
+def _splits(found: Comparison) -> dict[str, Any]:
+    dtype = found.pair.dtype
+    return {
+        "found": found,
+        "fields": list(field_widths(dtype)),
+        "rows": [split(each, dtype) for each in found.elements],
+    }
+
+
+def _listed(result: Result) -> list[Outcome]:
+    return result.outcomes if result.compared <= MOST_LISTED_TENSORS else result.unequal[:MOST_LISTED_TENSORS]

@@ -1,0 +1,41 @@
+"""A result as a block to paste into a bug report."""
+
+import re
+
+from cacheoracle._version import __version__
+from cacheoracle.judge.result import Result
+from cacheoracle.report import sentences
+from cacheoracle.report.probes import boundary_lines
+from cacheoracle.report.terminal import render_place
+from cacheoracle.report.text import safe
+from cacheoracle.report.textmap import render_map
+
+MAP_ROWS = 16
+MOST_REMARKS = 12
+
+
+def escaped(text: object) -> str:
+    """Text that Markdown leaves as it is. An underscore inside a word means nothing, so it stays readable."""
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", safe(text))
+
+
+def fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def render_markdown(result: Result) -> str:
+    blocks = [f"**{result.verdict.upper()}**: {escaped(sentences.headline(result))}"]
+    blocks += map(escaped, [*sentences.context_faults(result), *boundary_lines(result)])
+    if result.first:
+        blocks.append(fenced("\n\n".join(filter(None, (render_place(result.first), render_map(result, MAP_ROWS))))))
+    for cause in sentences.shown_causes(result):
+        title = f"**Cause:** {escaped(sentences.cause_title(cause))}"
+        blocks += [title, escaped(sentences.cause_text(cause))]
+    blocks += map(escaped, [*sentences.consequences(result), *sentences.next_steps(result)])
+    remarks = [f"Warning: {each}" for each in sentences.warnings(result)] + [f"Note: {each}" for each in result.notes]
+    blocks.append("\n".join(f"- {escaped(remark)}" for remark in remarks[:MOST_REMARKS]))
+    rows = [f"| {' | '.join(map(escaped, row))} |" for row in sentences.side_by_side(result)]
+    blocks.append("\n".join(["| | native | oracle |", "| --- | --- | --- |", *rows]))
+    blocks.append(f"Compared by cacheoracle {__version__}.")
+    return "\n\n".join(filter(None, blocks))

@@ -1,0 +1,58 @@
+"""The layer-by-position map, in characters."""
+
+from bisect import bisect_right
+
+from cacheoracle.judge.result import Result
+from cacheoracle.report.grid import ABSENT, EQUAL, HASH_ONLY, Grid, layer_grids
+from cacheoracle.report.sentences import clipped, origin, percent
+from cacheoracle.report.text import safe
+
+FRAME_LINES = 3  # the titles, the positions and the legend
+_COLUMNS = 80
+_SHADES = "░▒▓█"
+# Either scale keeps honest rounding in the two light shades.
+_NARROW_STEPS, _WIDE_STEPS = (3e-3, 3e-2, 0.3), (1e-5, 1e-3, 0.1)
+_MARKS = {ABSENT: " ", EQUAL: "·", HASH_ONLY: "?", 0.0: "+"}
+_MEANINGS = {"·": "equal", "?": "hash differs", "+": "zero sign, NaN or infinity"}
+
+
+def render_map(result: Result, most_rows: int) -> str:
+    """Empty where no tensor with positions differs."""
+    found = origin(result)
+    if found is None:
+        return ""
+    stage = found.pair.stage
+    panels = {
+        each.comparison.pair.oracle.role for each in result.outcomes if each.comparison.pair.oracle.layer is not None
+    }
+    grids = layer_grids(result, stage, most_rows, _COLUMNS // max(len(panels), 2))
+    if not grids:
+        return ""
+    coarsest = max(found.pair.a.dtype.epsilon, found.pair.b.dtype.epsilon, *result.explanation.floors.values(), 0)
+    steps = _WIDE_STEPS if 0 < coarsest < 1e-4 else _NARROW_STEPS
+    drawn = [["".join(_mark(cell, steps) for cell in row) for row in grid.cells.tolist()] for grid in grids]
+    columns = [[grid.title, *rows, _positions(grid)] for grid, rows in zip(grids, drawn, strict=True)]
+    labels = [grids[0].row_axis, *(clipped(safe(row), 14) for row in grids[0].rows), "position"]
+    widths = [max(map(len, column)) for column in columns]
+    lines = [
+        f"  {label:>{max(map(len, labels))}}  {'  '.join(map(str.ljust, cells, widths))}".rstrip()
+        for label, *cells in zip(labels, *columns, strict=True)
+    ]
+    used = {mark for rows in drawn for row in rows for mark in row}
+    return "\n".join([*lines, f"  {_legend(used, steps)}"])
+
+
+def _mark(cell: float, steps: tuple[float, ...]) -> str:
+    return _MARKS.get(cell) or _SHADES[bisect_right(steps, cell)]
+
+
+def _positions(grid: Grid) -> str:
+    first, last = str(grid.edges[0]), str(grid.edges[-1] - 1)
+    return first if first == last else first + f" {last}".rjust(len(grid.edges) - 1 - len(first))
+
+
+def _legend(used: set[str], steps: tuple[float, ...]) -> str:
+    sizes = [*(f"under {percent(step)}" for step in steps), f"{percent(steps[-1])} or more"]
+    meanings = _MEANINGS | dict(zip(_SHADES, sizes, strict=True))
+    entries = "   ".join(f"{mark} {meaning}" for mark, meaning in meanings.items() if mark in used)
+    return f"error:  {entries}"
