@@ -1,0 +1,1 @@
+"""Gates, which keep parity on every commit, and their receipts."""

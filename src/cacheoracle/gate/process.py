@@ -1,0 +1,56 @@
+"""Running a command under a time limit, so that nothing of it outlives the gate."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+GRACE_SECONDS = 2
+
+# The gate holds the other end of standard input. However it dies, even by SIGKILL, the read ends and the group with it.
+# The watcher is forked twice, so that a command which waits for all its children does not wait for it.
+_WATCHED = """
+exec 3<&0 </dev/null
+( (trap '' TERM; read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & )
+exec "$@" 3<&-
+"""
+
+
+def run_limited(
+    arguments: Sequence[str], folder: Path, environment: Mapping[str, str], log: Path, seconds: float | None
+) -> str | None:
+    """Run in a process group of its own, with all output in `log`. Returns how it failed, or None if it did not."""
+    with log.open("ab") as stream:
+        process = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHED, "gate", *arguments],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=stream,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    with process:
+        try:
+            status = process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return f"ran past its time limit of {seconds:g} s and was stopped"
+        finally:
+            _end_group(process)
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}" if status else None
+
+
+def _end_group(process: subprocess.Popen[bytes]) -> None:
+    """Also after a clean exit: a process left in the background could still change the dump."""
+    try:
+        if process.poll() is None:
+            with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGTERM)
+                process.wait(GRACE_SECONDS)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
+            os.killpg(process.pid, signal.SIGKILL)
