@@ -1,36 +1,60 @@
 """Files of bare elements. The extension gives the dtype; the shape comes from a flag or from the counterpart."""
 
+import math
+import re
+from dataclasses import replace
 from pathlib import Path
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.options import ReadOptions
-from cacheoracle.tensors.dtypes import find_dtype
-from cacheoracle.tensors.dump import Tensor
-from cacheoracle.tensors.sources import InFile, TensorFile
+from cacheoracle.formats.options import FREE, ReadOptions
+from cacheoracle.tensors.dtypes import DType, find_dtype
+from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.sources import InFile, Shape, TensorFile
 from cacheoracle.tensors.views import Reshaped
 
+PLAIN_EXTENSIONS = (".bin", ".raw", ".dat", ".data", ".tensor")
 
-def read_headerless(path: Path, options: ReadOptions) -> Tensor:
-    file = TensorFile(path)
-    dtype = find_dtype(path.suffix[1:]) or options.dtype
+
+def read_headerless(path: Path, options: ReadOptions) -> Dump:
+    file, stated = TensorFile(path), _stated_dtype(path)
+    dtype = stated or options.dtype
     if dtype is None:
-        raise CacheOracleError(f"{path} has no header, and its extension names no dtype. Pass --dtype.")
-    count, rest = divmod(file.size, dtype.size)
-    if rest or not count:
         raise CacheOracleError(
-            f"{path} has {file.size:,} bytes, which is no positive whole number of {dtype} values. "
-            "It is probably cut short: write it again."
+            f"{path} has no header, and its name gives no dtype. Pass --dtype, or leave it out with --ignore."
         )
-    source = InFile(file, 0, dtype, (count,))
-    flat = Tensor(path.stem, dtype, (count,), source, origin=str(path), details={"shapeless": True})
-    return flat if options.shape is None else shaped(flat, options.shape)
+    count, rest = divmod(file.size - options.skip, dtype.size)
+    if rest or count <= 0:
+        skipped = f" less the {options.skip:,} of --skip" if options.skip else ""
+        raise CacheOracleError(
+            f"{path} has {file.size:,} bytes{skipped}, which is no positive whole number of {dtype} values. "
+            "It is probably cut short: write it again. If it starts with a header, give its size with --skip."
+        )
+    source = InFile(file, options.skip, dtype, (count,))
+    details = {"headerless": True, "shapeless": True}
+    return Dump(str(path), [Tensor("", dtype, (count,), source, origin=str(path), details=details)])
 
 
-def shaped(flat: Tensor, shape: tuple[int, ...]) -> Tensor:
-    tensor = flat.viewed(Reshaped(flat.data, shape), details={})
-    if tensor.size != flat.size:
+def _stated_dtype(path: Path) -> DType | None:
+    """From the extension, or from the word before a plain one, as in `k0.bf16.bin` and `k0_f16.raw`."""
+    if path.suffix.lower() in PLAIN_EXTENSIONS:
+        word = re.split(r"[-_.]", path.stem)[-1]
+        return find_dtype(word) if word != path.stem else None
+    return find_dtype(path.suffix[1:])
+
+
+def with_declared_shape(flat: Tensor, shape: Shape) -> Tensor:
+    known = math.prod(size for size in shape if size != FREE)
+    if flat.size % known if FREE in shape else flat.size != known:
+        needs = f"needs a multiple of {known:,}" if FREE in shape else f"has {known:,}"
         raise CacheOracleError(
-            f"{flat.origin} holds {flat.size:,} {flat.dtype} values, but the shape {list(shape)} has {tensor.size:,}. "
-            "Correct --shape, or write the file again."
+            f"{flat.origin} holds {flat.size:,} {flat.dtype} values, but the shape "
+            f"{str(list(shape)).replace(str(FREE), '?')} {needs}. Correct --shape, or write the file again."
         )
-    return tensor
+    return reshaped(flat, tuple(flat.size // known if size == FREE else size for size in shape))
+
+
+def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
+    """The same bytes in the same order, so what is recorded of them stands."""
+    source = tensor.source if tensor.source is None or shape == tensor.shape else Reshaped(tensor.source, shape)
+    details = {key: value for key, value in tensor.details.items() if key != "shapeless"}
+    return replace(tensor, shape=shape, source=source, axes=None, details=details)

@@ -9,6 +9,10 @@ MOST_HEADER_BYTES = 100_000_000
 MOST_AXES = 16
 MOST_TENSORS = 1_000_000
 MOST_ELEMENTS = 1 << 48
+MOST_LAYERS = 10_000
+MOST_CELLS = 1 << 24  # of a llama.cpp cache, and tokens of any list
+MOST_NPY_HEADER_BYTES = 10_000
+MOST_INFLATED_BYTES = 256 << 30  # of one compressed archive
 
 
 def checked_shape(shape: object, where: str) -> Shape:

@@ -1,0 +1,1 @@
+"""llama.cpp's session and sequence files: their layout, their tensors, and their place beside another dump."""

@@ -1,0 +1,138 @@
+"""A llama.cpp state file as tensors.
+
+The file has neither layer numbers nor head counts. Layers are numbered here in the file's order, and keys and values
+are [position, width]; `placing` settles the rest.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.formats.llamacpp.layout import Block, Section, read_layout
+from cacheoracle.formats.options import ReadOptions
+from cacheoracle.formats.representation import LARGEST_BLOCK
+from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array
+from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.sources import InFile, Source, TensorFile
+from cacheoracle.tensors.views import RowMapped, Rows, Transposed
+
+_PLAIN_TYPES = {0: FLOAT32, 1: FLOAT16, 30: BFLOAT16}
+_USUAL_BLOCKS = {"keys": [LARGEST_BLOCK, 0, 64], "values": [64, 0, LARGEST_BLOCK]}
+
+
+def read_llamacpp(path: Path, options: ReadOptions) -> Dump:
+    file = TensorFile(path)
+    layout = read_layout(file)
+    engine = {"engine": "llama.cpp", "file": f"{layout.kind} v{layout.version}"}
+    dump = Dump(
+        str(path), [], provenance=engine | ({"architecture": layout.architecture} if layout.architecture else {})
+    )
+    first = 0
+    for number, section in enumerate(layout.sections):
+        dump.tensors += _tensors(file, section, number, first)
+        first += max(map(len, section.parts.values()), default=0)
+    if not dump.tensors:
+        raise CacheOracleError(f"{path} holds an empty cache. Save it after the prompt has been processed.")
+    offset = 1 + max(int(section.positions.max(initial=0)) for section in layout.sections)
+    if any(tensor.role for tensor in dump.tensors):
+        dump.state[None] = {"offset": offset}
+    # The last token listed may not have been evaluated yet.
+    dump.tokens = _token_ids(layout.tokens)[:offset] or None
+    return dump
+
+
+def _token_ids(words: Array) -> list[int]:
+    """Newer servers wrap the ids: -1, a version, their count, the ids, and then any media."""
+    if words.size > 2 and words[:2].tolist() == [-1, 1]:
+        words = words[3 : 3 + max(int(words[2]), 0)]
+    return [] if (words < 0).any() else list(words.tolist())
+
+
+def _tensors(file: TensorFile, section: Section, number: int, first: int) -> list[Tensor]:
+    tensors = []
+    runs = _runs(section.positions, file.path)
+    for part, blocks in section.parts.items():
+        for index, block in enumerate(blocks):
+            if not block.row_bytes:  # a layer may have only one of the two recurrent states
+                continue
+            name = f"layers.{first + index}.{part}"
+            source, details = _source(file, block, section.positions.size, f"{file.path}:{name}")
+            details |= {"engine": "llama.cpp", "section": number, "end": int(section.positions.max()) + 1}
+            if section.recurrent:
+                fields: dict[str, Any] = {"axes": ("batch", "width"), "group": "recurrent"}
+            else:
+                source = Rows(source, 0, runs) if len(runs) > 1 else source
+                details["offers"] = _offers(part, section, "storage" in details)
+                fields = {"axes": ("position", "width")}
+            where = f"{file.path}:{name}"
+            tensors.append(Tensor(name, source.dtype, source.shape, source, origin=where, details=details, **fields))
+    return tensors
+
+
+def _runs(positions: Array, path: Path) -> list[tuple[int, int]]:
+    """The ranges of cells that put them in order of position."""
+    order = np.argsort(positions, kind="stable")
+    steps = np.diff(positions[order])
+    if (steps != 1).any():
+        at = int(positions[order][np.flatnonzero(steps != 1)[0]])
+        raise CacheOracleError(
+            f"{path} has a gap or a repeat in its cells' positions after {at}, so its rows cannot be lined up with "
+            "another cache's. Save it after a plain text prompt."
+        )
+    pieces = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+    return [(int(piece[0]), int(piece[-1]) + 1) for piece in pieces if piece.size]
+
+
+def _offers(role: str, section: Section, quantized: bool) -> dict[str, list[Any]]:
+    """Its converter permutes some models' keys, and it may rotate a quantized cache without saying so."""
+    blocks = _USUAL_BLOCKS[role] if quantized else [0]
+    return {
+        "layouts": ["same", "paired", "split"] if role == "keys" else ["same"],
+        "hadamard": blocks if section.rotations is None else [section.rotations[role]],
+    }
+
+
+def _source(file: TensorFile, block: Block, cells: int, where: str) -> tuple[Source, dict[str, Any]]:
+    dtype = _PLAIN_TYPES.get(block.type)
+    if dtype is None and not block.transposed:
+        return _dequantized(InFile(file, block.offset, UINT8, (cells, block.row_bytes)), block.type, where)
+    if dtype is None or block.row_bytes % dtype.size:
+        raise _unreadable(where, block.type, block.row_bytes)
+    width = block.row_bytes // dtype.size
+    if block.transposed:
+        return Transposed(InFile(file, block.offset, dtype, (width, cells)), (1, 0)), {}
+    return InFile(file, block.offset, dtype, (cells, width)), {}
+
+
+def _dequantized(packed: Source, number: int, where: str) -> tuple[Source, dict[str, Any]]:
+    import gguf
+
+    row_bytes = packed.shape[-1]
+    try:
+        kind = gguf.GGMLQuantizationType(number)
+        elements, size = gguf.GGML_QUANT_SIZES[kind]
+        gguf.quants.dequantize(np.zeros(size, np.uint8), kind)
+    except (ValueError, KeyError, NotImplementedError):
+        raise _unreadable(where, number, row_bytes) from None
+    if row_bytes % size:
+        raise _unreadable(where, number, row_bytes)
+    width = row_bytes // size * elements
+
+    def dequantize(rows: Array) -> Array:
+        if not rows.size:
+            return np.empty((0, width), FLOAT32.storage)
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.asarray(gguf.quants.dequantize(rows, kind), "<f4").view(FLOAT32.storage)
+
+    digits = [int(char) for char in kind.name if char.isdigit()]
+    details = {"storage": kind.name.lower(), "storage_bits": digits[0], "storage_block": elements}
+    return RowMapped(packed, dequantize, FLOAT32, width), details
+
+
+def _unreadable(where: str, number: int, row_bytes: int) -> CacheOracleError:
+    return CacheOracleError(
+        f"{where} has ggml type {number} and rows of {row_bytes:,} bytes, which cannot be decoded. "
+        "Run llama.cpp with --cache-type-k f16 --cache-type-v f16, or upgrade the gguf package."
+    )

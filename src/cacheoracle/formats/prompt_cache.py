@@ -1,0 +1,122 @@
+"""The files of mlx-lm's `save_prompt_cache`: flattened trees of each layer's state, in two generations.
+
+0.31 keeps numbers as text in the metadata (`0.<layer>`), and the classes under `2.<layer>`.
+0.32 keeps numbers as arrays, the classes under `1.<layer>`, and under `2.<n>` which arrays stand for plain values.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.formats.limits import MOST_AXES
+from cacheoracle.formats.saved_caches import Entry, Misfit, logical_state, whole_numbers
+from cacheoracle.tensors.dump import Dump, State, Tensor
+
+Tree = dict[str, Any]
+_MOST_TEXT = 4096
+
+
+def is_prompt_cache(tensors: list[Tensor], metadata: Mapping[str, str]) -> bool:
+    classes = metadata.get("2.0") or ("2.0" in metadata and metadata.get("1.0"))
+    return bool(classes) and all(re.match(r"[0-9]+(\.|$)", tensor.name) for tensor in tensors)
+
+
+def read_prompt_cache(path: Path, tensors: list[Tensor], metadata: Mapping[str, str]) -> Dump:
+    state: State = {}
+    dump = Dump(str(path), [], state={None: state})
+    poisoned: list[str] = []
+    try:
+        for prefix, entry in _entries(tensors, metadata):
+            found = logical_state(entry)
+            dump.tensors += [replace(tensor, name=f"{prefix}.{part}") for part, tensor in found.parts.items()]
+            state.update({f"{prefix}.{name}": value for name, value in found.state.items()})
+            poisoned += [f"{prefix}.{part}" for part in found.poisoned]
+            dump.notes += [f"{path}: {found.note}"] * bool(found.note)
+    except Misfit as misfit:
+        raise CacheOracleError(
+            f"{path} is no whole prompt cache of mlx-lm 0.31 or 0.32: {misfit}. Save it again with one of those."
+        ) from None
+    if poisoned:
+        others = f" and {len(poisoned) - 1:,} more" if poisoned[1:] else ""
+        dump.notes.append(
+            f"{path} has NaN beyond the offset in {poisoned[0]}{others}. Those rows are not state, but a kernel that "
+            "masks them by multiplying would spread it."
+        )
+    return dump
+
+
+def _entries(tensors: list[Tensor], metadata: Mapping[str, str]) -> Iterator[tuple[str, Entry]]:
+    old = bool(metadata["2.0"])
+    users = "1." if old else "0."  # the caller's own metadata, whose keys may be anything
+    meta = _tree({key: value for key, value in metadata.items() if not key.startswith(users)})
+    leaves: dict[str, Any] = {tensor.name: tensor for tensor in tensors}
+    for mark in () if old else _branch(meta, "2").values():
+        if isinstance(mark, dict):
+            _make_plain(leaves, mark.get("0"), mark.get("1"))
+    states, classes = _tree(leaves), _branch(meta, "2" if old else "1")
+    if odd := states.keys() - classes.keys():
+        raise Misfit(f"layer {min(odd)} has arrays but no class")
+    for layer, kind in classes.items():
+        facts = _branch(_branch(meta, "0"), layer) if old else None
+        yield from _members(f"layers.{_index(layer)}", kind, states.get(layer, {}), facts)
+
+
+def _members(prefix: str, kind: object, state: object, facts: Tree | None) -> Iterator[tuple[str, Entry]]:
+    if not isinstance(kind, str):
+        raise Misfit(f"{prefix} has no class")
+    fields = state if isinstance(state, dict) else {"": state}
+    if kind != "CacheList":
+        yield prefix, Entry(prefix, kind, fields, facts)
+    elif facts is None:
+        for index in fields:
+            member = _branch(fields, index)
+            yield from _members(f"{prefix}.{_index(index)}", member.get("1"), member.get("0", {}), None)
+    else:
+        kinds = _branch(facts, "0")
+        for index in sorted(kinds.keys() | fields.keys()):
+            own = _branch(_branch(facts, "1"), index)
+            yield from _members(f"{prefix}.{_index(index)}", kinds.get(index), fields.get(index, {}), own)
+
+
+def _make_plain(leaves: dict[str, Any], name: object, kind: object) -> None:
+    tensor = leaves.get(name) if isinstance(name, str) else None
+    if not isinstance(tensor, Tensor) or tensor.size > _MOST_TEXT:
+        raise Misfit(f"its metadata marks {name!r:.40} as a plain value, and there is none")
+    if kind == "none":
+        leaves[tensor.name] = None
+    elif kind == "string":
+        leaves[tensor.name] = "".join(chr(code) if 0 <= code < 0xD800 else "?" for code in whole_numbers(tensor))
+    elif kind == "scalar" and tensor.size == 1:
+        number = tensor.values().item() if tensor.dtype.is_float else whole_numbers(tensor)[0]
+        leaves[tensor.name] = bool(number) if tensor.dtype.kind == "bool" else number
+    else:
+        raise Misfit(f"{tensor.name} is marked as {kind!r:.40}")
+
+
+def _tree(flat: Mapping[str, Any]) -> Tree:
+    root: Tree = {}
+    for name, leaf in flat.items():
+        *parents, last = name.split(".", MOST_AXES)
+        node = root
+        for parent in parents:
+            node = node.setdefault(parent, {})
+            if not isinstance(node, dict):
+                raise Misfit(f"{name} lies inside another entry")
+        if last in node:
+            raise Misfit(f"other entries lie inside {name}")
+        node[last] = leaf
+    return root
+
+
+def _branch(tree: Tree, key: str) -> Tree:
+    found = tree.get(key)
+    return found if isinstance(found, dict) else {}
+
+
+def _index(key: str) -> str:
+    if not re.fullmatch("0|[1-9][0-9]{0,8}", key):
+        raise Misfit(f"{key!r:.40} stands where a number should")
+    return key

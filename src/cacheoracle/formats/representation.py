@@ -1,0 +1,152 @@
+"""Other ways to store the same keys and values: another order of the rotary dims, or a Hadamard rotation."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.tensors.bits import values
+from cacheoracle.tensors.dtypes import FLOAT32, Array
+from cacheoracle.tensors.dump import Tensor
+from cacheoracle.tensors.sources import Box, Source
+
+LARGEST_BLOCK = -1  # the largest power of two that divides the head size
+ROLES = ("keys", "values")
+
+
+@dataclass(frozen=True)
+class RopeLayout:
+    """`paired`: the oracle's dims i and i + n/2 lie side by side. `split`: the reverse. `same`: as the oracle's."""
+
+    kind: str = "same"
+    start: int = 0
+    stop: int | None = None
+
+    def __str__(self) -> str:
+        ends = (self.start, self.stop) if self.start else (self.stop,) if self.stop else ()
+        return ":".join(map(str, (self.kind, *ends)))
+
+
+@dataclass(frozen=True)
+class Representation:
+    layout: RopeLayout = RopeLayout()
+    hadamard: int = 0  # the size of the rotated blocks of each head
+
+    def __str__(self) -> str:
+        words = {"paired": "with rotary pairs side by side", "split": "with rotary pairs split into halves"}
+        parts = [words.get(self.layout.kind), self.hadamard and f"Hadamard-rotated in blocks of {self.hadamard}"]
+        return " and ".join(part for part in parts if part) or "as stored"
+
+    def flags(self, role: str) -> str:
+        rotation = f"--rotation {role}=" + (f"hadamard:{self.hadamard}" if self.hadamard else "none")
+        return f"--rope-layout {self.layout} {rotation}" if role == "keys" else rotation
+
+
+class Alternative(NamedTuple):
+    representation: Representation
+    tensor: Tensor
+    flag: str
+
+
+def offered(tensor: Tensor) -> list[Representation]:
+    """The representations that the tensor's format says its engine may have used, the usual one first."""
+    offers, size = tensor.details.get("offers"), tensor.shape[-1] if tensor.shape else 0
+    if not isinstance(offers, Mapping) or tensor.role is None:
+        return []
+    layouts = [RopeLayout(kind) for kind in offers.get("layouts", ["same"]) if kind == "same" or size % 2 == 0]
+    blocks = [size & -size if block == LARGEST_BLOCK else block for block in offers.get("hadamard", [0])]
+    fitting = [block for block in dict.fromkeys(blocks) if block == 0 or (block > 1 and size % block == 0)]
+    return [Representation(layout, block) for block in fitting for layout in layouts]
+
+
+def represented(tensor: Tensor, representation: Representation) -> Tensor:
+    """The tensor with that representation undone, in place of any that was undone before. Its last axis is `dim`."""
+    stored = tensor.source.stored if isinstance(tensor.source, _Undone) else tensor.data
+    subject, size, layout = tensor.origin or tensor.label, stored.shape[-1], representation.layout
+    block = size & -size if representation.hadamard == LARGEST_BLOCK else representation.hadamard
+    if block and (block < 2 or size % block or not stored.dtype.is_float):
+        raise CacheOracleError(
+            f"{subject} has heads of {size} {stored.dtype} values, which cannot be rotated in blocks of "
+            f"{max(block, 2)}. Correct --rotation."
+        )
+    stop = layout.stop or size
+    if layout.kind != "same" and (stop > size or (stop - layout.start) % 2):
+        raise CacheOracleError(
+            f"{subject} has heads of {size} dims, in which dims {layout.start}:{stop} make no rotary pairs. "
+            "Correct --rope-layout."
+        )
+    undone = _Undone(stored, Representation(layout, block))
+    return tensor.viewed(undone, details={**tensor.details, "representation": str(undone.representation)})
+
+
+def applied(tensor: Tensor) -> Representation | None:
+    return tensor.source.representation if isinstance(tensor.source, _Undone) else None
+
+
+def alternatives(tensor: Tensor) -> list[Alternative]:
+    """A fitted tensor in each representation that its format offers, but for the one applied."""
+    if (current := applied(tensor)) is None:
+        return []
+    others = (other for other in offered(tensor) if other != current)
+    return [Alternative(other, represented(tensor, other), other.flags(str(tensor.role))) for other in others]
+
+
+class _Undone(Source):
+    def __init__(self, stored: Source, representation: Representation) -> None:
+        super().__init__(FLOAT32 if representation.hadamard else stored.dtype, stored.shape)
+        self.stored = stored
+        self.representation = representation
+
+    def read(self, box: Box) -> Array:
+        layout, block, size = self.representation.layout, self.representation.hadamard, self.shape[-1]
+        rows = self.stored.read((*box[:-1], slice(0, size)))
+        if block:
+            rows = _hadamard(values(rows, self.stored.dtype), block).view(FLOAT32.storage)
+        if layout.kind != "same":
+            order = np.arange(size)
+            rotary = order[layout.start : layout.stop]
+            rotary[:] = rotary.reshape((-1, 2) if layout.kind == "paired" else (2, -1)).T.flatten()
+            rows = rows.take(order, -1)
+        return rows[..., box[-1]]
+
+
+def _hadamard(numbers: Array, block: int) -> Array:
+    """The orthonormal Walsh-Hadamard transform of each block, in Sylvester's order. It is its own inverse."""
+    mixed, half = numbers.astype(np.float64, order="C"), 1
+    with np.errstate(invalid="ignore", over="ignore"):
+        while half < block:
+            halves = mixed.reshape(-1, 2, half)
+            halves[:, 0], halves[:, 1] = halves[:, 0] + halves[:, 1], halves[:, 0] - halves[:, 1]
+            half *= 2
+        return np.asarray(mixed / np.sqrt(block), "<f4")
+
+
+def parse_rope_layout(value: object) -> RopeLayout:
+    match = re.fullmatch(r"(same)|(paired|split)(?:(?::([0-9]{1,6}))?:([0-9]{1,6}))?", str(value).strip().lower())
+    if match is not None:
+        start, stop = int(match[3] or 0), int(match[4]) if match[4] else None
+        if stop is None or (start < stop and (stop - start) % 2 == 0):
+            return RopeLayout(match[1] or match[2], start, stop)
+    raise ValueError(
+        "Use paired, split or same. Where only some dims are rotary, add an even count or a range: paired:32, "
+        "paired:128:192."
+    )
+
+
+def parse_rotation(value: object) -> dict[str, int]:
+    entries = [f"{role}={kind}" for role, kind in value.items()] if isinstance(value, Mapping) else [value]
+    listed = value if isinstance(value, list | tuple) else entries
+    blocks: dict[str, int] = {}
+    for entry in ",".join(map(str, listed)).lower().replace(" ", "").split(","):
+        match = re.fullmatch(r"(?:(keys|values)=)?(none|hadamard)(?:(?<=d):([1-9][0-9]{0,5}))?", entry)
+        if match is None or (match[3] and (int(match[3]) < 2 or int(match[3]).bit_count() != 1)):
+            raise ValueError(
+                "Use none, hadamard, or hadamard:64 with a power of two as the block size; "
+                "keys= or values= before it limits it to one role."
+            )
+        block = 0 if match[2] == "none" else int(match[3] or LARGEST_BLOCK)
+        blocks |= dict.fromkeys([match[1]] if match[1] else ROLES, block)
+    return blocks

@@ -1,0 +1,206 @@
+"""The logical state of each of mlx-lm's cache classes, from a saved file, under the names that a live capture gives."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from cacheoracle.formats.limits import MOST_CELLS
+from cacheoracle.formats.representation import ROLES
+from cacheoracle.tensors.bits import is_nan, values
+from cacheoracle.tensors.dump import State, Tensor
+from cacheoracle.tensors.names import KV_AXES
+from cacheoracle.tensors.sources import boxes
+from cacheoracle.tensors.views import Rows
+
+
+class Misfit(Exception):
+    """The saved fields are not those of the class."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    kind: str
+    fields: dict[str, Any]  # its `state`, by index
+    facts: dict[str, Any] | None  # its `meta_state`, which only 0.31 has
+
+    def numbers(self, old: str, new: str) -> dict[str, int]:
+        """Its whole numbers, given their names in the order of 0.31's facts and of 0.32's last fields."""
+        names = (new if self.facts is None else old).split()
+        source = self.fields if self.facts is None else self.facts
+        first = len(source) - len(names) if self.facts is None else 0
+        found = {}
+        for index, name in enumerate(names, first):
+            text = str(source.get(str(index)))
+            if not re.fullmatch("[0-9]{1,15}|True|False", text):
+                raise Misfit(f"the {name} of {self.name}, a {self.kind}, is {text:.40}")
+            found[name] = int(text == "True") if text.isalpha() else int(text)
+        return found
+
+    def expect_fields(self, old: int, new: int) -> None:
+        if len(self.fields) != (count := new if self.facts is None else old):
+            raise Misfit(f"{self.name}, a {self.kind}, has {len(self.fields)} fields and not {count}")
+
+    def buffers(self) -> dict[str, Tensor]:
+        found = {role: self.fields.get(str(index)) for index, role in enumerate(ROLES)}
+        return {role: self.buffer(leaf) for role, leaf in found.items() if leaf is not None}
+
+    def buffer(self, leaf: object) -> Tensor:
+        if not isinstance(leaf, Tensor) or len(leaf.shape) != len(KV_AXES):
+            raise Misfit(f"{self.name}, a {self.kind}, holds something other than [batch, head, position, dim]")
+        return leaf
+
+    @property
+    def rows(self) -> int:
+        return next((buffer.shape[2] for buffer in self.buffers().values()), 0)
+
+
+@dataclass
+class Logical:
+    state: State
+    parts: dict[str, Tensor] = field(default_factory=dict)
+    poisoned: list[str] = field(default_factory=list)  # the parts with NaN in rows that are not live
+    note: str | None = None
+
+    def add_rows(self, buffers: dict[str, Tensor], ranges: list[tuple[int, int]], **details: int) -> "Logical":
+        for part, buffer in buffers.items():
+            size, end = buffer.shape[2], max(stop for _, stop in ranges)
+            if not all(0 <= start <= stop <= size for start, stop in ranges):
+                raise Misfit(f"{buffer.name} has {size:,} rows, which its offset or cursor does not fit")
+            source = buffer.data if ranges == [(0, size)] else Rows(buffer.data, 2, ranges)
+            facts = {"engine": "mlx-lm", **details}
+            self.parts[part] = buffer.viewed(source, axes=KV_AXES, group="attention", details=facts)
+            unused = Rows(buffer.data, 2, [(end, size)])
+            self.poisoned += [part] * any(is_nan(chunk, buffer.dtype).any() for chunk in unused.chunks())
+        return self
+
+
+def whole_numbers(leaf: object) -> list[int]:
+    if not isinstance(leaf, Tensor) or leaf.size > MOST_CELLS or (leaf.dtype.is_float and leaf.size):
+        raise Misfit("something else stands where a few whole numbers should")
+    return [int(number) for number in leaf.values().ravel()]
+
+
+def _plain(entry: Entry) -> Logical:
+    entry.expect_fields(2, 3)
+    offset = entry.numbers("", "offset").get("offset", entry.rows)
+    return Logical({"offset": offset}).add_rows(entry.buffers(), [(0, offset)])
+
+
+def _concatenated(entry: Entry) -> Logical:
+    entry.expect_fields(2, 2)
+    return Logical({"offset": entry.rows}).add_rows(entry.buffers(), [(0, entry.rows)])
+
+
+def _quantized(entry: Entry) -> Logical:
+    entry.expect_fields(2, 5)
+    state = entry.numbers("offset group_size bits", "offset group_size bits")
+    buffers = {}
+    for index, role in enumerate(ROLES):
+        triple = entry.fields.get(str(index)) or {}
+        if not isinstance(triple, dict) or not triple.keys() <= {"0", "1", "2"}:
+            raise Misfit(f"the {role} of {entry.name} are not codes, scales and biases")
+        buffers |= {f"{role}.{('codes', 'scales', 'biases')[int(at)]}": entry.buffer(triple[at]) for at in triple}
+    packing = {"bits": state["bits"], "group_size": state["group_size"]}
+    return Logical({**state}).add_rows(buffers, [(0, state["offset"])], **packing)
+
+
+def _chunked(entry: Entry) -> Logical:
+    entry.expect_fields(2, 5)
+    state = entry.numbers("chunk_size start_position", "offset chunk_size start_position")
+    start, buffers, note = state["start_position"], entry.buffers(), None
+    if "offset" in state or not start:
+        rows = state.setdefault("offset", entry.rows) - start
+    else:
+        rows = max(map(_written_rows, buffers.values()), default=0)
+        note = "mlx-lm 0.31 does not save a chunked cache's offset, so the zero rows at its end were taken as unused."
+    return Logical({**state}, note=note).add_rows(buffers, [(0, max(rows, 0))], first_position=start)
+
+
+def _written_rows(buffer: Tensor) -> int:
+    used = ((box, values(buffer.data.read(box), buffer.dtype).any((0, 1, 3))) for box in boxes(buffer.shape))
+    return max((box[2].start + int(np.flatnonzero(rows)[-1]) + 1 for box, rows in used if rows.any()), default=0)
+
+
+def _rotating(entry: Entry) -> Logical:
+    entry.expect_fields(2, 6)
+    state = entry.numbers("keep max_size offset cursor", "offset keep max_size cursor")
+    cursor, offset = state["cursor"], state["offset"]
+    return _ring(Logical({**state}), entry, cursor, cursor < offset, state["keep"], offset)
+
+
+def _batch_rotating(entry: Entry) -> Logical:
+    entry.expect_fields(4, 8)
+    state = entry.numbers("max_size steps cursor rotated", "max_size steps cursor rotated")
+    found = Logical({**state, **_batch_state(entry), "rotated": bool(state["rotated"])})
+    return _ring(found, entry, state["cursor"], bool(state["rotated"]), 0, state["steps"])
+
+
+def _ring(found: Logical, entry: Entry, cursor: int, wrapped: bool, keep: int, written: int) -> Logical:
+    size = entry.rows
+    rows = size if wrapped else cursor
+    ranges = [(0, keep), (cursor, size), (keep, cursor)] if wrapped and cursor != size else [(0, rows)]
+    details = {"first_position": keep + written - rows, "keep": keep} if written > rows else {}
+    return found.add_rows(entry.buffers(), ranges, **details)
+
+
+def _batched(entry: Entry) -> Logical:
+    entry.expect_fields(4, 5)
+    cursor = entry.numbers("", "cursor").get("cursor", entry.rows)
+    return Logical({**_batch_state(entry), "cursor": cursor}).add_rows(entry.buffers(), [(0, cursor)])
+
+
+def _batch_state(entry: Entry) -> State:
+    return {"offset": whole_numbers(entry.fields.get("2")), "left_padding": whole_numbers(entry.fields.get("3"))}
+
+
+def _arrays(entry: Entry) -> Logical:
+    found, slots = Logical({}), entry.fields
+    if entry.facts is None:
+        slots = entry.fields.get("0", {})
+        marks = {"left_padding": entry.fields.get("1"), "lengths": entry.fields.get("2")}
+        found.state = {name: whole_numbers(mark) for name, mark in marks.items() if mark is not None}
+    if not isinstance(slots, dict) or not all(isinstance(slot, Tensor | None) for slot in slots.values()):
+        raise Misfit(f"{entry.name}, a {entry.kind}, holds something other than arrays")
+    found.parts = {f"state.{at}": replace(slot, group="recurrent") for at, slot in slots.items() if slot is not None}
+    return found
+
+
+def _unknown(entry: Entry) -> Logical:
+    note = f"the cache class {entry.kind} is unknown, so its `state` was read as saved. Some rows may be unused."
+    found = Logical({}, note=note)
+    for name, leaf in [*_leaves("state", entry.fields), *_leaves("meta", entry.facts or {})]:
+        if isinstance(leaf, Tensor):
+            found.parts[name] = leaf
+        elif leaf is not None and leaf != "" and not (isinstance(leaf, float) and not math.isfinite(leaf)):
+            found.state[name] = leaf
+    return found
+
+
+def _leaves(name: str, node: object) -> Iterator[tuple[str, Any]]:
+    if not isinstance(node, dict):
+        yield name, node
+        return
+    for key, child in node.items():
+        yield from _leaves(f"{name}.{key}" if key else name, child)
+
+
+_READERS: dict[str, Callable[[Entry], Logical]] = {
+    "KVCache": _plain,
+    "ConcatenateKVCache": _concatenated,
+    "ChunkedKVCache": _chunked,
+    "BatchKVCache": _batched,
+    "RotatingKVCache": _rotating,
+    "BatchRotatingKVCache": _batch_rotating,
+    "QuantizedKVCache": _quantized,
+    "ArraysCache": _arrays,
+    "MambaCache": _arrays,
+}
+
+
+def logical_state(entry: Entry) -> Logical:
+    return _READERS.get(entry.kind, _unknown)(entry)

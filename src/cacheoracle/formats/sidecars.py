@@ -1,0 +1,110 @@
+"""The JSON files that serve a foreign folder as a manifest would: tokens.json, config.json and state.json."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import read_json
+from cacheoracle.formats.naming import stage_named
+from cacheoracle.tensors.dump import State, StateValue
+
+SIDECARS = ("tokens.json", "config.json", "state.json")
+
+_TOKEN_KEYS = ("tokens", "input_ids", "ids", "token_ids", "prompt_tokens")
+_SIZES = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "num_hidden_layers")
+_FACTORS = ("rope_theta", "partial_rotary_factor")
+_MOST_DEPTH = 8
+
+
+def read_tokens(path: Path) -> list[int]:
+    tokens = read_json(path)
+    if isinstance(tokens, dict) and len(keys := tokens.keys() & _TOKEN_KEYS) == 1:
+        tokens = tokens[keys.pop()]
+    if isinstance(tokens, list) and len(tokens) == 1 and isinstance(tokens[0], list):  # a batch of one
+        tokens = tokens[0]
+    if not isinstance(tokens, list) or not tokens:
+        raise CacheOracleError(f"{path} is no list of token ids. Write it as [1, 504, 31936], or remove it.")
+    ids = [_whole(token) for token in tokens]
+    for position, token in enumerate(ids):
+        if type(token) is not int or token < 0:
+            raise CacheOracleError(
+                f"{path} has {tokens[position]!r:.40} at position {position}, which is no token id. "
+                "Write whole numbers that are not negative, without quotes."
+            )
+    return ids
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    if not isinstance(config, dict):
+        raise CacheOracleError(f"{path} is no JSON object. Copy the model's config.json there, or remove it.")
+    for table in (config, config.get("text_config")):
+        if isinstance(table, dict):
+            _check_geometry(table, path)
+    return config
+
+
+def _check_geometry(table: dict[str, Any], path: Path) -> None:
+    table.update({key: _whole(table[key]) for key in _SIZES if key in table})
+    for key in (*_SIZES, *_FACTORS):
+        if table.get(key) is not None and not all(_fits(key, item) for item in _each(table[key])):
+            kind = "whole number" if key in _SIZES else "number"
+            raise CacheOracleError(
+                f"{path} gives {key} as {table[key]!r:.40}. Write a {kind} that is not negative, without quotes."
+            )
+
+
+def _each(value: object) -> list[object]:
+    """Some models give a setting for each layer."""
+    return value if isinstance(value, list) and value else [value]
+
+
+def _fits(key: str, value: Any) -> bool:
+    return type(value) in ((int,) if key in _SIZES else (int, float)) and 0 <= value < math.inf
+
+
+def read_state(path: Path, stage: str | None) -> dict[str | None, State]:
+    """Entries by stage. Those that name none belong to `stage`, the stage of the file's folder."""
+    document = read_json(path)
+    if not isinstance(document, dict):
+        raise CacheOracleError(f'{path} is no JSON object. Write it as {{"layers.0.offset": 46}}, or remove it.')
+    state: dict[str | None, State] = {}
+    for key, value in document.items():
+        named = stage_named(key) if isinstance(value, dict) else None
+        entries = state.setdefault(named or stage, {})
+        for name, item in _flattened([] if named else [key], value, path):
+            if name in entries:
+                raise CacheOracleError(f"{path} gives {name} twice. Remove one.")
+            entries[name] = item
+    return state
+
+
+def _flattened(keys: list[str], value: Any, path: Path) -> Iterator[tuple[str, StateValue]]:
+    name = ".".join(keys)
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        value = {str(index): item for index, item in enumerate(value)}
+    if isinstance(value, dict) and len(keys) < _MOST_DEPTH:
+        for key, item in value.items():
+            yield from _flattened([*keys, key], item, path)
+    elif isinstance(value, int) or value is None or (isinstance(value, float) and math.isfinite(value)):
+        yield name, _whole(value)
+    elif isinstance(value, list) and all(type(_whole(item)) is int for item in value):
+        yield name, [_whole(item) for item in value]
+    elif isinstance(value, str) and not _reads_as_number(value):
+        yield name, value
+    else:
+        raise CacheOracleError(
+            f"{path} gives {name} as {value!r:.40}. Write a number, true or false, or a list of whole numbers, "
+            "without quotes."
+        )
+
+
+def _reads_as_number(text: str) -> bool:
+    return text.strip().lower() in ("true", "false") or text.strip().lstrip("+-").replace(".", "", 1).isdigit()
+
+
+def _whole(value: Any) -> Any:
+    """Some JSON writers have one type of number, and write 46 as 46.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
