@@ -1,0 +1,82 @@
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cacheoracle.cli.modelling import assignments, setting_options
+from cacheoracle.cli.output import json_option, show
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import read_text, write_text
+from cacheoracle.pin.file import PIN_NAME, locate_pin, parse_toml, read_pin
+from cacheoracle.pin.overlay import overlay
+from cacheoracle.pin.settings import DEFAULT_PROMPT, Settings
+from cacheoracle.report.text import counted, safe, table
+from cacheoracle.writers import WRITERS, install_writer
+
+
+@click.command()
+@click.argument("model", required=False)
+@setting_options("model")
+@click.option("--switch", "switches", multiple=True, metavar="NAME=VALUE", help="Pin this environment variable too.")
+@click.option("--force", is_flag=True, help="Pin anew what is there now. Settings that are not given, and gates, stay.")
+@click.option("--writer", type=click.Choice(list(WRITERS)), help="Add a one-file dump writer for an engine to include.")
+@json_option
+def command(
+    model: str | None, given: dict[str, Any], switches: tuple[str, ...], force: bool, writer: str | None, as_json: bool
+) -> int:
+    """Write cacheoracle.toml, which pins the reference: its weights, versions, device, prompt and policies.
+
+    MODEL is a hub id or a folder. Without it, the built-in seeded model is pinned.
+    """
+    document: dict[str, Any] = {"path": None, "writer": None}
+    lines = []
+    if model is not None or given or switches or force or not writer:
+        path = (locate_pin() if force and model is None else None) or Path(PIN_NAME).absolute()
+        tables, tokens = _pin(path, given | ({} if model is None else {"model": model}), switches, force)
+        document |= {"path": str(path), "tokens": tokens, **tables}
+        rows = [(key, _brief(value)) for name in tables for key, value in tables[name].items()]
+        lines += [safe(f"Pinned in {os.path.relpath(path)}, with {counted(len(tokens), 'token')}:"), table(rows)]
+        lines.append("\nNext: `cacheoracle prefill --dump` writes the oracle.")
+    if writer:
+        document["writer"] = str(install_writer(writer, Path()))
+        lines.append(safe(f"Wrote {document['writer']}. Its first lines show how to call it."))
+    show(as_json, lambda: document, lambda: "\n".join(lines))
+    return 0
+
+
+def _pin(path: Path, given: dict[str, Any], switches: tuple[str, ...], force: bool) -> tuple[dict[str, Any], list[int]]:
+    from cacheoracle.pin.environment import switches_set
+    from cacheoracle.pin.facts import facts_of
+    from cacheoracle.pin.writing import pin_tables, pin_text
+
+    previous = read_text(path) if path.exists() else ""
+    pinned_before = "reference" in parse_toml(previous, path)
+    base = read_pin(path).settings if pinned_before else Settings()
+    settings = overlay(replace(base, pinned={}, device=None, origin=str(path)), given, "The options")
+    if base.device == "cpu" and "device" not in given:
+        settings = replace(settings, device="cpu")
+    if "model" in given and "revision" not in given:
+        settings = replace(settings, revision=None)
+    asked = assignments(switches, "--switch")
+    named = {**(base.switches or {}), **asked}
+    settings = overlay(settings, {"switches": named | switches_set(settings.runtime, named) | asked}, "The options")
+
+    from cacheoracle.reference.session import Reference
+
+    reference = Reference(settings, evaluate=False)  # a pin that cannot run is of no use
+    reference.check_tokens(reference.tokens)
+    found = {key: reference.provenance.get(key) for key in ("revision", "dtype", "device")}
+    settings = replace(settings, **found, prompt=None if settings.tokens else settings.prompt or DEFAULT_PROMPT)
+    tables = pin_tables(settings, facts_of(settings), path.parent)
+    text = pin_text(tables, previous, path)
+    if pinned_before and not force and parse_toml(text, path) != parse_toml(previous, path):
+        raise CacheOracleError(f"{path} already pins a reference, and was left as it is. Pass --force to pin anew.")
+    write_text(path, text)
+    return tables, reference.tokens
+
+
+def _brief(value: object) -> str:
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

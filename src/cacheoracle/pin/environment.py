@@ -1,0 +1,122 @@
+"""The machine, the installed packages and the environment switches, found without importing any of them."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from importlib import metadata, util
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from blake3 import blake3
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.digests import digest_of
+
+_SECRET = re.compile("(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$")
+_applied: dict[str, str] = {}
+
+
+def default_device() -> str:
+    return "metal" if (sys.platform, platform.machine()) == ("darwin", "arm64") else "cpu"
+
+
+def chip() -> str:
+    if sys.platform == "darwin":
+        return _output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+    try:
+        named = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        named = None
+    return named[1].strip() if named else platform.machine()
+
+
+def package_version(name: str) -> str | None:
+    """Such as `0.32.2`, or `0.32.2 (git 1a2b3c4d5e6f)` for a checkout, with a digest of its uncommitted changes."""
+    try:
+        distribution = metadata.distribution(name)
+    except metadata.PackageNotFoundError:
+        version, commit = None, None
+    else:
+        version = distribution.version
+        commit = json.loads(distribution.read_text("direct_url.json") or "{}").get("vcs_info", {}).get("commit_id")
+    commit = _checkout(name.replace("-", "_")) or (commit and commit[:12])
+    return f"{version or 'unreleased'} (git {commit})" if commit else version
+
+
+def runtime_source(runtime: str, folder: Path) -> Path:
+    """The file, or the top-level package, that holds the factory of a `module:factory` runtime."""
+    module = runtime.rpartition(":")[0]
+    if module.endswith(".py"):
+        found: str | None = str(folder / module) if (folder / module).is_file() else None
+    else:
+        top = module.partition(".")[0]
+        spec = PathFinder.find_spec(top, [str(folder), str(Path.cwd())]) or util.find_spec(top)
+        found = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+    if not found or not Path(found).exists():
+        raise CacheOracleError(
+            f"The runtime {runtime} needs the module {module}, which is neither in {folder} nor installed. "
+            "Check its name, or add its folder to PYTHONPATH."
+        )
+    return Path(found)
+
+
+def source_digest(source: Path) -> str:
+    files = source.rglob("*.py") if source.is_dir() else [source]
+    return digest_of({path.relative_to(source.parent).as_posix(): path for path in files})
+
+
+def switches_set(runtime: str, named: Mapping[str, str]) -> dict[str, str]:
+    """The switches that the user's environment sets: those of MLX and the runtime, and the named ones."""
+    prefixes = ("MLX_",) if runtime == "mlx-lm" else ("MLX_", "MTPLX_")
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if (name in named or (name.startswith(prefixes) and not _SECRET.search(name))) and _applied.get(name) != value
+    }
+
+
+def apply_switches(switches: Mapping[str, str]) -> None:
+    """Set these, in place of those that an earlier run in this process set."""
+    for name, value in _applied.items():
+        if os.environ.get(name) == value:
+            del os.environ[name]
+    _applied.clear()
+    _applied.update({name: value for name, value in switches.items() if name not in os.environ})
+    os.environ.update(_applied)
+
+
+def claim_switches(before: Mapping[str, str]) -> None:
+    """Take what a runtime has set since `before` as its own doing, so that a later run does not call it drift."""
+    _applied.update({name: value for name, value in switches_set("", {}).items() if name not in before})
+
+
+def users_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _applied.get(name) != value}
+
+
+def _checkout(module: str) -> str | None:
+    try:
+        spec = util.find_spec(module)
+    except ValueError:
+        return None
+    folder = Path(next(iter(spec.submodule_search_locations or ()), "site-packages")) if spec else None
+    if folder is None or {"site-packages", "dist-packages"} & set(folder.parts):
+        return None
+    git = "git", "-C", str(folder)
+    if not _output(*git, "ls-files", ".") or not (commit := _output(*git, "rev-parse", "HEAD")):
+        return None
+    changes = _output(*git, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", ".")
+    return commit[:12] + (f", modified {blake3(changes.encode()).hexdigest()[:8]}" if changes else "")
+
+
+def _output(*command: str) -> str:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}  # as in a hook
+    try:
+        done = subprocess.run(command, capture_output=True, env=environment, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.decode(errors="replace").strip()

@@ -1,0 +1,65 @@
+"""Finding and reading cacheoracle.toml."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import read_text
+from cacheoracle.pin.overlay import KEYS, overlay, refuse_unknown
+from cacheoracle.pin.settings import Settings
+
+PIN_NAME = "cacheoracle.toml"
+PIN_VERSION = 1
+OWN_TABLES = ("reference", "switches", "pinned")
+OTHER_TABLES = ("native", "gate")  # parsed by the parts that use them
+
+
+@dataclass(frozen=True)
+class Pin:
+    path: Path
+    settings: Settings
+    tables: Mapping[str, Any]  # the whole file, as TOML gives it
+
+
+def locate_pin(start: Path | None = None) -> Path | None:
+    """The nearest pin in `start` (by default the working folder) or above it."""
+    folder = (start or Path.cwd()).absolute()
+    return next((each / PIN_NAME for each in (folder, *folder.parents) if os.path.lexists(each / PIN_NAME)), None)
+
+
+def find_pin(start: Path | None = None) -> Pin | None:
+    path = locate_pin(start)
+    return None if path is None else read_pin(path)
+
+
+def read_pin(path: Path) -> Pin:
+    path = path.absolute()
+    tables = parse_toml(read_text(path), path)
+    if not tables.keys() - {"version"}:
+        raise CacheOracleError(f"{path} pins nothing. Write it with `cacheoracle init --force MODEL`, or remove it.")
+    version = tables.get("version", PIN_VERSION)
+    if type(version) is not int or version != PIN_VERSION:
+        raise CacheOracleError(
+            f"{path} is a pin of version {version!r}, and this cacheoracle reads version {PIN_VERSION}. "
+            "Upgrade cacheoracle."
+        )
+    if stray := [key for key in tables if key in KEYS and key not in OWN_TABLES]:
+        raise CacheOracleError(f"{path} has {stray[0]} outside any table. Move it under [reference].")
+    refuse_unknown(tables, ("version", *OWN_TABLES, *OTHER_TABLES), str(path))
+    reference = tables.get("reference", {})
+    if not isinstance(reference, dict):
+        raise CacheOracleError(f"{path}: reference is not a table. Write [reference], with its keys below.")
+    refuse_unknown(reference, [key for key in KEYS if key not in OWN_TABLES], f"{path}: [reference]")
+    table = reference | {key: tables[key] for key in ("switches", "pinned") if key in tables}
+    return Pin(path, overlay(Settings(origin=str(path)), table, str(path), path.parent), tables)
+
+
+def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CacheOracleError(f"{path} is not valid TOML ({error}). Correct it.") from None

@@ -1,0 +1,82 @@
+"""From a model's name to its folder. The hub is asked only for what is not on this machine yet."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import read_json
+from cacheoracle.pin.settings import Settings
+
+TOKENIZER_FILES = ("tokenizer*", "*.tiktoken", "tiktoken.model", "vocab.*", "merges.txt")
+_DOWNLOADED = ["*.json", "*.safetensors", "*.py", "tokenizer.model", "*.tiktoken", "tiktoken.model", "*.txt", "*.jinja"]
+
+
+def model_folder(settings: Settings) -> tuple[Path | None, str | None]:
+    """The folder (None for the built-in model) and, for a hub model, its commit."""
+    name, revision = settings.model, settings.revision
+    if name is None or Path(name).is_absolute() or Path(name).exists():
+        if revision:
+            raise CacheOracleError(
+                f"The revision {revision} cannot apply to {name or 'the built-in model'}, which is not on the hub. "
+                "Leave it out: the digest pins the weights."
+            )
+        if name is not None and not Path(name).is_dir():
+            raise CacheOracleError(
+                f"The model folder {name} {'is a file' if Path(name).exists() else 'does not exist'}. "
+                "Give a folder with config.json and safetensors weights, or a hub id such as org/name."
+            )
+        return None if name is None else Path(name), None
+    folder = _cached(name, revision or "main", settings.tokens is None) or _download(name, revision)
+    return folder, folder.name
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.exists():
+        raise CacheOracleError(f"{folder} has no config.json, so it is no model folder. Check the path.")
+    config = read_json(path)
+    if not isinstance(config, dict):
+        raise CacheOracleError(f"{path} is not a JSON object. Restore the model's own config.json.")
+    return config
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
+
+
+def _cached(name: str, revision: str, needs_tokenizer: bool) -> Path | None:
+    """Reads the hub cache's documented layout, because importing its client takes longer than an unchanged gate."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    root = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    repository = Path(root).expanduser() / f"models--{name.replace('/', '--')}"
+    reference = repository / "refs" / revision
+    commit = reference.read_text(errors="replace").strip() if reference.is_file() else revision
+    folder = repository / "snapshots" / commit
+    if not re.fullmatch("[0-9a-f]{40}", commit) or not (folder / "config.json").is_file():
+        return None
+    index = folder / "model.safetensors.index.json"
+    shards = set(read_json(index).get("weight_map", {}).values()) if index.is_file() else {"model.safetensors"}
+    complete = all((folder / shard).is_file() for shard in shards) and (has_tokenizer(folder) or not needs_tokenizer)
+    return folder if complete else None
+
+
+def _download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADED))
+    except errors.GatedRepoError:
+        fault = "is a gated model. Accept its terms on the hub, and sign in with `hf auth login`."
+    except errors.RevisionNotFoundError:
+        fault = f"has no revision {revision}. Give a branch, a tag or a full commit hash."
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        fault = "is neither a folder nor a model that the hub shows you. Check the spelling, or sign in."
+    except Exception as error:  # the client's network errors share no base class
+        reason = str(error.__cause__ or error).strip().partition("\n")[0][:160] or type(error).__name__
+        fault = (
+            f"is not a folder, is not in the hub cache{f' at revision {revision}' if revision else ''}, and could "
+            f"not be downloaded ({reason}). Check the spelling and the network, or give a local folder."
+        )
+    raise CacheOracleError(f"{name} {fault}")

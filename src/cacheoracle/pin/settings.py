@@ -1,0 +1,60 @@
+"""Everything that a user chooses about a run of the reference."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from cacheoracle.pin.policies import LAZY, RAW, Policies
+
+BUILT_IN = "built-in"
+DEFAULT_PROMPT = "Count from one to ten."
+DEVICES = ("cpu", "metal")
+MODEL_DTYPES = ("bfloat16", "float16", "float32")
+RESTORES = ("share", "clone")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None = None  # a hub id or a folder; None is the built-in model
+    revision: str | None = None
+    adapter: str | None = None
+    runtime: str = "mlx-lm"
+    trust_remote_code: bool = False
+    prompt: str | None = None
+    tokens: tuple[int, ...] | None = None  # in place of a prompt
+    chat_template: bool | None = None  # None: where the model has one
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    dtype: str | None = None  # None: as the weights are stored
+    device: str | None = None  # None: Metal where there is one
+    policy: Policies = RAW  # of what is dumped
+    bank_policy: Policies = LAZY  # of what `warm` restores
+    restore: str = "share"
+    prefill_step: int | None = None
+    kv_bits: int | None = None
+    kv_group_size: int = 64
+    max_kv_size: int | None = None
+    switches: Mapping[str, str] | None = None  # environment variables; None: whichever are set
+    pinned: Mapping[str, str] = field(default_factory=dict)  # facts that must hold, such as the digest
+    origin: str | None = None  # the path of the pin
+    departures: tuple[str, ...] = ()  # the settings in which options overrode the pin
+
+    @property
+    def folder(self) -> Path:
+        """Where a runtime's module is looked for."""
+        return Path(self.origin).parent if self.origin else Path.cwd()
+
+    def to_json(self) -> dict[str, Any]:
+        def plain(value: object) -> object:
+            if isinstance(value, Policies):
+                return value.specs
+            return dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, tuple) else value
+
+        return {each.name: plain(getattr(self, each.name)) for each in fields(self)}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> "Settings":
+        """The inverse of `to_json`. What a user wrote goes through `overlay`, which checks it."""
+        values = {key: tuple(value) if isinstance(value, list) else value for key, value in document.items()}
+        policies: dict[str, Any] = {key: Policies.parse(values[key]) for key in ("policy", "bank_policy")}
+        return cls(**(values | policies))

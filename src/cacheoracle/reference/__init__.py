@@ -1,0 +1,1 @@
+"""Running the reference model. This is the only package that imports MLX."""

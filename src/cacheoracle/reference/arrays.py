@@ -1,0 +1,67 @@
+"""Single MLX arrays: their bits, and what each policy does to them."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.tensors.dtypes import Array, DType, dtype_named
+
+MxArray = Any  # MLX's stubs are not followed, so that type checks need no MLX
+
+
+def dtype_of(array: MxArray) -> DType:
+    return dtype_named(str(array.dtype).rpartition(".")[2])
+
+
+def mlx_dtype(dtype: DType) -> Any:
+    found = getattr(mx, "bool_" if dtype.name == "bool" else dtype.name, None)
+    if found is None:
+        raise CacheOracleError(f"MLX has no {dtype} arrays. Use bfloat16, float16 or float32.")
+    return found
+
+
+def to_bits(array: MxArray, copy: bool = True) -> tuple[Array, DType]:
+    """Through an integer view: any arithmetic, even a cast, could rewrite a zero or a NaN.
+
+    Without `copy` the result shares MLX's buffer and keeps it alive.
+    """
+    dtype = dtype_of(array)
+    if not array.size:
+        return np.empty(array.shape, dtype.storage), dtype
+    integers = array.view(getattr(mx, f"uint{8 * dtype.size}")) if dtype.is_float else array
+    mx.eval(integers)  # a failure inside the buffer protocol could not be caught
+    bits = np.asarray(memoryview(integers)).view(dtype.storage)
+    return bits.copy() if copy else bits, dtype
+
+
+def from_bits(bits: Array, dtype: DType) -> MxArray:
+    if dtype.name == "bool":
+        return mx.array(bits != 0)
+    return mx.array(bits.view(dtype.storage)).view(mlx_dtype(dtype))
+
+
+def snapshot_array(array: MxArray, policy: str) -> MxArray:
+    if policy == "raw":
+        return from_bits(*to_bits(array))
+    if policy == "lazy":
+        return array[...]
+    if policy == "deep":
+        return array + mx.zeros((), array.dtype)
+    raise CacheOracleError(f"{policy!r} is not a policy. Use raw, lazy or deep.")
+
+
+def restore_array(array: MxArray, clone: bool) -> MxArray:
+    """Never the banked object itself: a cache writes into the objects that it holds."""
+    return snapshot_array(array, "deep" if clone else "lazy")
+
+
+def choose_device(name: str | None) -> str:
+    """Make this MLX's default device, and say which it is."""
+    has_metal = mx.metal.is_available()
+    if name == "metal" and not has_metal:
+        raise CacheOracleError("The device metal was asked for, but MLX finds none here. Use --device cpu.")
+    name = name or ("metal" if has_metal else "cpu")
+    mx.set_default_device(mx.gpu if name == "metal" else mx.cpu)
+    return name

@@ -1,0 +1,105 @@
+"""The last stage: save the cache to disk, load it in a new process, and go on decoding there."""
+
+import json
+import tempfile
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import read_json, write_text
+from cacheoracle.formats.own import find_manifest, read_dump, write_dump
+from cacheoracle.pin.plan import Ids
+from cacheoracle.pin.policies import RAW
+from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.capture import Capture, capture
+from cacheoracle.reference.child import child_main, run_child
+from cacheoracle.reference.saving import load_cache, save_cache
+from cacheoracle.reference.session import Reference
+from cacheoracle.reference.stages import capture_stage, decode, move_on
+from cacheoracle.tensors.dump import Tensor
+from cacheoracle.tensors.hashes import raw_hash
+
+STAGE = "reopen"
+_CACHE, _ORDERS, _DUMP = "cache.safetensors", "orders.json", "dump"
+
+
+def reopen(
+    reference: Reference,
+    cache: list[Any],
+    first: int,
+    tokens: Ids | int,
+    layers: Collection[int],
+    release: Callable[[], None],
+) -> tuple[Capture, Ids]:
+    """The stage, and the tokens that were fed. `release` is called once the cache is on disk."""
+    taken = Capture(STAGE)
+    with tempfile.TemporaryDirectory(prefix="cacheoracle-") as name:
+        folder, saved = Path(name), _fingerprint(cache)
+        by_runtime = _save(reference, cache, folder / _CACHE, saved, taken.notes)
+        orders = {"settings": reference.settings.to_json(), "by_runtime": by_runtime, "saved": saved}
+        orders |= {"first": first, "tokens": tokens, "layers": sorted(layers), "digest": reference.provenance["digest"]}
+        write_text(folder / _ORDERS, json.dumps(orders))
+        del cache
+        release()
+        run_child(__name__, folder)
+        manifest = find_manifest(folder / _DUMP)
+        assert manifest is not None
+        dump = read_dump(manifest)
+        taken.tensors = [_in_memory(tensor) for tensor in dump.tensors]
+    taken.state = dump.state[STAGE]
+    taken.notes += dump.notes
+    return taken, tuple(dump.tokens or ())
+
+
+def _save(reference: Reference, cache: list[Any], path: Path, saved: dict[str, Any], notes: list[str]) -> bool:
+    """By the runtime's own functions if they give the state back. An oracle must not inherit their losses."""
+    try:
+        reference.runtime.save(cache, path)
+        fault = _changed(saved, reference.runtime.load(path, reference.empty_like_used()))
+    except Exception as error:
+        fault = f"it fails with {type(error).__name__}"
+    if fault:
+        notes.append(f"Saving by {reference.settings.runtime} loses state ({fault}), so `reopen` used a file of ours.")
+        try:
+            save_cache(cache, path)
+        except RuntimeError as error:
+            raise CacheOracleError(f"{path} cannot be written ({error}). Free some space, or set TMPDIR.") from None
+    return not fault
+
+
+def _continue(name: str) -> None:
+    folder = Path(name)
+    orders = read_json(folder / _ORDERS)
+    reference = Reference(Settings.from_json(orders["settings"]))
+    if reference.provenance["digest"] != orders["digest"]:
+        raise CacheOracleError("The model's files changed during the run. Let their writer finish, then retry.")
+    load = reference.runtime.load if orders["by_runtime"] else load_cache
+    cache = load(folder / _CACHE, reference.empty_like_used())
+    if fault := _changed(orders["saved"], cache):
+        raise CacheOracleError(f"The cache did not survive the disk ({fault}). Stop before it with --until warm.")
+    tokens = orders["tokens"] if isinstance(orders["tokens"], int) else tuple(orders["tokens"])
+    fed, emitted, output = decode(reference, cache, orders["first"], tokens)
+    taken = capture_stage(reference, cache, STAGE, output, emitted, orders["layers"])
+    move_on(reference, cache, taken, output)
+    write_dump(replace(taken.dump(), tokens=list(fed)), folder / _DUMP)
+
+
+def _fingerprint(cache: list[Any]) -> dict[str, Any]:
+    taken = capture(cache, RAW, final=True)
+    return {tensor.name: raw_hash(tensor.data.chunks()) for tensor in taken.tensors} | taken.state
+
+
+def _changed(saved: dict[str, Any], cache: list[Any]) -> str | None:
+    found = _fingerprint(cache)
+    return next((f"{name} changes" for name in saved | found if saved.get(name) != found.get(name)), None)
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    source = tensor.source and Tensor.of(tensor.name, tensor.bits(), tensor.dtype).source
+    return replace(tensor, source=source, origin="")
+
+
+if __name__ == "__main__":
+    child_main(_continue)

@@ -1,0 +1,92 @@
+"""The installed `mtplx` package: its loader, its models, its MTP head, and its own snapshot and restore."""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.hub import has_tokenizer, read_config
+from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.arrays import MxArray
+from cacheoracle.reference.entries import Cache
+from cacheoracle.reference.modules import final_norms, last_output
+from cacheoracle.reference.prompts import encode
+from cacheoracle.reference.runtimes.base import Runtime
+
+
+class PendingHidden:
+    """The trunk's last hidden row. The MTP head pairs each row with the token after it, so it runs one behind."""
+
+    hidden: MxArray | None = None
+
+    @property
+    def state(self) -> list[MxArray | None]:
+        return [self.hidden]
+
+
+class Mtplx(Runtime):
+    name = "mtplx"
+
+    def __init__(self, folder: Path | None, settings: Settings) -> None:
+        if importlib.util.find_spec("mtplx") is None:
+            raise CacheOracleError("The runtime mtplx is not installed. Install cacheoracle with its mtplx extra.")
+        if folder is None:
+            raise CacheOracleError("The runtime mtplx has no built-in model. Name one with --model.")
+        if settings.adapter:
+            raise CacheOracleError("The runtime mtplx takes no --adapter. Fuse it into the weights first.")
+        if not has_tokenizer(folder):
+            raise CacheOracleError(f"{folder} has no tokenizer, and MTPLX's loader needs one even for --tokens.")
+        from mtplx import cache_state, runtime
+
+        self.settings, self.config, self._states = settings, read_config(folder), cache_state
+        self.engine = runtime.load(folder)
+        self.model = self.engine.model
+        self._norms = final_norms(self.model)
+
+    def tokenize(self, text: str, further: bool = False) -> list[int]:
+        return encode(self.engine.tokenizer, text, self.settings, further)
+
+    def make_cache(self) -> list[Any]:
+        trunk = list(self.engine.make_cache())
+        if not self.engine.mtp_enabled:
+            return trunk
+        head = list(self.engine.make_mtp_cache())
+        names = [f"layers.{at}" for at in range(len(trunk))] + [f"mtp.layers.{at}" for at in range(len(head))]
+        return Cache([*trunk, *head, PendingHidden()], [*names, "mtp"])
+
+    def forward(self, ids: MxArray, cache: list[Any]) -> tuple[MxArray, MxArray | None]:
+        with_head = isinstance(cache[-1], PendingHidden)
+        split = cache.names.index("mtp.layers.0") if with_head and isinstance(cache, Cache) else len(cache)
+        trunk, head = cache[:split], cache[split:-1]
+        with last_output(self._norms) as seen:
+            result = self.engine.forward_ar(ids, cache=trunk, return_hidden=with_head)
+        logits, stream = result if with_head else (result, None)
+        if with_head:
+            self._extend_history(ids, stream, head, cache[-1])
+        cache[: split + len(head)] = [*trunk, *head]  # MTPLX may put another object in an entry's place
+        return logits, seen[0] if seen else None
+
+    def snapshot(self, entry: Any, policy: str) -> Any:
+        if policy == "raw" or isinstance(entry, PendingHidden):
+            return super().snapshot(entry, policy)
+        return (self._states.snapshot_cache_lazy_hybrid if policy == "lazy" else self._states.snapshot_cache)([entry])
+
+    def restore(self, banked: Any, fresh: Any, clone: bool) -> Any:
+        if not isinstance(banked, self._states.CacheSnapshot):
+            return super().restore(banked, fresh, clone)
+        self._states.restore_cache([fresh], banked, clone_states=clone)
+        return fresh
+
+    @property
+    def mtp_layers(self) -> Sequence[Any]:
+        head = getattr(getattr(self.model, "language_model", self.model), "mtp", None)
+        return list(getattr(head, "layers", ()))
+
+    def _extend_history(self, ids: MxArray, stream: MxArray, head: list[Any], pending: PendingHidden) -> None:
+        rows = stream if pending.hidden is None else mx.concatenate([pending.hidden, stream], axis=1)
+        if paired := rows.shape[1] - 1:
+            self.engine.update_mtp_cache(rows[:, :-1], ids[:, -paired:], mtp_cache=head)
+        pending.hidden = mx.contiguous(rows[:, -1:])

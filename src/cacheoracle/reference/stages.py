@@ -1,0 +1,185 @@
+"""Taking the reference through a cache's life, and capturing it at each stage."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.plan import Ids, Plan, Walk, steps_of
+from cacheoracle.pin.settings import Settings
+from cacheoracle.progress import progress
+from cacheoracle.reference.caches.logical import Part
+from cacheoracle.reference.capture import Capture
+from cacheoracle.reference.entries import fork, leaves
+from cacheoracle.reference.session import Output, Reference
+from cacheoracle.tensors.dump import Dump
+from cacheoracle.tensors.names import STAGES, split_name
+
+DEFAULT_TURN = "Now count backwards."
+_TURN_TOKENS = 8
+
+
+def prefill(source: Settings | Reference, layers: Collection[int] = ()) -> Dump:
+    """With `layers`, only those keep their bytes. Every array is hashed."""
+    reference = source if isinstance(source, Reference) else Reference(source)
+    cache = _checked_cache(reference, layers)
+    plan = Plan(tuple(reference.tokens), steps_of(len(reference.tokens), reference.settings.prefill_step))
+    output = reference.prefill(plan.tokens, cache, plan.prefill_steps)
+    moves_on = reference.settings.policy.uses("lazy")
+    taken = reference.capture(cache, STAGES[0], output, layers=layers, final=not moves_on)
+    move_on(reference, cache, taken, output)
+    return _with_state(reference.dump([taken], plan))
+
+
+def run(source: Settings | Reference, path: Walk | Plan | None = None, layers: Collection[int] = ()) -> Dump:
+    """Follow a plan, or walk where the model's greedy choices lead and record that as the plan."""
+    from cacheoracle.reference.reopen import reopen
+
+    life = _Life(source if isinstance(source, Reference) else Reference(source), path or Walk(), layers)
+    steps = [life.cold_prefill, life.verify, life.cold, life.warm]
+    with progress("Running the stages", len(life.stages)) as advance:
+        for step in steps[: len(life.stages)]:
+            step()
+            advance(1)
+        if "reopen" not in life.stages:
+            life.settle()
+            return _with_state(life.reference.dump(life.captures, life.plan))
+
+        def release() -> None:
+            life.settle()
+            if not isinstance(source, Reference):  # the new process loads the weights again, and two may not fit
+                del life.reference.runtime, life.cache
+                mx.clear_cache()
+
+        tokens = life.given.reopen_decoded if life.given else life.walk.decode
+        taken, fed = reopen(life.reference, life.cache, life.output.greedy[-1], tokens or 0, layers, release)
+    dump = life.reference.dump([*life.captures, taken], replace(life.plan, reopen_decoded=fed))
+    return _with_state(dump)
+
+
+def decode(reference: Reference, cache: list[Any], first: int, tokens: Ids | int) -> tuple[Ids, list[int], Output]:
+    """Feed these tokens, or this many greedy ones from `first` on, one at a time. Gives the fed and the emitted."""
+    fed: list[int] = []
+    emitted: list[int] = []
+    for step in range(tokens if isinstance(tokens, int) else len(tokens)):
+        fed.append([first, *emitted][-1] if isinstance(tokens, int) else tokens[step])
+        output = reference.forward(fed[-1:], cache)
+        emitted += output.greedy
+    return tuple(fed), emitted, output
+
+
+def capture_stage(
+    reference: Reference, cache: list[Any], stage: str, output: Output, emitted: Sequence[int], layers: Collection[int]
+) -> Capture:
+    taken = reference.capture(cache, stage, output, layers=layers)
+    taken.add("next_tokens", Part(mx.array([list(emitted)], mx.int32), ("batch", "step")))
+    return taken
+
+
+def move_on(reference: Reference, cache: list[Any], taken: Capture, output: Output) -> None:
+    """Write to the cache once more, as a server would before its lazy snapshot is read."""
+    if taken.waiting:
+        reference.forward(output.greedy[-1:], cache)
+
+
+class _Life:
+    """The stages of one process. Each method takes the cache one stage further, and adds to the plan."""
+
+    plan: Plan
+    output: Output
+    next_token: int
+
+    def __init__(self, reference: Reference, path: Walk | Plan, layers: Collection[int]) -> None:
+        self.reference, self.layers = reference, layers
+        self.given = path if isinstance(path, Plan) else None
+        self.walk = path if isinstance(path, Walk) else Walk()
+        self.stages = self.given.stages if self.given else STAGES[: STAGES.index(self.walk.until) + 1]
+        self.cache = _checked_cache(reference, layers)
+        self.captures: list[Capture] = []
+        self.turn = self._turn() if "warm" in self.stages else ()
+        reference.check_tokens(self.turn)
+        if "warm" in self.stages:
+            reference.provenance |= {
+                "bank_policy": str(reference.settings.bank_policy),
+                "restore": reference.settings.restore,
+            }
+
+    def cold_prefill(self) -> None:
+        tokens = self.given.tokens if self.given else tuple(self.reference.tokens)
+        self.plan = Plan(tokens, self.given.prefill_steps if self.given else self._steps(tokens))
+        output = self.reference.prefill(tokens, self.cache, self.plan.prefill_steps)
+        self._capture("cold-prefill", output, output.greedy)
+
+    def verify(self) -> None:
+        given = self.given
+        drafts, accepted = (given.drafts or (), given.accepted or 0) if given else (self._drafts(), self.walk.accepted)
+        output = self.reference.verify(drafts, accepted, self.cache, given.rollback if given else None)
+        self.plan = replace(self.plan, drafts=drafts, accepted=accepted, rollback=output.rollback)
+        following = [self.next_token, *output.greedy][accepted]
+        self._capture("verify", output, output.greedy)
+        self.next_token = following
+
+    def cold(self) -> None:
+        tokens = (self.given and self.given.decoded) or self.walk.decode
+        fed, emitted, output = decode(self.reference, self.cache, self.next_token, tokens)
+        self.plan = replace(self.plan, decoded=fed)
+        self._capture("cold", output, emitted)
+
+    def warm(self) -> None:
+        bank = self.reference.bank(self.cache)
+        self.reference.forward([self.next_token], self.cache)  # the bank must outlive its source's next write
+        self.cache = self.reference.restore(bank)
+        steps = (self.given and self.given.turn_steps) or self._steps(self.turn)
+        first = self.reference.prefill(self.turn, self.cache, steps).greedy
+        tokens = (self.given and self.given.warm_decoded) or self.walk.decode
+        fed, emitted, output = decode(self.reference, self.cache, first[0], tokens)
+        self.plan = replace(self.plan, turn=self.turn, turn_steps=steps, warm_decoded=fed)
+        self._capture("warm", output, first + emitted)
+
+    def settle(self) -> None:
+        move_on(self.reference, self.cache, self.captures[-1], self.output)
+        _ = self.captures[-1].tensors
+
+    def _capture(self, stage: str, output: Output, emitted: list[int]) -> None:
+        if self.captures:
+            _ = self.captures[-1].tensors  # the run has moved on from it
+        self.captures.append(capture_stage(self.reference, self.cache, stage, output, emitted, self.layers))
+        self.output, self.next_token = output, emitted[-1]
+
+    def _drafts(self) -> Ids:
+        """The greedy continuation for as long as drafts are to be accepted, and then tokens that miss it."""
+        accepted, vocabulary = self.walk.accepted, self.output.logits.shape[-1]
+        greedy = [self.next_token]
+        if accepted:
+            greedy += decode(self.reference, fork(self.cache), self.next_token, accepted)[1]
+        size = min(vocabulary, self.reference.vocabulary or vocabulary)
+        misses = [(greedy[accepted] + 1 + step) % size for step in range(self.walk.drafts - accepted)]
+        return (*greedy[:accepted], *misses)
+
+    def _turn(self) -> Ids:
+        turn = self.given.turn if self.given else self.walk.turn
+        if turn is None and self.reference.settings.tokens is not None:  # there may be no tokenizer
+            return tuple(self.reference.tokens[::-1][:_TURN_TOKENS])
+        return turn if isinstance(turn, tuple) else tuple(self.reference.tokenize(turn or DEFAULT_TURN, further=True))
+
+    def _steps(self, tokens: Ids) -> Ids:
+        return steps_of(len(tokens), self.reference.settings.prefill_step)
+
+
+def _checked_cache(reference: Reference, layers: Collection[int]) -> list[Any]:
+    cache = reference.make_cache()
+    present = {layered.layer for name, _ in leaves(cache) if (layered := split_name(f"{name}.entry"))}
+    if absent := sorted(set(layers) - present):
+        raise CacheOracleError(
+            f"There is no layer {absent[0]} in the cache of {reference.settings.model or 'the built-in model'}: "
+            f"it has {len(present)} layers, 0 to {max(present, default=0)}. Correct --layer."
+        )
+    return cache
+
+
+def _with_state(dump: Dump) -> Dump:
+    if all(tensor.layer is None for tensor in dump.tensors):
+        raise CacheOracleError("The forward left the cache empty. Check that the runtime passes it to the model.")
+    return dump
