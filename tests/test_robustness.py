@@ -44,6 +44,10 @@ def write(path, fill=1.0, name="layers.0.keys", shape=(1, 2, 600, 8), kind="mode
     return write_dump(Dump("old", [Tensor.of(name, np.full(shape, fill, np.float32), stage="cold")], kind), Path(path))
 
 
+def entries():
+    return sorted(path.name for path in Path().iterdir())
+
+
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
@@ -70,7 +74,7 @@ def test_a_signal_at_any_step_of_a_dump_leaves_the_old_one_or_the_new_one(cli, s
     outcomes = []
     for step in range(1, 200):
         write("oracle")
-        assert os.listdir() == ["oracle"]  # this writer cleared the draft of the killed one
+        assert entries() == ["oracle"]  # this writer cleared the draft of the killed one
         ran = subprocess.run([sys.executable, "-c", WRITER, str(step), str(int(sent)), "2"], capture_output=True)
         outcomes.append(fills(cli, "oracle"))
         for draft in Path().glob(".oracle.*"):
@@ -87,7 +91,7 @@ def test_runs_that_write_to_one_place_leave_one_whole_dump(cli):
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, "0", "0", fill]) for fill in "2345"]
     assert [writer.wait() for writer in writers] == [0] * 4
     assert len(fills(cli, "oracle")) == 1
-    assert os.listdir() == ["oracle"]
+    assert entries() == ["oracle"]
 
 
 def test_a_full_disk_leaves_the_old_dump(cli):
@@ -152,7 +156,7 @@ def test_a_long_comparison_shows_progress_on_a_terminal_and_stops_at_ctrl_c(cli)
     os.close(terminal)
     assert child.returncode == 130
     assert b"Traceback" not in shown
-    assert sorted(os.listdir()) == ["a", "b"]
+    assert entries() == ["a", "b"]
 
 
 @pytest.mark.slow
