@@ -1,11 +1,13 @@
 """What can be settled about a foreign dump only with the other dump in view."""
 
 from dataclasses import replace
+from typing import Any
 
 from cacheoracle.formats.axes import arranged, as_declared, declared_axes
 from cacheoracle.formats.declaring import check_distinct, declare, only_stage
 from cacheoracle.formats.headerless import reshaped
 from cacheoracle.formats.options import ReadOptions
+from cacheoracle.formats.sidecars import text_config
 from cacheoracle.formats.stacks import unstacked_like
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import KV_AXES
@@ -91,12 +93,8 @@ def _shaped_by_config(oracle: Dump, native: Dump, options: ReadOptions) -> Dump:
     bare = [tensor for tensor in oracle.tensors if tensor.details.get("shapeless") and tensor.name in flat]
     if not bare:
         return oracle
-    config = oracle.config or native.config or {}
-    config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    heads, dim = config.get("num_key_value_heads") or config.get("num_attention_heads"), config.get("head_dim")
-    if dim is None and all(type(config.get(key)) is int for key in ("hidden_size", "num_attention_heads")):
-        dim = config["hidden_size"] // (config["num_attention_heads"] or 1)
-    row = heads * dim if type(heads) is int and type(dim) is int and "kv_lora_rank" not in config else 0
+    heads, dim = _geometry(oracle.config or native.config or {})
+    row = heads * dim
     if row <= 0 or any(tensor.size % row or not tensor.name.endswith(str(tensor.role)) for tensor in bare):
         note = "Both sides are headerless, so indices are flat. --shape gives coordinates and causes."
         return replace(oracle, notes=[*oracle.notes, note])
@@ -107,3 +105,15 @@ def _shaped_by_config(oracle: Dump, native: Dump, options: ReadOptions) -> Dump:
         shaped[tensor] = arranged(tensor, as_declared(tensor, declared, usual), KV_AXES) if declared else usual
     note = f"Headerless keys and values were given {heads} heads of {dim} dims, from config.json."
     return replace(oracle, tensors=[shaped.get(each, each) for each in oracle.tensors], notes=[*oracle.notes, note])
+
+
+def _geometry(config: dict[str, Any]) -> tuple[int, int]:
+    """The heads and the head size of keys and values; zeros where they are unknown or differ between the two."""
+    config = text_config(config)
+    sizes = {key: value for key, value in config.items() if type(value) is int}
+    if "kv_lora_rank" in sizes or "v_head_dim" in sizes or "global_head_dim" in sizes:
+        return 0, 0
+    queries = sizes.get("num_attention_heads", 0)
+    return sizes.get("num_key_value_heads", queries), sizes.get(
+        "head_dim", sizes.get("hidden_size", 0) // (queries or 1)
+    )

@@ -99,7 +99,7 @@ def _concatenated(entry: Entry) -> Logical:
 def _quantized(entry: Entry) -> Logical:
     entry.expect_fields(2, 5)
     state = entry.numbers("offset group_size bits", "offset group_size bits")
-    buffers = {}
+    buffers: dict[str, Tensor] = {}
     for index, role in enumerate(ROLES):
         triple = entry.fields.get(str(index)) or {}
         if not isinstance(triple, dict) or not triple.keys() <= {"0", "1", "2"}:

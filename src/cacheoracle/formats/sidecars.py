@@ -46,6 +46,12 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
+def text_config(config: dict[str, Any] | None) -> dict[str, Any]:
+    """The language model's part of a config."""
+    inner = (config or {}).get("text_config")
+    return inner if isinstance(inner, dict) else config or {}
+
+
 def _check_geometry(table: dict[str, Any], path: Path) -> None:
     table.update({key: _whole(table[key]) for key in _SIZES if key in table})
     for key in (*_SIZES, *_FACTORS):

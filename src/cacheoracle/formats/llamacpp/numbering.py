@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.formats.sidecars import text_config
 from cacheoracle.tensors.dump import Dump, Tensor
 
 
@@ -50,7 +51,7 @@ def _sliding(dump: Dump, tensors: list[Tensor]) -> set[int]:
     layers = {tensor.layer or 0 for tensor in tensors}
     if rings := {layer for layer in layers if window_of(dump, layer, from_config=False)}:
         return rings
-    config = _text_config(dump)
+    config = text_config(dump.config)
     if isinstance(types := config.get("layer_types"), list):
         return {layer for layer, kind in enumerate(types) if "sliding" in str(kind)}
     if type(period := config.get("sliding_window_pattern")) is int and period > 0:
@@ -60,11 +61,6 @@ def _sliding(dump: Dump, tensors: list[Tensor]) -> set[int]:
 
 
 def window_of(dump: Dump, layer: int, from_config: bool = True) -> int | None:
-    sizes = [state.get(f"layers.{layer}.max_size") for state in dump.state.values()]
-    sizes += [_text_config(dump).get("sliding_window")] * from_config
+    sizes: list[object] = [state.get(f"layers.{layer}.max_size") for state in dump.state.values()]
+    sizes += [text_config(dump.config).get("sliding_window")] * from_config
     return next((size for size in sizes if type(size) is int and size > 0), None)
-
-
-def _text_config(dump: Dump) -> dict[str, object]:
-    config = dump.config or {}
-    return dict(config["text_config"]) if isinstance(config.get("text_config"), dict) else config
