@@ -40,7 +40,7 @@ def command(
 
     NATIVE and ORACLE are folders with one dump in them for each sample, such as step-000/ and step-001/.
     """
-    from cacheoracle.experiments.sweep.envelope import DEFAULT_MARGIN, read_envelope, write_envelope
+    from cacheoracle.experiments.sweep.envelope import DEFAULT_MARGIN, check_replaceable, read_envelope, write_envelope
     from cacheoracle.experiments.sweep.run import sweep
     from cacheoracle.judge.criteria import make_criteria
     from cacheoracle.report.sweep import render_sweep, sweep_document
@@ -50,7 +50,10 @@ def command(
         raise click.UsageError("An envelope is a tolerance of its own. Leave out --atol, --rtol and --tolerance.")
     if margin is not None and not (measured and 1 <= margin < 1e300):
         raise click.UsageError("--margin takes a finite number of at least 1, and goes with --write-envelope.")
-    check_outputs((html, measured), (native, oracle, envelope))
+    check_outputs((html,), (native, oracle, envelope))
+    check_outputs((html, measured), (envelope,))
+    if measured:
+        check_replaceable(measured)
     found = sweep(native, oracle, criteria, reading, over, read_envelope(envelope) if envelope else None)
     if html:
         from cacheoracle.report.html.sweep_page import write_sweep_html

@@ -53,7 +53,7 @@ def sweep_document(sweep: Sweep, written: Path | None = None) -> dict[str, Any]:
         "over": sweep.over,
         "compared": len(sweep.samples),
         "measured": len(sweep.together),
-        "parted": None if sweep.parted is None else sweep.samples[sweep.parted].name,
+        "parted": sweep.parted_at,
         "events": {
             "count": sum(sample.events.count for sample in carriers if sample.events),
             "samples": [sample.name for sample in carriers],

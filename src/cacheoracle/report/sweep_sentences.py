@@ -90,9 +90,9 @@ def _parting(sweep: Sweep) -> str:
         drifting = [sample.name for sample in sweep.samples if sample.fault and sample.fault.inherited]
         aside = f" They drift above the noise in {some(drifting)}, and come back." if drifting else ""
         return f"The runs have not parted by {sweep.samples[-1].name}.{aside}"
-    first, before, sample = sweep.samples[0], sweep.together[-1], sweep.samples[sweep.parted]
-    if first.fault and first.fault.in_forward and sweep.parted == 1:
-        return f"The forward pass differs from {first.name} on. Check that both runs began with the same weights."
+    before, sample = sweep.together[-1], sweep.samples[sweep.parted]
+    if sweep.never_agreed:
+        return f"The forward pass differs from {sweep.parted_at} on. Check that both runs began with the same weights."
     if sample.fault and not sample.fault.inherited:
         reason = "where that fault arises"
     elif faulty := next((each for each in sweep.together if each.fault and not each.fault.inherited), None):

@@ -86,6 +86,22 @@ def envelope_document(envelope: Envelope) -> dict[str, Any]:
     }
 
 
+def check_replaceable(path: Path) -> None:
+    """Raise unless `path` is free, empty or an envelope."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    try:
+        document = read_json(path)
+    except CacheOracleError:
+        document = None
+    if not _is_envelope(document):
+        raise CacheOracleError(f"{path} exists and is not an envelope. Nothing was changed. Choose another file.")
+
+
+def _is_envelope(document: object) -> bool:
+    return isinstance(document, dict) and document.get("format") == FORMAT
+
+
 def write_envelope(envelope: Envelope, path: Path) -> None:
     """One line per probe, so that a committed envelope has readable diffs."""
     document = envelope_document(envelope)
@@ -96,7 +112,7 @@ def write_envelope(envelope: Envelope, path: Path) -> None:
 
 def read_envelope(path: Path) -> Envelope:
     document = read_json(path)
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
+    if not _is_envelope(document):
         raise CacheOracleError(f"{path} is not an envelope. Write one with `cacheoracle sweep --write-envelope`.")
     if type(document.get("version")) is not int or document["version"] != VERSION:
         raise CacheOracleError(

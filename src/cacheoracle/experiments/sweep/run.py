@@ -42,6 +42,15 @@ class Sweep:
         return self.samples[: self.parted]
 
     @property
+    def never_agreed(self) -> bool:
+        """The first step still counts as together: nothing had been learnt by then."""
+        return self.parted == 1 and self.samples[0].fault is not None and self.samples[0].fault.in_forward
+
+    @property
+    def parted_at(self) -> str | None:
+        return None if self.parted is None else self.samples[0 if self.never_agreed else self.parted].name
+
+    @property
     def breaches(self) -> list[str]:
         found = [f"{sample.name}: {breach}" for sample in self.samples for breach in sample.breaches]
         fired = sum(sample.events is not None for sample in self.samples)

@@ -47,7 +47,9 @@ def heatmaps(grids: Sequence[Grid]) -> Heatmaps:
     decades = min(max(math.ceil(-math.log10(np.quantile(errors, 0.05))), 2), 8) if errors.size else 0
     decades += decades % 2 * (decades > 4)
     ticks = [percent(10.0**power) for power in range(-decades, 1, 1 + (decades > 4))] if decades else []
-    maps = [_heatmap(grid, decades) for grid in grids]
+    rows = max((len(grid.rows) for grid in grids), default=0)
+    height = min(24 * rows, max(200, 4.5 * rows))
+    maps = [_heatmap(grid, decades, height) for grid in grids]
     kinds = {kind: meaning for kind, meaning in MEANINGS.items() if any(kind in each.paths for each in maps)}
     return Heatmaps(maps, kinds, ticks)
 
@@ -58,11 +60,11 @@ def round_step(length: float, most: float) -> int:
     return int(next(step for step in steps if length <= most * step))
 
 
-def _heatmap(grid: Grid, decades: int) -> Heatmap:
+def _heatmap(grid: Grid, decades: int, height: float) -> Heatmap:
     rows = [clipped(safe(row), 22) for row in grid.rows]
     left = 26 + 6.4 * max(2, *map(len, rows))
     columns = len(grid.edges) - 1
-    cell_width, cell_height = (WIDTH - left - 10) / columns, min(24.0, max(260 / len(rows), 5.0))
+    cell_width, cell_height = (WIDTH - left - 10) / columns, height / len(rows)
     strokes: dict[str, list[str]] = {}
     tips = []
     for y, cells in enumerate(grid.cells.tolist()):

@@ -46,7 +46,9 @@ def _course(sweep: Sweep) -> Plot:
         for tier in sweep.samples[0].errors
     }
     marks = [(at, "event", "routing event") for at, sample in enumerate(sweep.together) if sample.events]
-    marks += [(sweep.parted, "parted", "the runs part")] if sweep.parted is not None else []
+    marks += (
+        [(0 if sweep.never_agreed else sweep.parted, "parted", "the runs part")] if sweep.parted is not None else []
+    )
     names = [sample.name for sample in sweep.samples]
     numbers = [re.fullmatch("[^0-9]*0*([0-9]+)", name) for name in names]
     labels = [match[1] for match in numbers if match]
