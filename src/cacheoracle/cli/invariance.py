@@ -1,0 +1,77 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cacheoracle.cli.modelling import dump_option, model_options_without
+from cacheoracle.cli.output import json_option, show
+from cacheoracle.formats.options import ReadOptions, parse_options
+from cacheoracle.pin.file import read_pin
+from cacheoracle.pin.settings import Settings
+from cacheoracle.tensors.dtypes import dtype_named
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[EXPERIMENT]...")
+@model_options_without("policy")
+@click.option("--atol", type=float, help="Accept this absolute error. It never accepts a NaN.")
+@click.option("--rtol", type=float, help="Accept this relative error.")
+@click.option("--tolerance", type=click.Choice(["noise"]), help="Pass where rounding noise is the sole cause.")
+@click.option("--drafts", type=int, default=4, metavar="K", help="decode, rollback: tokens in one forward. Default: 4.")
+@click.option("--requests", type=_PATH, metavar="FILE", help="pack: a JSON list of prompts or of lists of token ids.")
+@click.option("--engine", metavar="COMMAND", help="pack: run the batches in this command, with {batches} and {out}.")
+@click.option("--timeout", type=click.IntRange(1), default=600, metavar="SECONDS", help="For --engine. Default: 600.")
+@click.option("--dumps", type=_PATH, metavar="DIR", help="pack: judge the folders A1, A2, B and A3 in this one.")
+@dump_option("invariance")
+@json_option
+def command(
+    names: tuple[str, ...],
+    settings: Settings,
+    atol: float | None,
+    rtol: float | None,
+    tolerance: str | None,
+    requests: Path | None,
+    dump_path: Path | None,
+    as_json: bool,
+    **rest: Any,
+) -> int:
+    """Compare the model with itself. With no experiment named, all run.
+
+    \b
+    repeat    Do three fresh processes give the same bits?
+    pack      Do requests change when others are batched with them?
+    chunk     Does chunked prefill equal whole prefill?
+    decode    Does one forward of K tokens equal K steps?
+    rollback  Do rejected drafts leave a trace?
+    restore   Does warm equal cold, and does a bank keep its hash?
+    causal    Does a later token change an earlier row?
+    observer  Does snapshotting or probing change what is computed?
+
+    --dump keeps the two sides of each experiment's first difference, for `diff`.
+    """
+    from cacheoracle.experiments.invariance import Options, run_invariance
+    from cacheoracle.experiments.invariance.pack.requests import read_requests
+    from cacheoracle.judge.criteria import make_criteria
+    from cacheoracle.report.invariance import invariance_document, render_invariance
+
+    options = Options(
+        criteria=make_criteria(atol=atol, rtol=rtol, tolerance=tolerance),
+        requests=read_requests(requests) if requests else None,
+        reading=_reading(settings) if rest["engine"] or rest["dumps"] else ReadOptions(),
+        keep=dump_path,
+        **rest,
+    )
+    result = run_invariance(settings, names, options)
+    show(as_json, lambda: invariance_document(result), lambda: render_invariance(result))
+    return result.exit_status
+
+
+def _reading(settings: Settings) -> ReadOptions:
+    """Both sides are the engine's, so of the pin's `[native]` only the part that opens and names files applies."""
+    table = read_pin(Path(settings.origin)).tables.get("native", {}) if settings.origin else {}
+    pinned = parse_options(table, f"{settings.origin}: [native]")
+    dtype = pinned.dtype or (dtype_named(settings.dtype) if settings.dtype else None)
+    return replace(pinned.for_oracle(), dtype=dtype, axes=pinned.axes, stage=pinned.stage)

@@ -1,0 +1,7 @@
+"""The model against itself: one file per experiment."""
+
+from cacheoracle.experiments.invariance.options import Options
+from cacheoracle.experiments.invariance.results import Invariance
+from cacheoracle.experiments.invariance.runner import EXPERIMENTS, run_invariance
+
+__all__ = ["EXPERIMENTS", "Invariance", "Options", "run_invariance"]

@@ -1,0 +1,84 @@
+"""What the experiments share: the model, loaded once and only if one of them needs it, and the prompt."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.experiments.invariance.options import Options
+from cacheoracle.experiments.invariance.tokens import further, long_enough
+from cacheoracle.judge.result import Criteria
+from cacheoracle.judge.verdict import judge
+from cacheoracle.pin.settings import Settings
+from cacheoracle.report.text import counted
+from cacheoracle.tensors.dump import Dump
+
+if TYPE_CHECKING:
+    from cacheoracle.reference.session import Reference
+    from cacheoracle.reference.trial import Trial
+
+DECODED = 2  # the steps after a run's subject, in which a hidden difference would come out
+
+
+class UnusableError(CacheOracleError):
+    """No experiment can run: the model or the prompt is at fault."""
+
+
+@dataclass
+class Bench:
+    settings: Settings
+    options: Options
+    scratch: Path
+    notes: list[str] = field(default_factory=list)
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def reference(self) -> "Reference":
+        from cacheoracle.reference.session import Reference
+
+        try:
+            reference = Reference(
+                self.settings, evaluate=self.options.engine is None
+            )  # an engine needs only the tokenizer
+            reference.empty_like_used()
+        except CacheOracleError as error:
+            raise UnusableError(str(error)) from error
+        self.provenance = reference.provenance
+        return reference
+
+    @cached_property
+    def prompt(self) -> list[int]:
+        try:
+            if self.options.engine is not None and self.settings.tokens:
+                given = list(self.settings.tokens)
+            else:
+                given = self.reference.tokens
+                self.reference.check_tokens(given)
+        except CacheOracleError as error:
+            raise UnusableError(str(error)) from error
+        prompt = long_enough(given)
+        if prompt != given:
+            self.notes.append(f"A prompt of {counted(len(given), 'token')} is too short, so it became {prompt}.")
+        return prompt
+
+    @cached_property
+    def decoded(self) -> list[int]:
+        return further(self.prompt, DECODED)
+
+    @cached_property
+    def is_steady(self) -> bool:
+        """Whether the same run twice gives the same bits. If not, a difference says nothing about its experiment."""
+        return judge(self.plain_run(), self.plain_run(), Criteria(explain=False)).passed
+
+    def trial(self, cache: list[Any] | None = None, tokens: list[int] | None = None) -> "Trial":
+        from cacheoracle.reference.trial import Trial
+
+        return Trial(self.reference, cache, tokens or ())
+
+    def prefilled(self) -> "Trial":
+        return self.trial().prefill(self.prompt)
+
+    def plain_run(self) -> Dump:
+        """Prefill and decode, with no look before the end."""
+        return self.prefilled().decode(self.decoded).look().dump()

@@ -1,0 +1,50 @@
+"""Does a later token change an earlier row?"""
+
+from dataclasses import replace
+
+from cacheoracle.causes.findings import Cause, Explanation
+from cacheoracle.experiments.invariance.bench import Bench
+from cacheoracle.experiments.invariance.checks import Checker
+from cacheoracle.experiments.invariance.rows import without_last
+from cacheoracle.experiments.invariance.tokens import changed
+from cacheoracle.judge.result import Result
+from cacheoracle.tensors.dump import Dump
+
+_SHORT_FORWARD = 4
+
+
+def run(bench: Bench, checker: Checker) -> None:
+    prompt, length = bench.prompt, len(bench.prompt)
+
+    def computed(tokens: list[int], width: int) -> Dump:
+        """The last `width` tokens share one forward. Both runs have the same shapes, so they take the same kernels."""
+        trial = bench.trial().prefill(tokens[:-width]) if width < length else bench.trial()
+        return trial.forward(tokens[-width:]).look().dump()
+
+    longest = min(length, max(bench.settings.prefill_step or length, _SHORT_FORWARD))
+    # A mask can be right for an empty cache and wrong at an offset, so a short forward after a prefill is tried too.
+    cases = {longest: [1, longest // 2]}
+    cases.setdefault(_SHORT_FORWARD, [2])
+    for width, counts in cases.items():
+        original = computed(prompt, width)
+        for count in counts:
+            start = length - count
+            other = computed(prompt[:start] + changed(prompt[start:], prompt), width)
+            name = f"rows before {start} ignore later tokens in a forward of {width}"
+            sides = f"other tokens from position {start} on", "the prompt"
+            result = checker.judge(without_last(other, count), without_last(original, count))
+            checker.record(name, _as_leak(result) if not result.passed and bench.is_steady else result, sides)
+
+
+def _as_leak(result: Result) -> Result:
+    """Only later tokens changed, so the experiment itself shows the cause, whatever the damage looks like."""
+    if result.first is None:
+        return result
+    cause = Cause(
+        "causal-leak",
+        "pattern",
+        tensor=result.first.pair.name,
+        summary="Only later tokens changed, and these rows moved.",
+        advice="Check the mask, and whatever is pooled over positions, in the layer before it.",
+    )
+    return replace(result, explanation=Explanation([cause]))

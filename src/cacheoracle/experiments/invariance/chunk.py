@@ -1,0 +1,38 @@
+"""Does chunked prefill equal whole prefill?"""
+
+from cacheoracle.experiments.invariance.bench import Bench
+from cacheoracle.experiments.invariance.checks import Checker
+from cacheoracle.pin.plan import steps_of
+from cacheoracle.report.text import some
+from cacheoracle.tensors.dump import Dump
+
+_SMALL_CHUNK = 3  # odd, and shorter than the usual convolution, whose window then spans several forwards
+_MOST_CHUNKS = 16
+
+
+def run(bench: Bench, checker: Checker) -> None:
+    length = len(bench.prompt)
+
+    def prefilled(steps: tuple[int, ...]) -> Dump:
+        return bench.trial(bench.reference.empty_like_used()).prefill(bench.prompt, steps).look().dump()
+
+    if bench.settings.kv_bits:
+        checker.note(
+            "The cache was quantized from the start. mlx-lm quantizes it after the first forward, "
+            "so in its own runs the size of that forward does change the result."
+        )
+    whole, splits = prefilled((length,)), _splits(length, bench.settings.prefill_step)
+    checker.facts["chunks"] = [list(steps) for steps in splits]
+    for steps in splits:
+        chunks = f"chunks of {some(steps, 4)}"
+        checker.compare(f"{chunks} equal one forward", prefilled(steps), whole, (chunks, "one forward"))
+
+
+def _splits(length: int, asked: int | None) -> list[tuple[int, ...]]:
+    """Unless it is asked for, no chunk has a single token: that takes the path of `decode`."""
+    if asked and asked < length:
+        return [steps_of(length, asked)]
+    small = steps_of(length, max(_SMALL_CHUNK, (length // _MOST_CHUNKS) | 1))
+    if small[-1] == 1:
+        small = (*small[:-2], small[-2] + 1)
+    return [(length // 2, length - length // 2), small]

@@ -1,0 +1,69 @@
+"""Do requests change when others are batched with them?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cacheoracle.experiments.invariance.bench import DECODED, Bench
+from cacheoracle.experiments.invariance.checks import Checker
+from cacheoracle.experiments.invariance.pack.batches import Batch, Engine, Runs, schedule
+from cacheoracle.experiments.invariance.pack.command import CommandEngine, parse_template
+from cacheoracle.experiments.invariance.pack.factors import isolate
+from cacheoracle.experiments.invariance.pack.folders import read_phases
+from cacheoracle.experiments.invariance.pack.judging import judge_phases
+from cacheoracle.experiments.invariance.pack.requests import from_prompt
+from cacheoracle.experiments.invariance.results import NotApplicableError
+from cacheoracle.experiments.invariance.tokens import changed, further
+
+
+def run(bench: Bench, checker: Checker) -> None:
+    if bench.options.dumps:
+        runs, names = read_phases(bench.options.dumps, bench.options.reading)
+        checker.facts["requests"] = names
+        if judge_phases(checker, runs, names) is not None:
+            checker.note("Finding the factor takes further runs: let --engine run them.")
+        return
+
+    requests = _requests(bench)
+    batches = schedule(requests, further(requests[0], DECODED))
+    packed = next(batch for batch in batches if len(batch.requests) > 1)
+    names = [folder.partition("/")[2] for folder in packed.folders]
+    checker.facts.update(requests=names, lengths=[len(request) for request in requests], decoded=packed.decoded)
+    if len({len(request) for request in requests}) == 1:
+        checker.note("The requests are equally long, so padding went untested.")
+
+    engine, runs = _run_command(bench, batches) if bench.options.engine else _run_reference(bench, batches)
+    if (moved := judge_phases(checker, runs, names)) is not None:
+        checker.facts["isolated"] = names[moved]
+        other_pad_token = changed([packed.pad_token], requests[0])[0]
+        checker.experiment.factors += isolate(engine, packed, moved, checker.judge, other_pad_token)
+
+
+def _requests(bench: Bench) -> list[list[int]]:
+    if bench.options.requests is None:
+        return from_prompt(bench.prompt)
+    return [bench.reference.tokenize(each) if isinstance(each, str) else each for each in bench.options.requests]
+
+
+def _run_command(bench: Bench, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
+    options = bench.options
+    engine = CommandEngine(parse_template(str(options.engine)), bench.scratch, options.timeout, options.reading)
+    return engine, engine(batches)
+
+
+def _run_reference(bench: Bench, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
+    from cacheoracle.reference.batching import run_batch, weight_digests, why_unbatchable
+
+    reference = bench.reference
+    if reason := why_unbatchable(reference):
+        raise NotApplicableError(f"{reason} An engine that batches it can be tested with --engine.")
+
+    def engine(wanted: Sequence[Batch]) -> Runs:
+        dumps = {}
+        for batch in wanted:
+            results = run_batch(reference, batch.requests, batch.decoded, batch.pad_token)
+            dumps.update(zip(batch.folders, results, strict=True))
+        return Runs(dumps, None)
+
+    before = weight_digests(reference)
+    runs = engine(batches)
+    return engine, replace(runs, weights=(before, weight_digests(reference)) if before else None)

@@ -1,0 +1,48 @@
+"""Does warm equal cold, and does a banked snapshot keep its hash while a borrower writes?"""
+
+from cacheoracle.experiments.invariance.bench import Bench
+from cacheoracle.experiments.invariance.checks import Checker
+from cacheoracle.experiments.invariance.tokens import further
+from cacheoracle.tensors.dump import Dump
+
+_TURN = 5
+_REWRITTEN = 2
+
+
+def run(bench: Bench, checker: Checker) -> None:
+    checker.facts.update(bank_policy=str(bench.settings.bank_policy), restore=bench.settings.restore)
+    _bank_holds(bench, checker)
+    _warm_equals_cold(bench, checker)
+
+
+def _bank_holds(bench: Bench, checker: Checker) -> None:
+    reference, source = bench.reference, bench.prefilled()
+    bank = reference.bank(source.cache)
+
+    def look() -> tuple[Dump, Dump]:
+        banked = bench.trial(reference.restore(bank, clone=False), bench.prompt)
+        return banked.look().dump(), source.look(outputs=False).dump()
+
+    before = look()
+    borrower = bench.trial(reference.restore(bank), bench.prompt)
+    # A borrower that shares only part of the prompt writes over banked rows; one that appends may never touch them.
+    checker.facts["rewrote_rows"] = bool(reference.runtime.trim(borrower.cache, _REWRITTEN))
+    borrower.decode(further(bench.prompt, _REWRITTEN, shift=1)).forward(further(bench.prompt, _TURN, shift=2))
+    for subject, now, then in zip(("the bank", "its source"), look(), before, strict=True):
+        sides = f"{subject} after a borrower wrote", f"{subject} before"
+        checker.compare(f"{subject} keeps its hashes while a borrower writes", now, then, sides)
+
+
+def _warm_equals_cold(bench: Bench, checker: Checker) -> None:
+    """Nothing reads this bank before its source moves on, because reading would settle a lazy snapshot."""
+    reference, source = bench.reference, bench.prefilled()
+    turn, other_turn = (further(bench.prompt, _TURN, shift) for shift in (0, 1))
+    bank = reference.bank(source.cache)
+    source.decode(further(bench.prompt, 1, shift=2))
+    warm, rival = (bench.trial(reference.restore(bank), bench.prompt) for _ in range(2))
+    warm.prefill(turn)
+    rival.prefill(other_turn)
+    warm.decode(bench.decoded)
+    cold = bench.prefilled().prefill(turn).decode(bench.decoded)
+    sides = "restored from the bank, beside a second borrower", "never banked"
+    checker.compare("warm equals cold", warm.look("warm").dump(), cold.look("warm").dump(), sides)

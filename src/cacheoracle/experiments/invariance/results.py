@@ -1,0 +1,129 @@
+"""What the experiments found. Finishing and passing are recorded apart."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from cacheoracle.judge.result import Result
+
+Status = Literal["passed", "failed", "incomplete", "not-applicable"]
+
+
+class NotApplicableError(Exception):
+    """The runtime lacks what the experiment asks about. The message says what."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One comparison, or one fact such as that the outputs are finite."""
+
+    name: str
+    passed: bool | None  # None: not judged, and `detail` says why
+    detail: str = ""
+    sides: tuple[str, str] | None = None  # the runs that stand as the native and as the oracle
+    compared: int = 0  # tensors
+    result: Result | None = None  # kept only where bits differ, because it holds both runs' arrays
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Whether one property of a batch, changed alone, moves a request's result."""
+
+    name: str
+    change: str
+    moves: bool | None  # None: it could not be tried, or not apart from another factor
+    result: Result | None = None
+
+
+@dataclass
+class Experiment:
+    """An experiment adds to this as it goes, so that a crash loses nothing that was already found."""
+
+    name: str
+    question: str
+    checks: list[Check] = field(default_factory=list)
+    factors: list[Factor] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # JSON: what was run
+    notes: list[str] = field(default_factory=list)
+    applicable: bool = True
+    completed: bool = False
+    reason: str = ""  # why it was not completed
+
+    @property
+    def failures(self) -> list[Check]:
+        return [check for check in self.checks if check.passed is False]
+
+    @property
+    def passed(self) -> bool:
+        return self.completed and not self.failures and any(check.passed and check.compared for check in self.checks)
+
+    @property
+    def bitwise(self) -> bool | None:
+        """Whether every comparison found equal bits, whatever a tolerance accepts. None if there was none."""
+        comparisons = [check for check in self.checks if check.compared]
+        return all(check.result is None for check in comparisons) if comparisons else None
+
+    @property
+    def status(self) -> Status:
+        if self.failures:
+            return "failed"
+        if not self.applicable:
+            return "not-applicable"
+        return "passed" if self.passed else "incomplete"
+
+    @property
+    def blamed(self) -> list[str]:
+        return [factor.name for factor in self.factors if factor.moves]
+
+    @property
+    def decisive(self) -> Check | None:
+        """The check to show: the first that failed, or else the first that only a tolerance passed."""
+        return next(iter(self.failures or [check for check in self.checks if check.result is not None]), None)
+
+
+@dataclass(frozen=True)
+class Invariance:
+    experiments: list[Experiment]
+    named: bool  # they were asked for by name, so one that does not apply is not excused
+    tolerance: dict[str, Any] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def completed(self) -> bool:
+        return bool(self._due) and all(each.completed for each in self._due)
+
+    @property
+    def passed(self) -> bool:
+        return bool(self._due) and all(each.passed for each in self._due)
+
+    @property
+    def verdict(self) -> str:
+        if self.passed:
+            return "identical" if all(each.bitwise for each in self._due) else "within-tolerance"
+        return "different" if any(each.failures for each in self.experiments) else "error"
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.passed else 1 if self.verdict == "different" else 2
+
+    @property
+    def summary(self) -> str:
+        names = {
+            status: [each.name for each in self.experiments if each.status == status]
+            for status in ("failed", "incomplete", "not-applicable", "passed")
+        }
+        verbs = {
+            "failed": "failed",
+            "incomplete": "could not run",
+            "not-applicable": "does not apply" if len(names["not-applicable"]) == 1 else "do not apply",
+        }
+        parts = [f"{', '.join(names[status])} {verb}" for status, verb in verbs.items() if names[status]]
+        total = len(self.experiments)
+        return "; ".join([*parts, f"{len(names['passed'])} of {total} experiment{'s' * (total != 1)} passed"])
+
+    @property
+    def _due(self) -> list[Experiment]:
+        return [each for each in self.experiments if each.applicable or self.named]
+
+    def __bool__(self) -> bool:
+        return self.passed

@@ -1,0 +1,172 @@
+"""The invariance experiments for a reader, and as JSON."""
+
+from typing import Any
+
+from cacheoracle.compare.comparison import Comparison
+from cacheoracle.experiments.invariance.results import Check, Experiment, Factor, Invariance
+from cacheoracle.experiments.invariance.rows import position_of
+from cacheoracle.judge.result import Result
+from cacheoracle.report import sentences
+from cacheoracle.report.document import SCHEMA, result_document
+from cacheoracle.report.terminal import remarks, render_place, verdict_word
+from cacheoracle.report.text import counted, safe, some, table, wrapped
+
+_STATUS = {"passed": "passed", "failed": "FAILED", "incomplete": "NOT RUN", "not-applicable": "n/a"}
+_HEADLINES = {0: "passed", 1: "failed", 2: "incomplete"}
+_MOVES = {True: "MOVES", False: "same", None: "unknown"}
+_FACTORS = {
+    "row-count": "the row count",
+    "slot": "the slot",
+    "neighbours": "the neighbours' content",
+    "padding-length": "the padding length",
+    "pad-token": "the pad token",
+}
+
+
+def render_invariance(result: Invariance) -> str:
+    bounds = ", ".join("noise" if key == "noise" else f"{key} {bound:g}" for key, bound in result.tolerance.items())
+    headline = result.summary + f" (tolerance: {bounds})" * bool(bounds)
+    blocks = [
+        f"{verdict_word(_HEADLINES[result.exit_status])}  {safe(headline)}",
+        table([(each.name, _STATUS[each.status], summary_of(each)) for each in result.experiments]),
+    ]
+    failed = [each for each in result.experiments if each.failures]
+    # Several failures often have one cause, and the report should fit a screen: only the first shows its elements.
+    blocks += [_failure(each, in_full=each is failed[0]) for each in failed]
+    blocks += [wrapped(f"{each.name}: {each.reason}", rest="  ") for each in result.experiments if each.reason]
+    unjudged = [
+        f"{each.name} did not judge whether {check.name}. {check.detail}"
+        for each in result.experiments
+        for check in each.checks
+        if check.passed is None
+    ]
+    notes = [*result.notes, *(f"{each.name}: {note}" for each in result.experiments for note in each.notes)]
+    blocks.append(remarks(list(dict.fromkeys(unjudged)), notes))
+    return "\n\n".join(filter(None, blocks))
+
+
+def summary_of(experiment: Experiment) -> str:
+    """The answer in one line."""
+    check = experiment.decisive
+    if not experiment.failures and not experiment.passed:
+        return "could not be completed" if experiment.applicable else "does not apply to this runtime"
+    if check is None:
+        comparisons = [each.compared for each in experiment.checks if each.compared]
+        return f"every bit is equal in {counted(len(comparisons), 'comparison')} ({sum(comparisons):,} tensors)"
+    if check.result is None:
+        return f"it does not hold that {check.name}"
+    if check.passed:
+        results = [each.result for each in experiment.checks if each.result is not None]
+        largest = max(outcome.comparison.max_error for each in results for outcome in each.outcomes)
+        return f"within tolerance; bits differ from {_place(check.result)}, by at most {largest:.3g}"
+    blamed = " and ".join(_FACTORS[name] for name in experiment.blamed)
+    reason = f"moved by {blamed}" if blamed else ", ".join(cause.id for cause in check.result.causes)
+    return "; ".join(filter(None, (f"differs first in {_place(check.result)}", reason.replace("unknown", ""))))
+
+
+def _place(result: Result) -> str:
+    if (first := result.first) is None:
+        differences = result.state.differences
+        return differences[0].name if differences else result.missing[0].name if result.missing else "the tokens"
+    position = _position(first)
+    return first.pair.name + ("" if position is None else f" at position {position}")
+
+
+def _position(found: Comparison) -> int | None:
+    """In the sequence. The row differs from it in a ring, and in outputs that hold only the last rows."""
+    axis = found.pair.position_axis
+    return None if axis is None or not found.elements else position_of(found.pair.oracle, found.elements[0].index[axis])
+
+
+def _failure(experiment: Experiment, in_full: bool) -> str:
+    check, *others = experiment.failures
+    lines = [f"{experiment.name}: {experiment.question}", wrapped(f"Failed: {check.name}. {check.detail}", "  ")]
+    if check.result is not None:
+        lines += _difference(check, check.result, in_full)
+    if others:
+        lines.append(wrapped(f"Also failed: {some([each.name for each in others])}.", "  "))
+    if experiment.factors:
+        lines += ["", f"  One factor at a time, for {experiment.facts['isolated']}:"]
+        lines.append(table(map(_factor_row, experiment.factors), indent="    "))
+    return "\n".join(lines)
+
+
+def _difference(check: Check, result: Result, in_full: bool) -> list[str]:
+    native, oracle = check.sides or ("", "")
+    lines = [wrapped(f"Native: {native}. Oracle: {oracle}.", "  ")]
+    if result.unequal:
+        count = f"{counted(result.differing, 'element')} in {len(result.unequal):,} of {result.compared:,} tensors"
+        largest = max(outcome.comparison.max_error for outcome in result.outcomes)
+        lines.append(f"  {count} differ; largest error {largest:.3g}.")
+    lines += [wrapped(fault, "  ") for fault in sentences.context_faults(result)]
+    if in_full and result.first:
+        lines += ["", *(f"  {line}" for line in render_place(result.first).splitlines()), ""]
+    for cause in result.causes:
+        lines.append(wrapped(f"Cause: {sentences.cause_title(cause)}", "  ", "    "))
+        if in_full and cause.summary:
+            lines.append(wrapped(cause.summary, "    "))
+    if [cause.id for cause in result.causes] == ["rounding-noise"] and not result.criteria.accept_noise:
+        lines.append("  To accept rounding noise, pass --tolerance noise.")
+    return lines
+
+
+def _factor_row(factor: Factor) -> tuple[str, ...]:
+    place = f"; first in {_place(factor.result)}" if factor.moves and factor.result is not None else ""
+    return factor.name, _MOVES[factor.moves], factor.change + place
+
+
+def invariance_document(result: Invariance) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "verdict": result.verdict,
+        "completed": result.completed,
+        "passed": result.passed,
+        "summary": result.summary,
+        "tolerance": result.tolerance or None,
+        "experiments": [_experiment(each) for each in result.experiments],
+        "provenance": result.provenance,
+        "notes": result.notes,
+    }
+
+
+def _experiment(experiment: Experiment) -> dict[str, Any]:
+    decisive = _findings(experiment.decisive.result if experiment.decisive else None)
+    return {
+        "name": experiment.name,
+        "question": experiment.question,
+        "status": experiment.status,
+        "applicable": experiment.applicable,
+        "completed": experiment.completed,
+        "passed": experiment.passed,
+        "bitwise": experiment.bitwise,
+        "summary": summary_of(experiment),
+        "reason": experiment.reason or None,
+        "first": decisive["first"],
+        "causes": decisive["causes"],
+        "blamed": experiment.blamed,
+        "factors": [
+            {"name": each.name, "change": each.change, "moves": each.moves, **_findings(each.result)}
+            for each in experiment.factors
+        ],
+        "checks": [_check(check) for check in experiment.checks],
+        "facts": experiment.facts,
+        "notes": experiment.notes,
+    }
+
+
+def _check(check: Check) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": check.name, "passed": check.passed, "detail": check.detail or None}
+    if check.sides:
+        entry |= {"a": check.sides[0], "b": check.sides[1], "compared": check.compared, **_findings(check.result)}
+    return entry
+
+
+def _findings(result: Result | None) -> dict[str, Any]:
+    """The fields of `diff --json` that say what differs. No result stands for equal bits."""
+    if result is None:
+        return {"differing": 0, "first": None, "causes": []}
+    document = result_document(result)
+    findings = {key: document[key] for key in ("verdict", "differing", "first", "causes", "state", "missing")}
+    if result.first:
+        findings["first"] |= {"layer": result.first.pair.oracle.layer, "position": _position(result.first)}
+    return findings | {"tensors": [each for each in document["tensors"] if each["verdict"] != "identical"]}
