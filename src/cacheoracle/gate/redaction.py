@@ -35,7 +35,9 @@ class Redactor:
             self._places.sort(key=lambda place: -len(place[0].pattern))
 
     def text(self, text: str) -> str:
-        text = _LOGIN_IN_URL.sub("[redacted]@", _replaced(text, self._secrets))
+        return self.paths(_LOGIN_IN_URL.sub("[redacted]@", _replaced(text, self._secrets)))
+
+    def paths(self, text: str) -> str:
         for pattern, short in self._places:
             text = pattern.sub(short.replace("\\", r"\\"), text)
         return re.sub(r"(?<![\w./])\./(?=\.cacheoracle/)", "", text)

@@ -1,0 +1,80 @@
+"""One gate's attempt: where it works, what it keeps as evidence, and how it ended."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cacheoracle.gate.config import Gate
+from cacheoracle.gate.process import run_limited
+from cacheoracle.gate.redaction import Redactor
+from cacheoracle.report.document import to_json
+
+KEPT_LOG_BYTES = 1 << 20
+SHOWN_LOG_LINES = 20
+
+# Without these options, a command would pass whenever its last line or the end of its pipe did.
+SHELL = ("bash", "--noprofile", "--norc", "-e", "-o", "pipefail", "-c")
+
+
+@dataclass
+class Attempt:
+    gate: Gate
+    root: Path  # the pin's folder, in which commands run
+    folder: Path  # new and its own
+    environment: Mapping[str, str]
+    redactor: Redactor
+    completed: bool = False  # it came to a judgement
+    passed: bool = False
+    summary: str = ""
+    seconds: float = 0.0
+    facts: dict[str, Any] = field(default_factory=dict)  # for the receipt
+    evidence: dict[str, str] = field(default_factory=dict)  # the text of each file
+    report: str = ""  # what a reader needs beyond the summary
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def word(self) -> str:
+        return "passed" if self.passed else "FAILED"
+
+    def document(self) -> dict[str, Any]:
+        head = {"name": self.gate.name, "kind": self.gate.kind, "completed": self.completed, "passed": self.passed}
+        rest = {"seconds": round(self.seconds, 3), "summary": self.summary, "warnings": self.warnings}
+        document: dict[str, Any] = json.loads(to_json(head | rest | self.facts))
+        return document
+
+    def conclude(self, passed: bool, summary: str) -> None:
+        self.completed, self.passed, self.summary = True, passed, summary
+
+    def keep(self, name: str, text: str) -> None:
+        self.evidence[f"{self.folder.name}.{name}"] = text
+
+    def keep_json(self, name: str, document: dict[str, Any]) -> None:
+        self.keep(f"{name}.json", json.dumps(json.loads(to_json(self.redactor.document(document))), indent=1) + "\n")
+
+    def execute(
+        self, arguments: Sequence[str], log_name: str, seconds: float | None, variables: Mapping[str, str] | None = None
+    ) -> str | None:
+        """Returns how the command failed, if it did. The end of its output then becomes the report."""
+        log = self.folder / f"{log_name}.txt"
+        failure = run_limited(arguments, self.root, {**self.environment, **(variables or {})}, log, seconds)
+        output = self.redactor.log(_end_of(log))
+        self.keep(log.name, output)
+        if failure:
+            self.report = "\n".join(_plain(line) for line in output.rstrip().splitlines()[-SHOWN_LOG_LINES:])
+        return failure
+
+
+def _end_of(log: Path) -> str:
+    with log.open("rb") as stream:
+        skipped = stream.seek(max(0, os.fstat(stream.fileno()).st_size - KEPT_LOG_BYTES))
+        text = stream.read(KEPT_LOG_BYTES).decode(errors="replace")
+    # The cut may fall inside a secret, which would then go unrecognised, so the rest of that line goes too.
+    return f"[the first {skipped:,} bytes are left out]\n" + text.partition("\n")[2] if skipped else text
+
+
+def _plain(line: str) -> str:
+    return re.sub(r"\x1b\[[0-9;]*[mK]", "", line).expandtabs()[:500]

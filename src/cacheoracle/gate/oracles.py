@@ -1,0 +1,128 @@
+"""Where a parity gate's oracle comes from: a committed file, the cache, or a new run of the reference."""
+
+import json
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+import cacheoracle
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import read_text, write_text
+from cacheoracle.formats.load import load
+from cacheoracle.formats.manifest import MANIFEST
+from cacheoracle.formats.own import find_manifest
+from cacheoracle.formats.verify import verify_dump
+from cacheoracle.gate.attempt import Attempt
+from cacheoracle.gate.config import ParityGate
+from cacheoracle.gate.drift import check_recorded, pinned_facts
+from cacheoracle.gate.worker import delegate
+from cacheoracle.pin.environment import package_version
+from cacheoracle.pin.plan import read_plan
+from cacheoracle.tensors.dump import Dump
+from cacheoracle.tensors.names import STAGES
+
+SPARE_ORACLES = 4  # kept beside those that the gates use, for a switch of branches
+_MAKERS = ("reference", "pin", "tensors")  # our own code that bears on an oracle's bits
+
+
+@dataclass(frozen=True)
+class Oracles:
+    folder: Path
+    recording: bool  # committed manifests are written anew
+
+    def provide(self, gate: ParityGate, attempt: Attempt) -> Dump:
+        if gate.oracle is None:
+            oracle, source = self._computed(gate, attempt)
+        else:
+            oracle, source = self._committed(gate, attempt, attempt.root / gate.oracle), "committed"
+        attempt.facts["oracle"] = {"source": source, "run_id": oracle.run_id, "provenance": oracle.provenance}
+        return oracle
+
+    def bytes_behind(self, hashes: Dump, gate: ParityGate, attempt: Attempt) -> Dump | None:
+        """The arrays that committed hashes stand for, where this machine can compute the very same."""
+        if hashes.kind != "model" or package_version("mlx") is None:
+            return None
+        try:
+            whole, _ = self._computed(gate, attempt, hashes.stages)
+        except CacheOracleError:
+            return None
+        return whole if _content(whole) == _content(hashes) else None
+
+    def discard_if_damaged(self, oracle: Dump) -> None:
+        path = Path(oracle.label)
+        if path.parent == self.folder and (manifest := find_manifest(path)):
+            try:
+                verify_dump(manifest)
+            except CacheOracleError:
+                shutil.rmtree(path)
+                raise CacheOracleError(
+                    "The cached oracle was damaged, and is now removed. Run the gate again."
+                ) from None
+
+    def prune(self, gates: int) -> None:
+        with suppress(OSError):
+            by_use = sorted(self.folder.iterdir(), key=lambda entry: entry.stat().st_mtime_ns, reverse=True)
+            for entry in by_use[gates + SPARE_ORACLES :]:
+                shutil.rmtree(entry)
+
+    def _computed(self, gate: ParityGate, attempt: Attempt, stages: list[str | None] | None = None) -> tuple[Dump, str]:
+        wanted = stages or gate.stages
+        until = next((stage for stage in reversed(STAGES) if stage in wanted), STAGES[0])
+        settings = {key: value for key, value in gate.settings.to_json().items() if key not in ("origin", "pinned")}
+        recipe = [pinned_facts(gate.settings), settings, until, _plan(gate, attempt), _software()]
+        path = self.folder / blake3(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
+        with suppress(CacheOracleError):
+            if (oracle := load(path)).kind == "model" and all(tensor.source for tensor in oracle.tensors):
+                path.touch()
+                return oracle, "cached"
+        shutil.rmtree(path, ignore_errors=True)
+        plan = gate.plan and str(attempt.root / gate.plan)
+        delegate(attempt, "oracle", gate.settings, None, target=str(path), until=until, plan=plan)
+        return load(path), "computed"
+
+    def _committed(self, gate: ParityGate, attempt: Attempt, path: Path) -> Dump:
+        if self.recording and path.suffix == ".json":
+            _check_recordable(path)
+            computed, _ = self._computed(gate, attempt)
+            write_text(path, attempt.redactor.paths(read_text(Path(computed.label, MANIFEST))))
+        if not path.exists():
+            way_out = "Write it with `cacheoracle gate --record`" if path.suffix == ".json" else "Correct `oracle`"
+            raise CacheOracleError(f"The oracle {path} does not exist. {way_out}.")
+        oracle = load(path, gate.reading.for_oracle())
+        if oracle.kind == "model" and gate.pinned:
+            check_recorded(oracle, gate.settings, _plan(gate, attempt))
+        return oracle
+
+
+def _check_recordable(path: Path) -> None:
+    if not path.exists():
+        return
+    manifest = find_manifest(path)
+    if manifest is None or manifest.dump.kind != "model":
+        raise CacheOracleError(f"{path} is not a model's manifest, so it is not replaced. Name another `oracle`.")
+    if any((path.parent / name).exists() for name in manifest.stage_files.values()):
+        raise CacheOracleError(f"{path} belongs to the dump beside it, so it is not replaced. Name another `oracle`.")
+
+
+def _plan(gate: ParityGate, attempt: Attempt) -> dict[str, Any] | None:
+    return read_plan(attempt.root / gate.plan).to_json() if gate.plan else None
+
+
+def _content(dump: Dump) -> object:
+    hashes = {(each.stage, each.name): (each.raw, each.witness and each.witness.raw) for each in dump.tensors}
+    return hashes, dump.state, dump.tokens
+
+
+@cache
+def _software() -> list[str | None]:
+    """What the pin's facts leave out: the tokenizer's libraries, and our own source, which a checkout changes."""
+    package = Path(cacheoracle.__file__).parent
+    source = blake3()
+    for file in sorted(file for maker in _MAKERS for file in (package / maker).rglob("*.py")):
+        source.update(file.read_bytes())
+    return [source.hexdigest(), *map(package_version, ("transformers", "tokenizers"))]

@@ -1,0 +1,185 @@
+"""A parity gate: run the engine into a new folder, and hold what it wrote against the oracle."""
+
+import json
+import re
+import shlex
+import shutil
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import click
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import write_text
+from cacheoracle.formats.load import load
+from cacheoracle.gate.allowances import apply_entries
+from cacheoracle.gate.attempt import SHELL, Attempt
+from cacheoracle.gate.config import ParityGate
+from cacheoracle.gate.oracles import Oracles
+from cacheoracle.judge.result import Result
+from cacheoracle.judge.verdict import judge
+from cacheoracle.pin.hub import model_folder
+from cacheoracle.report import sentences
+from cacheoracle.report.document import result_document
+from cacheoracle.report.text import counted, some
+from cacheoracle.tensors.dump import Dump, Tensor
+
+SHOWN_FAULTS = 6
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(plan|out|model)\}")
+
+
+def check_parity(gate: ParityGate, attempt: Attempt, oracles: Oracles) -> None:
+    attempt.facts |= {
+        "command": gate.engine,
+        "tolerance": gate.tolerance and gate.tolerance.document(),
+        "accepted": [entry.document() for entry in gate.accepted],
+    }
+    oracle = oracles.provide(gate, attempt)
+    _refuse_probe(oracle)
+    declared = _declared(gate, oracle)
+    attempt.facts["declared"] = {
+        "stages": list(dict.fromkeys(tensor.stage for tensor in declared)),
+        "tensors": list(gate.tensors),
+        "count": len(declared),
+    }
+    out = attempt.folder / "native"
+    native = _run_engine(gate, attempt, oracle, out)
+    try:
+        result = judge(native, oracle, gate.criteria, gate.reading)
+    except CacheOracleError:
+        oracles.discard_if_damaged(oracle)
+        raise
+    if _needs_bytes(result) and (whole := oracles.bytes_behind(oracle, gate, attempt)):
+        result = judge(native, whole, gate.criteria, gate.reading)
+    attempt.keep_json("diff", result_document(result))
+    _conclude(gate, attempt, result, declared)
+    if attempt.passed:
+        shutil.rmtree(out, ignore_errors=True)
+    else:
+        attempt.report += f"\n\nThe engine's dump stays until the next run, in\n  {out}"
+        attempt.report += f"\nand the oracle is in\n  {result.oracle.label}"
+
+
+def _declared(gate: ParityGate, oracle: Dump) -> list[Tensor]:
+    """A name that selects nothing is an error: a typing slip must not shrink the gate."""
+    declared = [
+        tensor
+        for tensor in oracle.ordered()
+        if _matches(tensor.name, gate.tensors) and (not gate.stages or tensor.stage in gate.stages)
+    ]
+    for glob in gate.tensors:
+        if not any(fnmatchcase(tensor.name, glob) for tensor in declared):
+            names = some([tensor.label for tensor in oracle.ordered()])
+            raise CacheOracleError(f"No declared stage of the oracle has a tensor {glob!r}. It has {names}.")
+    for stage in gate.stages:
+        if not any(tensor.stage == stage for tensor in declared):
+            raise CacheOracleError(f"The oracle has no declared tensor in the stage {stage}. Correct `stages`.")
+    for glob in gate.state:
+        if not any(fnmatchcase(name, glob) for state in oracle.state.values() for name in state):
+            raise CacheOracleError(f"The oracle records no state {glob!r}. Correct `state`.")
+    return declared
+
+
+def _matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)
+
+
+def _run_engine(gate: ParityGate, attempt: Attempt, oracle: Dump, out: Path) -> Dump:
+    places = {"out": out}
+    if oracle.plan is not None:
+        places["plan"] = attempt.folder / "plan.json"  # a copy, so that the engine is not led to the oracle's folder
+        write_text(places["plan"], json.dumps(oracle.plan, indent=1) + "\n")
+        attempt.keep_json("plan", oracle.plan)
+    wanted = set(_PLACEHOLDER.findall(gate.engine))
+    if "model" in wanted:
+        folder, _ = model_folder(gate.settings)
+        if folder is None:
+            raise CacheOracleError("The engine asks for {model}, but the built-in model has no folder. Pin a model.")
+        places["model"] = folder
+    if wanted - places.keys():
+        raise CacheOracleError(f"The engine asks for {{plan}}, but {oracle.label} records none. Take it out.")
+
+    out.mkdir()
+    started = out.stat().st_mtime_ns  # by the file system's own clock
+    command = _PLACEHOLDER.sub(lambda match: shlex.quote(str(places[match[1]])), gate.engine)
+    variables = {f"CACHEORACLE_{name.upper()}": str(place) for name, place in places.items()}
+    if failure := attempt.execute([*SHELL, command], "engine", gate.timeout, variables):
+        raise CacheOracleError(f"The engine {failure}.")
+    files = [file for file in out.rglob("*") if file.is_file()]
+    if not files:
+        raise CacheOracleError("The engine exited with status 0 and wrote nothing. It must write its dump to {out}.")
+
+    native = load(out, gate.reading)
+    _refuse_probe(native)
+    if native.run_id is not None and native.run_id == oracle.run_id:
+        raise CacheOracleError("The engine's dump is a copy of the oracle. It must dump the cache that it computed.")
+    origins = {tensor.origin for tensor in native.tensors}
+    for file in files:
+        if file.stat().st_mtime_ns < started and any(f"{origin}:".startswith(f"{file}:") for origin in origins):
+            raise CacheOracleError(
+                f"{file.relative_to(out)} is older than this run, so it is a leftover that was moved, linked or "
+                "copied in. The engine must write its dump to {out} each time."
+            )
+    return native
+
+
+def _refuse_probe(dump: Dump) -> None:
+    if dump.kind == "probe":
+        raise CacheOracleError(f"{dump.label} is a probe: it holds its input's bytes, not a model's. Use a real run.")
+
+
+def _needs_bytes(result: Result) -> bool:
+    return any(outcome.comparison.pair.oracle.source is None for outcome in result.unequal)
+
+
+def _conclude(gate: ParityGate, attempt: Attempt, judged: Result, declared: list[Tensor]) -> None:
+    compared = {(outcome.comparison.pair.oracle.stage, outcome.comparison.pair.name) for outcome in judged.outcomes}
+    faults = []
+    if missing := [tensor.label for tensor in declared if (tensor.stage, tensor.name) not in compared]:
+        faults.append(f"{counted(len(missing), 'declared tensor')} missing: {some(missing)}.")
+    if unrecorded := [name for name in dict.fromkeys(judged.state.missing) if _matches(name, gate.state)]:
+        faults.append(f"The engine does not record the declared state {some(unrecorded)}.")
+
+    result, stale = apply_entries(judged, gate.accepted)
+    faults += stale
+    verdict: str = result.verdict
+    if measured := [each.comparison.pair for each in result.outcomes if each.verdict == "measurement"]:
+        policy = "lazy" if measured[0].oracle.witness and measured[0].oracle.witness.policy == "deep" else "raw"
+        side = "the pin" if measured[0].oracle.before_snapshot() is not measured[0].oracle else "the engine's dump"
+        faults.append(f"A snapshot changed {measured[0].label}, which is no pass: use the policy {policy} in {side}.")
+    elif gate.tolerance and gate.tolerance.envelope:
+        from cacheoracle.experiments.sweep.envelope import breaches, envelope_document, read_envelope
+
+        envelope = read_envelope(attempt.root / gate.tolerance.envelope)
+        attempt.keep_json("envelope", envelope_document(envelope))
+        faults += (outside := breaches(result, envelope))
+        verdict = "different" if outside else "within-tolerance" if result.unequal else verdict
+
+    passed = not faults and verdict in ("identical", "within-tolerance")
+    shown = result_document(result if not passed else judged)
+    attempt.facts |= {key: shown[key] for key in ("compared", "differing", "first", "causes")}
+    attempt.facts["verdict"] = verdict if passed or verdict == "measurement" else "different"
+    attempt.conclude(passed, _summary(gate, judged if passed else result, faults, passed))
+    if passed:
+        attempt.warnings = sentences.warnings(result)
+        return
+    blocks = faults[1:SHOWN_FAULTS]
+    if not result.passed:
+        from cacheoracle.report.terminal import render
+
+        blocks.append(click.unstyle(render(result)))
+    attempt.report = "\n\n".join(blocks)
+
+
+def _summary(gate: ParityGate, result: Result, faults: list[str], passed: bool) -> str:
+    if faults:
+        return faults[0]
+    parts = [sentences.headline(result)]
+    if not passed and result.causes:
+        parts.append("cause: " + ", ".join(cause.id for cause in result.causes))
+    if passed and gate.accepted:
+        parts.append(f"{len(gate.accepted):,} accepted by {some(list({each.approver: 0 for each in gate.accepted}))}")
+    if passed and gate.tolerance and result.unequal:
+        parts.append(f"within the {'envelope' if gate.tolerance.envelope else 'tolerance'}: {gate.tolerance.reason}")
+    return "; ".join(parts)

@@ -1,0 +1,150 @@
+"""One run of a pin's gates, from the lock to the receipt."""
+
+import fcntl
+import os
+import platform
+import re
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import read_text, write_text
+from cacheoracle.gate import receipts
+from cacheoracle.gate.attempt import Attempt
+from cacheoracle.gate.checks import check
+from cacheoracle.gate.config import Gate, ReferenceGate, parse_gates
+from cacheoracle.gate.oracles import Oracles
+from cacheoracle.gate.redaction import Redactor
+from cacheoracle.gate.repository import Checkout, outside_hook, read_checkout
+from cacheoracle.pin.environment import chip
+from cacheoracle.pin.file import PIN_NAME, Pin
+from cacheoracle.progress import progress
+from cacheoracle.report.text import counted, some
+
+WORK_FOLDER = ".cacheoracle"
+RUNNING = "CACHEORACLE_GATING"  # the folders whose gates this process runs under
+
+
+@dataclass(frozen=True)
+class Run:
+    attempts: list[Attempt]
+    left_out: list[Gate]
+    path: Path
+    receipt: receipts.Record
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.receipt["passed"])
+
+
+def run_gates(pin: Pin, names: Sequence[str], folder: Path, staged: bool = False, record: bool = False) -> Run:
+    """Every selected gate runs, whatever became of the others, and the receipt goes to `folder`."""
+    gates, root, pin_text = parse_gates(pin), pin.path.parent.resolve(), read_text(pin.path)
+    if unknown := [name for name in names if name not in [gate.name for gate in gates]]:
+        known = ", ".join(gate.name for gate in gates)
+        raise CacheOracleError(f"{pin.path} has no gate {unknown[0]!r}. Its gates are: {known}.")
+    selected = [gate for gate in gates if not names or gate.name in names]
+    environment, redactor, work = _environment(root), _redactor(pin, gates), root / WORK_FOLDER
+
+    with _exclusive(work):
+        receipts.check_writable(folder)
+        checkout = read_checkout(root, [folder, work])
+        if staged:
+            _require_staged(checkout)
+        identity, oracles = receipts.new_id(), Oracles(work / "oracles", record)
+        shutil.rmtree(work / "runs", ignore_errors=True)
+        attempts = []
+        for number, gate in enumerate(selected, 1):
+            own = work / "runs" / identity / f"{number}-{re.sub('[^A-Za-z0-9_-]+', '-', gate.name)[:40]}"
+            own.mkdir(parents=True)
+            attempts.append(Attempt(gate, root, own, environment, redactor))
+            with progress(f"Gate {number} of {len(selected)}: {gate.name!r}"):
+                _attempt(attempts[-1], oracles)
+        oracles.prune(len(gates))
+        left_out = [gate for gate in gates if gate not in selected]
+        fields = redactor.document(_fields(pin, identity, checkout, attempts, left_out))
+        evidence = {name: text for attempt in attempts for name, text in attempt.evidence.items()}
+        # Under its own name, commands that run in the evidence's folder would take it for their pin.
+        evidence[f"{PIN_NAME}.txt"] = redactor.text(pin_text)
+        return Run(attempts, left_out, *receipts.write_receipt(folder, identity, fields, evidence))
+
+
+def _attempt(attempt: Attempt, oracles: Oracles) -> None:
+    """Whatever stops a gate fails it, and the receipt says what it was."""
+    started = time.monotonic()
+    try:
+        check(attempt, oracles)
+    except Exception as error:
+        foreseen = isinstance(error, CacheOracleError | OSError)
+        if not foreseen and os.environ.get("CACHEORACLE_DEBUG"):
+            raise
+        attempt.completed = attempt.passed = False
+        attempt.summary = " ".join(str(error).split()) if foreseen else f"Unexpected {type(error).__name__}: {error}"
+    attempt.seconds = time.monotonic() - started
+    attempt.summary, attempt.report = attempt.redactor.text(attempt.summary), attempt.redactor.text(attempt.report)
+
+
+def _environment(root: Path) -> dict[str, str]:
+    outer = os.environ.get(RUNNING, "")
+    if str(root) in outer.split("\n"):
+        raise CacheOracleError(f"A gate of {root} runs `cacheoracle gate` there again, without end. Take that out.")
+    return outside_hook() | {RUNNING: f"{outer}\n{root}".lstrip("\n")}
+
+
+def _redactor(pin: Pin, gates: list[Gate]) -> Redactor:
+    redactor = Redactor(pin.path.parent.resolve())
+    redactor.shorten(pin.path.parent, ".")
+    for settings in [pin.settings, *(gate.settings for gate in gates if isinstance(gate, ReferenceGate))]:
+        for place in filter(None, (settings.model, settings.adapter)):
+            redactor.shorten(Path(place))
+    return redactor
+
+
+@contextmanager
+def _exclusive(work: Path) -> Iterator[None]:
+    """Two runs at once would build over each other, so the second waits."""
+    if not (work / ".gitignore").exists():
+        write_text(work / ".gitignore", "*\n")
+    with (work / "lock").open("a") as stream:
+        with progress("Waiting for another run of these gates"):
+            fcntl.flock(stream, fcntl.LOCK_EX)
+        yield
+
+
+def _require_staged(checkout: Checkout) -> None:
+    if checkout.dirty is None:
+        raise CacheOracleError("--staged needs a git repository, and git finds none here. Leave the option out.")
+    if checkout.unstaged:
+        raise CacheOracleError(
+            f"The gates would judge files that the commit leaves out: {some(checkout.unstaged)}. "
+            "Stage or ignore them, or set them aside with `git stash --keep-index --include-untracked`."
+        )
+
+
+def _fields(
+    pin: Pin, identity: str, checkout: Checkout, attempts: list[Attempt], left_out: list[Gate]
+) -> dict[str, Any]:
+    failed = [attempt.gate.name for attempt in attempts if not attempt.passed]
+    total = counted(len(attempts), "gate")
+    outcome = f"FAILED: {len(failed)} of {total} failed ({some(failed)})" if failed else f"PASSED: {total} passed"
+    outcome += f", {len(left_out)} not run" if left_out else ""
+    outcome += f" at {checkout.commit[:12]}" if checkout.commit else ""
+    outcome += " with uncommitted changes" if checkout.dirty else ""
+    return {
+        "id": identity,
+        "summary": [outcome, *(f"{attempt.word} {attempt.gate.name}: {attempt.summary}" for attempt in attempts)],
+        "passed": not failed,
+        "completed": all(attempt.completed for attempt in attempts),
+        "not_run": [gate.name for gate in left_out],
+        "commit": checkout.commit,
+        "dirty": checkout.dirty,
+        "tree": checkout.tree,
+        "pin": {key: value for key, value in pin.settings.to_json().items() if key not in ("origin", "departures")},
+        "device": {"system": platform.system(), "machine": platform.machine(), "chip": chip()},
+        "gates": [attempt.document() for attempt in attempts],
+    }

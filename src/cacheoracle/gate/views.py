@@ -1,0 +1,91 @@
+"""A run of the gates for a terminal, for a GitHub step summary and as JUnit cases."""
+
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cacheoracle.gate.attempt import Attempt
+from cacheoracle.gate.config import Gate
+from cacheoracle.gate.run import Run
+from cacheoracle.report.text import safe, table, wrapped
+
+MOST_REPORT_CHARACTERS = 20_000  # GitHub drops a step's summary above 1 MiB
+
+
+def _styled(passed: bool, word: str) -> str:
+    return click.style(word, fg="green" if passed else "red", bold=True)
+
+
+def _report(attempt: Attempt) -> str:
+    return "\n".join(map(safe, attempt.report.strip("\n")[:MOST_REPORT_CHARACTERS].split("\n")))
+
+
+def gates_document(gates: list[Gate]) -> dict[str, Any]:
+    return {"gates": [{"name": gate.name, "kind": gate.kind, "timeout": gate.timeout} for gate in gates]}
+
+
+def render_gates(gates: list[Gate]) -> str:
+    return table([("gate", "kind", "time limit"), *((gate.name, gate.kind, f"{gate.timeout:g} s") for gate in gates)])
+
+
+def run_document(run: Run, receipt: Path) -> dict[str, Any]:
+    allowed = any(attempt.facts.get("verdict") == "within-tolerance" for attempt in run.attempts)
+    verdict = "different" if not run.passed else "within-tolerance" if allowed else "identical"
+    shared = "passed", "completed", "summary", "commit", "dirty", "not_run", "gates"
+    return {"verdict": verdict, "receipt": str(receipt)} | {key: run.receipt[key] for key in shared}
+
+
+def render_run(run: Run, receipt: Path) -> str:
+    word, _, headline = run.receipt["summary"][0].partition(": ")
+    width = max(len(safe(attempt.gate.name)) for attempt in run.attempts)
+    lines = [f"{_styled(run.passed, word)}  {safe(headline)}", ""]
+    for attempt in run.attempts:
+        head = f"  {attempt.word}  {safe(attempt.gate.name):{width}}  {attempt.seconds:5.1f} s  "
+        text = wrapped(attempt.summary, head, " " * min(len(head), 40))
+        lines.append(text.replace(attempt.word, _styled(attempt.passed, attempt.word), 1))
+        lines += [wrapped(warning, "      Warning: ") for warning in attempt.warnings]
+    for attempt in run.attempts:
+        if attempt.report.strip():
+            lines += [
+                "",
+                click.style(f"{safe(attempt.gate.name)}:", bold=True),
+                textwrap.indent(_report(attempt), "  "),
+            ]
+    return "\n".join([*lines, "", f"Receipt: {safe(receipt)}"])
+
+
+def render_step_summary(run: Run) -> str:
+    from cacheoracle.report.markdown import escaped, fenced
+
+    lines = [f"### cacheoracle gate: {escaped(run.receipt['summary'][0])}", ""]
+    lines += ["| gate | result | time | summary |", "| --- | --- | ---: | --- |"]
+    for attempt in run.attempts:
+        summary = " ".join([attempt.summary, *(f"Warning: {warning}" for warning in attempt.warnings)])
+        lines.append(
+            f"| {escaped(attempt.gate.name)} | {attempt.word} | {attempt.seconds:.1f} s | {escaped(summary)} |"
+        )
+    for attempt in run.attempts:
+        if attempt.report.strip():
+            lines += ["", f"#### {escaped(attempt.gate.name)}", "", fenced(_report(attempt))]
+    return "\n".join([*lines, "", f"Receipt: {escaped(run.path.name)}, seal `{run.receipt['seal']}`", "", ""])
+
+
+def write_run_junit(run: Run, path: Path) -> None:
+    from cacheoracle.report.junit import Case, write_junit
+
+    cases = [
+        Case(
+            f"cacheoracle.{attempt.gate.kind}",
+            attempt.gate.name,
+            attempt.seconds,
+            None if attempt.passed else "failure" if attempt.completed else "error",
+            attempt.summary,
+            _report(attempt),
+        )
+        for attempt in run.attempts
+    ]
+    cases += [Case(f"cacheoracle.{gate.kind}", gate.name, 0, "skipped", "not selected") for gate in run.left_out]
+    facts = {key: run.receipt[key] for key in ("commit", "dirty", "seal")} | {"receipt": run.path.name}
+    write_junit(path, "cacheoracle gate", cases, facts)
