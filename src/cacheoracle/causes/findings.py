@@ -39,3 +39,4 @@ class Explanation:
     causes: list[Cause] = field(default_factory=list)  # in the order in which they arise, each id once
     floors: dict[tuple[str | None, str], float] = field(default_factory=dict)  # relative L2 noise, by stage and tensor
     notes: list[str] = field(default_factory=list)  # such as the one line for all that lies downstream
+    limits: dict[tuple[str | None, str], float] = field(default_factory=dict)  # the error above which one is a defect

@@ -1,0 +1,125 @@
+"""Routing events: the few large, isolated differences that a tie in routing or pooling makes."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cacheoracle.causes.exhibit import Exhibit, exhibit_of, finite, middle, relative, sampled_spans
+from cacheoracle.causes.floor import epsilon_of
+from cacheoracle.causes.profile import precision_of
+from cacheoracle.compare.comparison import Comparison
+from cacheoracle.tensors.dtypes import Array
+
+LISTED_EVENTS = 8
+_STANDS_OUT = 30  # times the typical error
+_LEAST_SIZE = 1e-3  # of the oracle's root mean square
+_MOST_ELEMENTS = 0.05  # of a tensor, outside whole rows
+_MOST_ROWS = 0.2
+_MOST_KEPT = 1 << 16
+
+
+@dataclass(frozen=True)
+class Event:
+    index: tuple[int, ...]  # of its largest error
+    position: int | None
+    error: float
+    paired: bool = False  # a value that one side put here and the other there: +v and -v
+    whole_row: bool = False
+
+
+@dataclass(frozen=True)
+class Events:
+    count: int = 0
+    elements: int = 0
+    listed: list[Event] = field(default_factory=list)
+    # The tensor's statistics without the events.
+    max_error: float = 0.0
+    relative_error: float = 0.0
+    scale: float = 0.0
+    pairs: int = 0
+    rows: int = 0
+
+
+def find_events(found: Comparison) -> Events:
+    """Differences that are large but not few are no events: they stay in the statistics."""
+    estimated = relative(found.error_squares, found.scale**2 * found.pair.b.size)
+    plain = Events(max_error=found.max_error, relative_error=estimated, scale=found.scale)
+    if not found.differing or not found.pair.has_bytes or not found.pair.dtype.is_float:
+        return plain
+    with np.errstate(all="ignore"):
+        return events_in(exhibit_of(found), found.max_error) or plain
+
+
+def events_in(exhibit: Exhibit, max_error: float = math.inf) -> Events | None:
+    native, oracle = exhibit.numbers(*sampled_spans(exhibit.rows, max((1 << 18) // exhibit.width, 8)))
+    epsilon = max(epsilon_of(precision_of(*side)) for side in ((native, exhibit.a.dtype), (oracle, exhibit.b.dtype)))
+    a, b = finite(native, oracle)
+    live = (a != 0) | (b != 0)  # gradients are often mostly zeros, which say nothing of the noise
+    scale = math.sqrt(np.square(b).mean())
+    least = max(_STANDS_OUT * middle(np.abs(a - b)[live]), _LEAST_SIZE * scale, 8 * epsilon * scale)
+    if max_error <= least:
+        return None
+
+    lone: list[tuple[int, int, float]] = []
+    rows: list[tuple[int, int, float]] = []
+    elements, largest, error_squares, oracle_squares = 0, 0.0, 0.0, 0.0
+    for span in exhibit.blocks([(0, exhibit.rows)]):
+        a, b = (side.transpose(1, 0, 2).reshape(span[1] - span[0], -1) for side in finite(*exhibit.numbers(span)))
+        error = a - b
+        out = np.abs(error) > least + 16 * epsilon * np.abs(b)
+        whole = out.sum(1) > max(exhibit.width / 8, 4)
+        out[whole] = False
+        if len(lone) + len(rows) + np.count_nonzero(out) + np.count_nonzero(whole) > _MOST_KEPT:
+            return None
+        rows += _described(span[0], error, np.flatnonzero(whole), np.abs(error[whole]).argmax(1))
+        lone += _described(span[0], error, *np.nonzero(out))
+        out[whole] = True
+        elements += int(np.count_nonzero(out))
+        error[out] = 0
+        largest = max(largest, float(np.abs(error).max()))
+        error_squares += float(np.square(error).sum())
+        oracle_squares += float(np.square(b).sum())
+    if len(rows) > _MOST_ROWS * exhibit.rows or len(lone) > max(_MOST_ELEMENTS * exhibit.size, 2 * (exhibit.size > 4)):
+        return None
+    if not elements:
+        return None
+
+    def event(place: tuple[int, int, float], **kind: bool) -> Event:
+        position = exhibit.first + place[0] if exhibit.positional else None
+        return Event(tuple(exhibit.index_of(*place[:2])), position, place[2], **kind)
+
+    twins, singles = _paired(lone, max(4 * epsilon, 1e-3))
+    kinds = (rows, {"whole_row": True}), (twins, {"paired": True}), (singles, {})
+    listed = [event(place, **kind) for places, kind in kinds for place in places[:LISTED_EVENTS]][:LISTED_EVENTS]
+    return Events(
+        len(rows) + len(twins) + len(singles),
+        elements,
+        listed,
+        largest,
+        relative(error_squares, oracle_squares),
+        math.sqrt(oracle_squares / exhibit.size),
+        len(twins),
+        len(rows),
+    )
+
+
+def _described(start: int, error: Array, rows: Array, columns: Array) -> list[tuple[int, int, float]]:
+    return list(zip((start + rows).tolist(), columns.tolist(), error[rows, columns].tolist(), strict=True))
+
+
+def _paired(
+    places: list[tuple[int, int, float]], tolerance: float
+) -> tuple[list[tuple[int, int, float]], list[tuple[int, int, float]]]:
+    """The first of each two errors that cancel, and those that are left."""
+    twins, singles = [], []
+    waiting = sorted(places, key=lambda place: abs(place[2]))
+    while waiting:
+        place = waiting.pop()
+        near = range(len(waiting) - 1, max(len(waiting) - 5, -1), -1)
+        twin = next((at for at in near if abs(place[2] + waiting[at][2]) <= tolerance * abs(place[2])), None)
+        if twin is None:
+            singles.append(place)
+        else:
+            twins.append(min(place, waiting.pop(twin)))
+    return sorted(twins), sorted(singles)

@@ -1,0 +1,116 @@
+"""How much rounding noise a correct engine may show in each tensor. docs/noise.md derives the figures."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from cacheoracle.causes.exhibit import Exhibit
+from cacheoracle.causes.profile import Profile
+from cacheoracle.tensors.dtypes import BFLOAT16, Array, DType
+
+_FIRST_LAYER = 0.4  # two correct engines part by this many epsilons in the first layer
+_LONG_SUMS = 64  # float32 and float64 lose more in their sums than in storing them
+_ANGLE_ERROR = 2.0**-22  # radians for each position, where angles are computed in float32
+_CODE_RANGE = 5.0  # the codes of a group span about this many times its root mean square
+_GROWTH = 3.0  # from one layer to the next
+_CEILING = 5.0  # times the estimate
+_MOST = 0.5  # unrelated tensors are 1.4 apart, so no noise may come near that
+_PROBES_PER_LAYER = 4
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """Relative L2 errors."""
+
+    epsilon: float
+    depth: int  # the layers through which noise can have grown
+    floor: float  # what is expected
+    limit: float  # what is a defect
+    exact_so_far: bool = False
+    history: tuple[Array, Array] | None = None  # the positions and errors of the rows one layer earlier
+    measured: bool = False
+    inherited: bool = False  # the floor is damage from an earlier cause, which has a shape of its own
+
+    def loosened(self, factor: float) -> "Allowance":
+        return replace(self, floor=self.floor * factor, limit=min(self.limit * factor, _MOST))
+
+
+def epsilon_of(dtype: DType) -> float:
+    return dtype.epsilon * (_LONG_SUMS if dtype.size >= 4 else 1)
+
+
+def estimate(epsilon: float, depth: int) -> float:
+    """Each layer adds two independent roundings of the size of the first."""
+    return _FIRST_LAYER * epsilon * math.sqrt(1 + 2 * depth)
+
+
+@dataclass
+class Floor:
+    """Follows one stage in order of computation, and learns from the tensors that prove clean."""
+
+    epsilon: float
+    layers: int  # in the model's trunk
+    _exact_through: int | None = None  # the last layer up to which all is equal in its bits
+    _noisy: int = 0  # tensors so far
+    _seen: dict[int, float] = field(default_factory=dict)  # the largest error of each layer's keys and values
+    _rows: dict[int, tuple[Array, Array]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, exhibits: list[Exhibit], layers: int) -> "Floor":
+        """A model computes in its coarsest dtype, whatever its float32 states and logits are stored in."""
+        layered = [each for each in exhibits if each.layer is not None]
+        sides = (side for each in layered for side in (each.pair.native, each.pair.oracle))
+        stored = min(max((side.dtype.epsilon for side in sides), default=0.0), BFLOAT16.epsilon)
+        positions = max((each.first + each.rows for each in layered if each.role), default=0)
+        return cls(max(stored, positions * _ANGLE_ERROR), layers)
+
+    def meet(self, exhibit: Exhibit, profile: Profile | None = None) -> None:
+        """Whatever is computed from a coarsely rounded tensor is as coarse."""
+        dtypes = profile.precisions if profile else (exhibit.a.dtype, exhibit.b.dtype)
+        stored_bits = (side.details.get("storage_bits") for side in (exhibit.pair.native, exhibit.pair.oracle))
+        steps = (_CODE_RANGE / 2**bits for bits in (exhibit.code_bits, *stored_bits) if bits in range(1, 17))
+        self.epsilon = max(self.epsilon, *map(epsilon_of, dtypes), *steps)
+
+    def allowance(self, exhibit: Exhibit) -> Allowance:
+        layer = self._layer(exhibit)
+        depth = self._noisy // _PROBES_PER_LAYER + 1 if layer is None else layer + (exhibit.role is None)
+        if layer is not None and self._exact_through is not None:
+            depth = min(depth, max(layer - self._exact_through, 0) + (exhibit.role is None))
+        floor = estimate(self.epsilon, depth)
+        limit = floor * _CEILING
+        history = None
+        if exhibit.role and layer is not None:
+            earlier = [self._seen[at] for at in (layer - 1, layer - 2, layer - 3) if at in self._seen]
+            if depth == 0:
+                limit = floor * 2.5
+            elif earlier:
+                limit = min(max(_GROWTH * max(earlier), 2 * floor), limit)
+            history = self._rows.get(layer - 1)
+        return Allowance(self.epsilon, depth, min(floor, _MOST / 2), min(limit, _MOST), not self._noisy, history)
+
+    def loosest(self) -> Allowance:
+        """For a tensor that may hold any layer's data."""
+        floor = estimate(self.epsilon, self.layers)
+        return Allowance(self.epsilon, self.layers, min(floor, _MOST / 2), min(floor * _CEILING, _MOST))
+
+    def record(self, exhibit: Exhibit, error: float, profile: Profile | None = None) -> None:
+        """A clean tensor's error."""
+        layer = self._layer(exhibit)
+        self._noisy += error > 0
+        if layer is None:
+            return
+        if not self._noisy:
+            self._exact_through = layer - (exhibit.role != "values")
+        if exhibit.role:
+            self._seen[layer] = max(self._seen.get(layer, 0.0), error)
+        if exhibit.role and profile:
+            positions, errors = exhibit.first + profile.rows, profile.by_row
+            if layer in self._rows and np.array_equal(self._rows[layer][0], positions):
+                errors = np.maximum(errors, self._rows[layer][1])
+            self._rows = {at: rows for at, rows in self._rows.items() if at == layer - 1} | {layer: (positions, errors)}
+
+    def _layer(self, exhibit: Exhibit) -> int | None:
+        if exhibit.layer is not None:
+            return exhibit.layer + self.layers * exhibit.name.startswith("mtp.")
+        return self.layers if self.layers and exhibit.name.rpartition(".")[2] in ("logits", "hidden") else None
