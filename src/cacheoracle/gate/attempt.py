@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from cacheoracle.gate.config import Gate
-from cacheoracle.gate.process import run_limited
 from cacheoracle.gate.redaction import Redactor
+from cacheoracle.process import run_limited
 from cacheoracle.report.document import to_json
 
 KEPT_LOG_BYTES = 1 << 20

@@ -50,7 +50,7 @@ def check_parity(gate: ParityGate, attempt: Attempt, oracles: Oracles) -> None:
     except CacheOracleError:
         oracles.discard_if_damaged(oracle)
         raise
-    if _needs_bytes(result) and (whole := oracles.bytes_behind(oracle, gate, attempt)):
+    if _needs_bytes(apply_entries(result, gate.accepted)[0]) and (whole := oracles.bytes_behind(oracle, gate, attempt)):
         result = judge(native, whole, gate.criteria, gate.reading)
     attempt.keep_json("diff", result_document(result))
     _conclude(gate, attempt, result, declared)

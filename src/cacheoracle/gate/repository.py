@@ -17,7 +17,7 @@ class Checkout:
     commit: str | None = None  # None outside a repository, and before its first commit
     dirty: bool | None = None  # None outside a repository
     tree: str | None = None  # of the staged files, where the working files are exactly those
-    unstaged: list[str] = field(default_factory=list)  # changed or untracked files that a commit would leave out
+    unstaged: list[str] = field(default_factory=list)  # tracked files with changes that a commit would leave out
 
 
 def outside_hook() -> dict[str, str]:
@@ -44,8 +44,8 @@ def read_checkout(root: Path, own_folders: Sequence[Path]) -> Checkout:
         if status is None:
             return Checkout()
         changes = list(filter(None, status.split("\0")))
-        unstaged = [change[3:] for change in changes if change[1] != " "]
-        tree = None if unstaged else _git(root, environment, "write-tree")
+        unstaged = [change[3:] for change in changes if change[1] not in " ?"]
+        tree = _git(root, environment, "write-tree") if all(change[1] == " " for change in changes) else None
     return Checkout(_git(root, environment, "rev-parse", "--verify", "--quiet", "HEAD"), bool(changes), tree, unstaged)
 
 

@@ -121,8 +121,8 @@ def _require_staged(checkout: Checkout) -> None:
         raise CacheOracleError("--staged needs a git repository, and git finds none here. Leave the option out.")
     if checkout.unstaged:
         raise CacheOracleError(
-            f"The gates would judge files that the commit leaves out: {some(checkout.unstaged)}. "
-            "Stage or ignore them, or set them aside with `git stash --keep-index --include-untracked`."
+            f"The gates would judge changes that the commit leaves out: {some(checkout.unstaged)}. "
+            "Stage them, or set them aside with `git stash --keep-index`."
         )
 
 

@@ -5,6 +5,7 @@ The gate can then stop it at its time limit and survive its crash, and its memor
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +58,13 @@ def _invariance(settings: Settings, names: list[str], tolerance: dict[str, Any])
     }
 
 
+TASKS: dict[str, Callable[..., Any]] = {"oracle": _oracle, "invariance": _invariance}
+
+
 def main(job_path: str, answer_path: str) -> None:
     job = read_json(Path(job_path))
-    task: Any = {"oracle": _oracle, "invariance": _invariance}[job["task"]]
     try:
-        reply = {"result": task(Settings.from_json(job["settings"]), **job["arguments"])}
+        reply = {"result": TASKS[job["task"]](Settings.from_json(job["settings"]), **job["arguments"])}
     except CacheOracleError as error:
         reply = {"error": str(error)}
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Running a command under a time limit, so that nothing of it outlives the gate."""
+"""Running a command under a time limit, so that nothing of it outlives its caller."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from pathlib import Path
 
 GRACE_SECONDS = 2
 
-# The gate holds the other end of standard input. However it dies, even by SIGKILL, the read ends and the group with it.
+# The caller holds the other end of standard input. However it dies, even by SIGKILL, the read ends and the group with it.
 # The watcher is forked twice, so that a command which waits for all its children does not wait for it.
 _WATCHED = """
 exec 3<&0 </dev/null
@@ -24,7 +24,7 @@ def run_limited(
     """Run in a process group of its own, with all output in `log`. Returns how it failed, or None if it did not."""
     with log.open("ab") as stream:
         process = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHED, "gate", *arguments],
+            ["/bin/sh", "-c", _WATCHED, "cacheoracle", *arguments],
             cwd=folder,
             env=environment,
             stdin=subprocess.PIPE,
