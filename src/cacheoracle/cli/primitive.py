@@ -1,0 +1,79 @@
+from pathlib import Path
+
+import click
+
+from cacheoracle.cli.modelling import dump_option
+from cacheoracle.cli.output import json_option, show
+
+
+@click.command()
+@click.argument("operation")
+@click.option("--arg", "constants", multiple=True, metavar="[NAME=]VALUE", help="A constant. `_` places an array.")
+@click.option("--input", "inputs", multiple=True, metavar="SHAPE[:KIND]", help="An array argument, such as 4,32.")
+@click.option("--dtype", help="bfloat16 (the default), float16 or float32.")
+@click.option("--device", type=click.Choice(["metal", "cpu"]), help="Default: Metal where there is one.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the samples and the incoming gradient.")
+@click.option("--backward", metavar="MODULE:FUNCTION", help="A backward to check in place of MLX's own.")
+@click.option("--inverse", metavar="MODULE:FUNCTION", help="The function that dequantizes the operation's outputs.")
+@click.option("--step", type=float, help="The quantization step, where no output states it.")
+@click.option(
+    "--native",
+    "natives",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="Check a native kernel's dump instead. Repeat it with further runs.",
+)
+@dump_option("primitive")
+@json_option
+def command(
+    operation: str,
+    constants: tuple[str, ...],
+    inputs: tuple[str, ...],
+    dtype: str | None,
+    device: str | None,
+    seed: int,
+    backward: str | None,
+    inverse: str | None,
+    step: float | None,
+    natives: tuple[Path, ...],
+    dump_path: Path | None,
+    as_json: bool,
+) -> int:
+    """Run one operation over every input that matters, and hold it to its contracts.
+
+    OPERATION is a name in mlx.core or mlx.nn, or module:function, or file.py:function.
+    """
+    from cacheoracle.experiments.primitive.audit import audit_native, audit_operation
+    from cacheoracle.experiments.primitive.samples import Input
+    from cacheoracle.formats.load import load
+    from cacheoracle.formats.options import ReadOptions
+    from cacheoracle.formats.own import check_replaceable, write_dump
+    from cacheoracle.reference.operations.operation import Named
+    from cacheoracle.report.primitive import audit_document, render_audit
+    from cacheoracle.report.text import safe
+    from cacheoracle.tensors.dtypes import dtype_named
+
+    named = Named(operation, constants, backward, inverse, device)
+    if natives:
+        if inputs or dump_path or backward:
+            raise click.UsageError(
+                "--native brings its own inputs and gradients. Leave out --input, --backward, --dump."
+            )
+        if len({path.resolve() for path in natives}) < len(natives):
+            raise click.UsageError("--native names one dump twice, which says nothing of whether the kernel repeats.")
+        reading = ReadOptions(dtype=dtype_named(dtype) if dtype else None)
+        audit = audit_native(named, [load(path, reading) for path in natives], step=step)
+    else:
+        if dump_path:
+            check_replaceable(dump_path, "primitive")
+        shapes = [Input.parse(text) for text in inputs]
+        audit = audit_operation(named, dtype_named(dtype or "bfloat16"), shapes, seed=seed, step=step)
+        if dump_path:
+            write_dump(audit.dump, dump_path)
+    written = f"\n\nWrote {safe(dump_path)}. Compare a kernel's results with `cacheoracle diff`." if dump_path else ""
+    show(
+        as_json,
+        lambda: audit_document(audit) | {"dump": dump_path and str(dump_path)},
+        lambda: render_audit(audit) + written,
+    )
+    return audit.exit_status

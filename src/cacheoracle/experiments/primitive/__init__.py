@@ -1,0 +1,1 @@
+"""One operation over every input that matters, held to its own contracts."""
