@@ -11,9 +11,9 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
+from tiny_models import tiny_model
 
 from cacheoracle.gate import oracles, worker
-from tiny_models import tiny_model
 
 TOKENS = [1, 5, 9, 33, 70, 2, 18, 44, 90, 7, 64, 12]
 REFERENCE = f'[reference]\nmodel = "./model"\ntokens = {TOKENS}\n'
@@ -88,6 +88,7 @@ class Project:
 
     def start(self, *arguments, **options):
         command = [sys.executable, "-m", "cacheoracle", "gate", *arguments]
+        options["env"] = os.environ | {"CACHEORACLE_DEBUG": ""}
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
     def git(self, *arguments, check=True):
