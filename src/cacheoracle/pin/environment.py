@@ -55,7 +55,7 @@ def runtime_source(runtime: str, folder: Path) -> Path:
     else:
         top = module.partition(".")[0]
         spec = PathFinder.find_spec(top, [str(folder), str(Path.cwd())]) or util.find_spec(top)
-        found = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+        found = next(iter(spec.submodule_search_locations or ()), spec.origin) if spec else None
     if not found or not Path(found).exists():
         raise CacheOracleError(
             f"The runtime {runtime} needs the module {module}, which is neither in {folder} nor installed. "

@@ -67,7 +67,7 @@ class Plan:
         if last not in self.stages:
             raise CacheOracleError(f"The plan ends at {self.stages[-1]}, before {last}. Give one that goes further.")
         later = [key for stage in STAGES[STAGES.index(last) + 1 :] for key in _NEEDS[stage] + _MAY_HAVE.get(stage, ())]
-        return Plan(**(vars(self) | dict.fromkeys(later)))
+        return Plan(**{key: value for key, value in vars(self).items() if key not in later})
 
     def to_json(self) -> dict[str, Any]:
         given = {key: list(value) if isinstance(value, tuple) else value for key, value in vars(self).items()}

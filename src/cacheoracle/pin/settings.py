@@ -56,5 +56,6 @@ class Settings:
     def from_json(cls, document: Mapping[str, Any]) -> "Settings":
         """The inverse of `to_json`. What a user wrote goes through `overlay`, which checks it."""
         values = {key: tuple(value) if isinstance(value, list) else value for key, value in document.items()}
-        policies: dict[str, Any] = {key: Policies.parse(values[key]) for key in ("policy", "bank_policy")}
-        return cls(**(values | policies))
+        policies = {key: Policies.parse(values[key]) for key in ("policy", "bank_policy")}
+        arguments: dict[str, Any] = {**values, **policies}
+        return cls(**arguments)

@@ -62,6 +62,7 @@ class Reference:
                 modules.cast(self.model, str(settings.dtype))
             if evaluate and self._has_modules:
                 mx.eval(self.model.parameters())
+        self.notes = list(self.runtime.notes)
         self.config = dict(self.runtime.config)
         self.vocabulary = modules.vocabulary_size(self.model if self._has_modules else None, self.config)
         if self._has_modules and (rope := modules.rope_settings(self.runtime.layers)):
@@ -100,9 +101,11 @@ class Reference:
             raise CacheOracleError(f"The runtime's make_cache gave {cache!r:.60}. Return a list with an entry a layer.")
         return shaping.limited(cache, self.settings.max_kv_size) if self.settings.max_kv_size else cache
 
-    def forward(self, ids: Sequence[int] | MxArray, cache: list[Any], every_row: bool = False) -> Output:
+    def forward(
+        self, ids: Sequence[int] | MxArray, cache: list[Any], every_row: bool = False, phase: str | None = None
+    ) -> Output:
         """One evaluated forward. The output holds the last row, or every row."""
-        logits, hidden = self._advance(ids, cache)
+        logits, hidden = self._advance(ids, cache, phase)
         if not every_row:  # copies, so that the other rows are freed
             logits, hidden = (None if rows is None else mx.contiguous(rows[:, -1:]) for rows in (logits, hidden))
         self._evaluate(cache, logits, hidden)
@@ -114,11 +117,11 @@ class Reference:
         start = 0
         with progress("Prefilling", len(ids) if steps[1:] else None) as advance:
             for length in steps[:-1]:
-                self._advance(ids[start : start + length], cache)
+                self._advance(ids[start : start + length], cache, "prefill")
                 self._evaluate(cache)
                 start += length
                 advance(length)
-            return self.forward(ids[start:], cache)
+            return self.forward(ids[start:], cache, phase="prefill")
 
     def verify(self, drafts: Sequence[int], accepted: int, cache: list[Any], rollback: str | None = None) -> Output:
         """One forward of all the drafts, after which the cache goes back to the first `accepted` of them.
@@ -126,7 +129,7 @@ class Reference:
         It is trimmed where every entry can be. Otherwise it is put back as it was, and the accepted ones are replayed.
         """
         before = fork(cache)
-        output = self.forward(drafts, cache, every_row=True)
+        output = self.forward(drafts, cache, every_row=True, phase="verify")
         rejected = len(drafts) - accepted
         with self._guard("trim the cache of"):
             trimmed = not rejected or (rollback != "replay" and self.runtime.trim(cache, rejected))
@@ -135,7 +138,7 @@ class Reference:
                 raise CacheOracleError("The plan rolls back by trim, which this cache cannot do. Make it replay.")
             cache[:] = before
             if accepted:
-                self.forward(drafts[:accepted], cache)
+                self.forward(drafts[:accepted], cache, phase="verify")
         return Output(output.logits, output.hidden, "trim" if trimmed else "replay")
 
     def bank(self, cache: list[Any], policies: Policies | None = None) -> Bank:
@@ -188,7 +191,7 @@ class Reference:
 
     def dump(self, captures: Sequence[Capture], plan: Plan | None = None) -> Dump:
         tensors = [tensor for taken in captures for tensor in taken.tensors]
-        notes = [*notes_on(self.settings, tensors), *(note for taken in captures for note in taken.notes)]
+        notes = [*notes_on(self.settings, tensors), *self.notes, *(note for taken in captures for note in taken.notes)]
         return Dump(
             "the reference",
             tensors,
@@ -206,9 +209,12 @@ class Reference:
     def _has_modules(self) -> bool:
         return hasattr(self.model, "named_modules")
 
-    def _advance(self, ids: Sequence[int] | MxArray, cache: list[Any]) -> tuple[MxArray, MxArray | None]:
+    def _advance(
+        self, ids: Sequence[int] | MxArray, cache: list[Any], phase: str | None
+    ) -> tuple[MxArray, MxArray | None]:
         batch: MxArray = ids if isinstance(ids, mx.array) else mx.array([list(ids)], mx.int32)
         self.check_tokens(batch.flatten().tolist())
+        self.runtime.phase = phase or ("decode" if batch.shape[1] == 1 else "prefill")
         with self._guard("run"):
             result = self.runtime.forward(batch, cache)
         logits, hidden = result if isinstance(result, tuple) and len(result) == 2 else (result, None)

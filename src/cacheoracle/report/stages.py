@@ -11,7 +11,6 @@ from cacheoracle.tensors.dump import Dump
 
 def render_stages(dump: Dump) -> str:
     rows = [("stage", "offset", "state hash", "logits hash", "next tokens", "path")]
-    changes = []
     for stage in dump.stages:
         tensors = [tensor for tensor in dump.ordered() if tensor.stage == stage]
         state = blake3("".join(str(tensor.raw) for tensor in tensors if tensor.layer is not None).encode()).hexdigest()
@@ -19,12 +18,10 @@ def render_stages(dump: Dump) -> str:
         emitted = some(dump.tensor("next_tokens", stage).bits().ravel().tolist(), 5).replace(",", "")
         logits = str(dump.tensor("logits", stage).raw)
         rows.append((str(stage), str(offset), state[:8], logits[: HASH_DIGITS // 2], emitted, _path(dump, stage)))
-        changed = [
-            (tensor.name, tensor.witness) for tensor in tensors if tensor.witness and tensor.witness.indices.size
-        ]
-        if changed:
-            count = counted(sum(witness.indices.size for _, witness in changed), "element")
-            changes.append(f"At {stage} the snapshot changed {count}, in {some([name for name, _ in changed])}.")
+    changed = [tensor for tensor in dump.ordered() if tensor.witness and tensor.witness.indices.size]
+    count = counted(sum(tensor.witness.indices.size for tensor in changed if tensor.witness), "element")
+    names = some(list(dict.fromkeys(tensor.name for tensor in changed)))
+    changes = [f"Over all stages, snapshots changed {count} of {names}."] * bool(changed)
     notes = remarks(health_warnings(dump_concerns(dump)), [*changes, *dump.notes])
     return "\n\n".join(filter(None, [table(rows, right=[1]), notes]))
 

@@ -16,6 +16,8 @@ class Runtime(ABC):
     name = "custom"
     model: Any = None  # the nn.Module
     config: Mapping[str, Any] = MappingProxyType({})
+    notes: Sequence[str] = ()  # what a reader of its dumps should know
+    phase = "prefill"  # set before each forward to "prefill", "verify" or "decode", for runtimes that route by it
 
     @abstractmethod
     def make_cache(self) -> list[Any]:

@@ -16,6 +16,8 @@ from cacheoracle.reference.modules import final_norms, last_output
 from cacheoracle.reference.prompts import encode
 from cacheoracle.reference.runtimes.base import Runtime
 
+_PHASES = {"prefill": "prefill", "verify": "decode_verify", "decode": "ar_decode"}
+
 
 class PendingHidden:
     """The trunk's last hidden row. The MTP head pairs each row with the token after it, so it runs one behind."""
@@ -39,10 +41,18 @@ class Mtplx(Runtime):
             raise CacheOracleError("The runtime mtplx takes no --adapter. Fuse it into the weights first.")
         if not has_tokenizer(folder):
             raise CacheOracleError(f"{folder} has no tokenizer, and MTPLX's loader needs one even for --tokens.")
-        from mtplx import cache_state, runtime
+        from mtplx import attention_context, cache_state, runtime
 
+        self._in_phase = attention_context.attention_phase
         self.settings, self.config, self._states = settings, read_config(folder), cache_state
-        self.engine = runtime.load(folder)
+        try:
+            self.engine = runtime.load(folder)
+        except RuntimeError as error:
+            if "MTP injection failed" not in str(error):
+                raise
+            self.engine = runtime.load(folder, mtp=False)
+        if not self.engine.mtp_enabled:
+            self.notes = ["MTPLX attached no MTP head to this model, so only the trunk ran."]
         self.model = self.engine.model
         self._norms = final_norms(self.model)
 
@@ -61,11 +71,12 @@ class Mtplx(Runtime):
         with_head = isinstance(cache[-1], PendingHidden)
         split = cache.names.index("mtp.layers.0") if with_head and isinstance(cache, Cache) else len(cache)
         trunk, head = cache[:split], cache[split:-1]
-        with last_output(self._norms) as seen:
-            result = self.engine.forward_ar(ids, cache=trunk, return_hidden=with_head)
-        logits, stream = result if with_head else (result, None)
-        if with_head:
-            self._extend_history(ids, stream, head, cache[-1])
+        with self._in_phase(_PHASES[self.phase]):
+            with last_output(self._norms) as seen:
+                result = self.engine.forward_ar(ids, cache=trunk, return_hidden=with_head)
+            logits, stream = result if with_head else (result, None)
+            if with_head:
+                self._extend_history(ids, stream, head, cache[-1])
         cache[: split + len(head)] = [*trunk, *head]  # MTPLX may put another object in an entry's place
         return logits, seen[0] if seen else None
 

@@ -1,0 +1,85 @@
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+from blake3 import blake3
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin import digests, environment
+from cacheoracle.pin.facts import checked_facts
+from cacheoracle.pin.hub import model_folder
+from cacheoracle.pin.settings import Settings
+
+WEIGHTS = bytes(2 << 20)
+COMMIT = "1234567890" * 4
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """A model in a hub cache."""
+    monkeypatch.setenv("CACHEORACLE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    folder = tmp_path / "models--org--name" / "snapshots" / COMMIT
+    folder.mkdir(parents=True)
+    (folder.parents[1] / "refs").mkdir()
+    (folder.parents[1] / "refs" / "main").write_text(COMMIT)
+    (folder / "config.json").write_text("{}")
+    (folder / "model.safetensors").write_bytes(WEIGHTS)
+    return folder
+
+
+def test_the_digest_is_that_of_b3sums_listing(model):
+    listing = f"{blake3(b'{}').hexdigest()}  config.json\n{blake3(WEIGHTS).hexdigest()}  model.safetensors\n"
+    assert digests.model_digest(model) == blake3(listing.encode()).hexdigest()
+
+
+def test_weights_are_hashed_once_and_again_when_they_change(model, monkeypatch):
+    hashed, hash_bytes, weights = [], digests._hash_bytes, model / "model.safetensors"
+    monkeypatch.setattr(digests, "_hash_bytes", lambda path, advance: hashed.append(path) or hash_bytes(path, advance))
+    time.sleep(0.06)  # a file that has only just been written is never remembered
+    first = digests.model_digest(model)
+    assert (digests.model_digest(model), hashed.count(weights)) == (first, 1)
+
+    before = weights.stat()
+    with weights.open("r+b") as stream:
+        stream.write(b"\x01")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert digests.model_digest(model) != first
+
+
+def test_checking_a_pin_imports_nothing_heavy(model):
+    script = (
+        "import sys; from cacheoracle.pin.facts import checked_facts; from cacheoracle.pin.file import Settings\n"
+        "print(checked_facts(Settings('org/name', tokens=(1,)))['revision'])\n"
+        "print(sorted({'mlx', 'mlx_lm', 'transformers', 'huggingface_hub'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == [COMMIT, "[]"]
+
+
+def test_a_revision_of_digits_names_its_snapshot(model):
+    assert model_folder(Settings("org/name", COMMIT, tokens=(1,))) == (model, COMMIT)
+
+
+def test_a_pin_for_metal_drifts_on_a_machine_without_it(monkeypatch):
+    monkeypatch.setattr(environment, "default_device", lambda: "cpu")
+    with pytest.raises(CacheOracleError, match="device: pinned metal, found cpu"):
+        checked_facts(Settings(device="metal", origin="cacheoracle.toml"))
+
+
+def test_a_checkout_is_known_by_its_commit_and_its_changes(tmp_path, monkeypatch):
+    def git(*arguments):
+        identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+        clean = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+        return subprocess.check_output(["git", *identity, *arguments], cwd=tmp_path, env=clean, text=True)
+
+    (tmp_path / "some_runtime").mkdir()
+    (source := tmp_path / "some_runtime" / "__init__.py").write_text("")
+    git("init", "-q"), git("add", "."), git("commit", "-qm", "Start")
+    monkeypatch.syspath_prepend(tmp_path)
+    clean = environment.package_version("some-runtime")
+    assert git("rev-parse", "HEAD")[:12] in clean
+    source.write_text("x = 1")
+    assert environment.package_version("some-runtime").startswith(clean[:-1] + ", modified")

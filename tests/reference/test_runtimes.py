@@ -1,0 +1,92 @@
+import sys
+from pathlib import Path
+
+import pytest
+from tiny_models import tiny_model
+
+DUCK = """
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_model
+
+class Engine:
+    def __init__(self, folder):
+        print("a chatty loader")
+        self.network = load_model(folder)[0]
+
+    def make_cache(self):
+        return make_prompt_cache(self.network)
+
+    def forward(self, ids, cache):
+        return self.network(ids, cache=cache)
+
+def make(folder, settings):
+    return Engine(folder)
+"""
+SUBCLASS = """
+from cacheoracle.reference.runtimes.mlx_lm import MlxLm
+
+class Own(MlxLm):
+"""
+RUN = "--model", "model", "--tokens", "1,2,3,4,5"
+
+
+@pytest.fixture(autouse=True)
+def project(cli, monkeypatch):
+    tiny_model("model")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("engine", None)
+
+
+def test_any_object_with_two_methods_runs_every_stage(cli):
+    Path("engine.py").write_text(DUCK)
+    ran = cli("run", *RUN, "--runtime", "engine:make", "--dump", "own", "--json")
+    assert ran.json["provenance"]["runtime"] == "engine:make"
+    assert "reopen_decoded" in ran.json["plan"]
+    assert any("no final hidden state" in note for note in ran.json["notes"])
+    cli("run", *RUN, "--until", "warm", "--dump")
+    assert cli("diff", "own", "oracle", "--stage", "warm").status == 0
+
+
+def test_diff_names_the_first_stage_that_a_fault_reaches(cli):
+    Path("engine.py").write_text(SUBCLASS + "    def trim(self, cache, count): return super().trim(cache, count - 1)")
+    cli("run", *RUN, "--until", "cold", "--dump")
+    cli("run", "--model", "model", "--plan", "oracle", "--runtime", "engine.py:Own", "--dump", "own")
+    ran = cli("diff", "own", "oracle", "--json")
+    assert (ran.status, ran.json["first"]["stage"]) == (1, "verify")
+
+
+@pytest.mark.slow
+def test_a_lossy_save_does_not_reach_the_oracle(cli):
+    Path("engine.py").write_text(SUBCLASS + "    def load(self, path, fresh): return fresh")
+    ran = cli("run", *RUN, "--runtime", "engine:Own", "--dump", "own", "--json")
+    assert any("loses state (layers.0.keys changes)" in note for note in ran.json["notes"])
+    cli("run", *RUN, "--dump")
+    assert cli("diff", "own", "oracle", "--complete").status == 0
+
+
+def test_the_source_of_a_runtime_is_pinned(cli):
+    Path("engine.py").write_text(DUCK)
+    assert cli("init", "model", "--tokens", "1,2", "--runtime", "engine:make").status == 0
+    assert cli("prefill").status == 0
+    Path("engine.py").write_text(DUCK + "# edited\n")
+    assert "runtime's source: pinned" in cli("prefill").err
+
+
+@pytest.mark.parametrize(
+    ("source", "runtime", "message"),
+    [
+        ("", "absent:make", "needs the module absent"),
+        ("", "engine:make", "has no make"),
+        ("", "engine", "is not a runtime"),
+        ("def make(): pass", "engine:make", "factory(folder, settings)"),
+        ("def make(folder, settings): return 3", "engine:make", "has no make_cache"),
+        ("def make(folder, settings): 1 / 0", "engine:make", "ZeroDivisionError"),
+        (DUCK.replace("cache=cache)", "cache=cache)[:, -1]"), "engine:make", "with every row"),
+        (DUCK.replace("cache=cache", "cache=None"), "engine:make", "left the cache empty"),
+    ],
+)
+def test_a_broken_runtime_is_a_clear_error(cli, source, runtime, message):
+    Path("engine.py").write_text(source)
+    ran = cli("prefill", *RUN, "--runtime", runtime)
+    assert ran.status == 2 and message in ran.err
