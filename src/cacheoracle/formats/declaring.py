@@ -17,8 +17,9 @@ def declare(dump: Dump, options: ReadOptions) -> Dump:
     dump = replace(dump, notes=[*options.notes, *dump.notes])
     if options.stage is not None:
         dump = _in_stage(dump, options.stage)
+    dump = _with_state_placed(dump)
     if options.ignore:
-        dump = without_ignored(dump, options)
+        dump = _without_ignored(dump, options)
     if options.layer_map is not None:
         dump = _mapped(dump, options.layer_map)
     if options.dtype is not None and options.dtype.is_float and dump.kind == "foreign":
@@ -27,11 +28,13 @@ def declare(dump: Dump, options: ReadOptions) -> Dump:
     return dump
 
 
-def without_ignored(dump: Dump, options: ReadOptions) -> Dump:
+def _without_ignored(dump: Dump, options: ReadOptions) -> Dump:
     kept = [tensor for tensor in dump.tensors if not is_ignored(options.ignore, tensor.name, tensor.label)]
     if not kept:
         raise CacheOracleError(f"--ignore leaves nothing of {dump.label}. Ignore less.")
-    return replace(dump, tensors=kept)
+    left = [tensor.label for tensor in dump.tensors if is_ignored(options.ignore, tensor.name, tensor.label)]
+    notes = [f"--ignore leaves {len(left):,} of the tensors of {dump.label} out, such as {name}." for name in left[:1]]
+    return replace(dump, tensors=kept, notes=dump.notes + notes)
 
 
 def only_stage(dump: Dump, stage: str) -> Dump:
@@ -58,6 +61,22 @@ def _in_stage(dump: Dump, stage: str) -> Dump:
         raise CacheOracleError(f"{dump.label} has no stage {stage}; it has {', '.join(others)}. Correct --stage.")
     note = f"Only the stage {stage} of {dump.label} was read, not {', '.join(others)}."
     return replace(selected, notes=dump.notes + [note] * bool(others))
+
+
+def _with_state_placed(dump: Dump) -> Dump:
+    """State is compared stage by stage beside the tensors, so that of a stage without any would go unseen."""
+    stages = dump.stages
+    orphans = [stage for stage, entries in dump.state.items() if entries and stage is not None and stage not in stages]
+    if not orphans:
+        return dump
+    if stages != [None]:
+        note = f"{dump.label} gives state for {', '.join(orphans)} but no tensors, so that state is not compared."
+        return replace(dump, notes=[*dump.notes, note])
+    if orphans[1:]:
+        raise CacheOracleError(
+            f"{dump.label} gives state for {', '.join(orphans)}, but its tensors name no stage. Pass --stage."
+        )
+    return _in_stage(dump, orphans[0])
 
 
 def _mapped(dump: Dump, layer_map: Callable[[int], int]) -> Dump:

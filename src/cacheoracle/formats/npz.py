@@ -32,7 +32,7 @@ def read_npz(path: Path, options: ReadOptions) -> Dump:
     file, dump = TensorFile(path), Dump(str(path), [])
     for member in _members(file):
         name, where = member.filename, f"{path}:{member.filename.removesuffix('.npy')}"
-        if member.is_dir() or is_litter(name) or is_ignored(options.ignore, name, name.removesuffix(".npy")):
+        if name.endswith("/") or is_litter(name) or is_ignored(options.ignore, name, name.removesuffix(".npy")):
             continue
         start = _data_start(file, member, where)
         if member.compress_type == zipfile.ZIP_STORED:
