@@ -24,7 +24,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--requests", type=_PATH, metavar="FILE", help="pack: a JSON list of prompts or of lists of token ids.")
 @click.option("--engine", metavar="COMMAND", help="pack: run the batches in this command, with {batches} and {out}.")
 @click.option("--timeout", type=click.IntRange(1), default=600, metavar="SECONDS", help="For --engine. Default: 600.")
-@click.option("--dumps", type=_PATH, metavar="DIR", help="pack: judge the folders A1, A2, B and A3 in this one.")
+@click.option("--runs", type=_PATH, metavar="DIR", help="pack: judge the folders A1, A2, B and A3 in this one.")
 @dump_option("invariance")
 @json_option
 def command(
@@ -60,7 +60,7 @@ def command(
     options = Options(
         criteria=make_criteria(atol=atol, rtol=rtol, tolerance=tolerance),
         requests=read_requests(requests) if requests else None,
-        reading=_reading(settings) if rest["engine"] or rest["dumps"] else ReadOptions(),
+        reading=_reading(settings) if rest["engine"] or rest["runs"] else ReadOptions(),
         keep=dump_path,
         **rest,
     )

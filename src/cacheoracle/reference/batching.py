@@ -24,9 +24,9 @@ OWN_PAD_TOKEN = 0
 
 
 def why_unbatchable(reference: Reference) -> str | None:
-    entries = [entry for _, entry in leaves(reference.empty_like_used())]
+    entries = [entry for _, entry in leaves(_request_cache(reference))]
     kinds = sorted({type(entry).__name__ for entry in entries if not hasattr(entry, "merge")})
-    return f"The batch generator cannot batch this cache: {' and '.join(kinds)} has no merge." if kinds else None
+    return f"The batch generator cannot merge a {' or a '.join(kinds)} with another." if kinds else None
 
 
 def run_batch(
@@ -34,7 +34,7 @@ def run_batch(
 ) -> list[Dump]:
     """Each request's cache after `decoded`, and its logits from its last token on."""
     module = importlib.import_module("mlx_lm.generate")  # the package's attribute of this name is a function
-    caches = [reference.make_cache() for _ in requests]
+    caches = [_request_cache(reference) for _ in requests]
     names = getattr(caches[0], "names", None)
 
     def named(cache: list[Any]) -> list[Any]:
@@ -70,6 +70,15 @@ def weight_digests(reference: Reference) -> dict[str, str]:
     """The raw hash of every parameter. An adapter's arrays are parameters of the layers that it wraps."""
     parameters = reference.model.parameters() if hasattr(reference.model, "parameters") else {}
     return {name: raw_hash([to_bits(array, copy=False)[0]]) for name, array in tree_flatten(parameters)}
+
+
+def _request_cache(reference: Reference) -> list[Any]:
+    """MTPLX's batched lane runs the trunk alone, on the caches that mlx-lm makes for it."""
+    if reference.runtime.name != "mtplx" or reference.settings.kv_bits or reference.settings.max_kv_size:
+        return reference.empty_like_used()
+    from mlx_lm.models.cache import make_prompt_cache
+
+    return list(make_prompt_cache(reference.model))
 
 
 def _feeding(tokens: Sequence[int]) -> Callable[[MxArray], MxArray]:

@@ -30,6 +30,9 @@ def render_invariance(result: Invariance) -> str:
         f"{verdict_word(_HEADLINES[result.exit_status])}  {safe(headline)}",
         table([(each.name, _STATUS[each.status], summary_of(each)) for each in result.experiments]),
     ]
+    if facts := result.provenance:
+        device = "Metal" if facts["device"] == "metal" else "the CPU"
+        blocks.append(wrapped(f"Ran {facts['model']} ({facts['dtype']}) with {facts['runtime']} on {device}."))
     failed = [each for each in result.experiments if each.failures]
     # Several failures often have one cause, and the report should fit a screen: only the first shows its elements.
     blocks += [_failure(each, in_full=each is failed[0]) for each in failed]
@@ -60,8 +63,9 @@ def summary_of(experiment: Experiment) -> str:
         largest = max(outcome.comparison.max_error for each in results for outcome in each.outcomes)
         return f"within tolerance; bits differ from {_place(check.result)}, by at most {largest:.3g}"
     blamed = " and ".join(_FACTORS[name] for name in experiment.blamed)
-    reason = f"moved by {blamed}" if blamed else ", ".join(cause.id for cause in check.result.causes)
-    return "; ".join(filter(None, (f"differs first in {_place(check.result)}", reason.replace("unknown", ""))))
+    known = [cause.id for cause in check.result.causes if cause.id != "unknown"]
+    reason = f"moved by {blamed}" if blamed else ", ".join(known)
+    return "; ".join(filter(None, (f"differs first in {_place(check.result)}", reason)))
 
 
 def _place(result: Result) -> str:

@@ -44,7 +44,8 @@ class Bench:
             reference.empty_like_used()
         except CacheOracleError as error:
             raise UnusableError(str(error)) from error
-        self.provenance = reference.provenance
+        if self.options.engine is None:
+            self.provenance = reference.provenance
         return reference
 
     @cached_property

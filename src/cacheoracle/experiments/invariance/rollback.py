@@ -29,6 +29,9 @@ def run(bench: Bench, checker: Checker) -> None:
     sides = f"{len(drafts)} drafts, all rejected", "no drafts"
     checker.compare("rejecting every draft equals drafting none", rolled_back(drafts, 0), never_drafted([]), sides)
 
+    if "trim" not in methods:
+        checker.note("This cache cannot be trimmed, so it went back to a copy and replayed the accepted drafts.")
+
     partly = rolled_back(drafts, accepted)
     others = rolled_back(kept + changed(rejected, bench.prompt), accepted)
     sides = f"{accepted} of {len(drafts)} drafts accepted", "the same, with other drafts rejected"

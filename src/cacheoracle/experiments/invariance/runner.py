@@ -39,7 +39,7 @@ _SIDES = ("native", "oracle")
 def run_invariance(settings: Settings, names: Iterable[str] = (), options: Options | None = None) -> Invariance:
     """With no names, all run. One that crashes is not completed; a model that cannot be loaded is an error."""
     options, named = options or Options(), list(names)
-    if options.engine is not None or options.dumps:
+    if options.engine is not None or options.runs:
         named = named or ["pack"]
     chosen = [name for name in EXPERIMENTS if name in named or not named]
     _check_request(settings, named, chosen, options)
@@ -63,10 +63,10 @@ def _check_request(settings: Settings, named: list[str], chosen: list[str], opti
         raise CacheOracleError(f"{unknown[0]!r} is not an experiment. Use any of: {', '.join(EXPERIMENTS)}.")
     if options.drafts < 2:
         raise CacheOracleError(f"--drafts is {options.drafts}. Give at least 2, or there is nothing to compare.")
-    if options.dumps and (options.engine is not None or options.requests):
-        raise CacheOracleError("--dumps judges runs that are already done, so it takes no --engine or --requests.")
-    if (options.engine is not None or options.dumps) and chosen != ["pack"]:
-        raise CacheOracleError("--engine and --dumps serve pack alone. Run the other experiments without them.")
+    if options.runs and (options.engine is not None or options.requests):
+        raise CacheOracleError("--runs judges runs that are already done, so it takes no --engine or --requests.")
+    if (options.engine is not None or options.runs) and chosen != ["pack"]:
+        raise CacheOracleError("--engine and --runs serve pack alone. Run the other experiments without them.")
     if options.engine is not None:
         parse_template(options.engine)
         needs_tokenizer = any(isinstance(each, str) for each in options.requests or ()) or not (
@@ -93,11 +93,13 @@ def _attempt(bench: Bench, experiment: Experiment) -> None:
             experiment.notes += _caveats(bench, experiment.name)
     except NotApplicableError as error:
         experiment.applicable, experiment.reason = False, str(error)
-    except (UnusableError, MemoryError, ModuleNotFoundError):
+    except (UnusableError, MemoryError):
         raise
     except CacheOracleError as error:
         experiment.reason = str(error)
     except Exception as error:  # a runtime's own code may raise anything
+        if isinstance(error, ModuleNotFoundError) and str(error.name).startswith("mlx"):
+            raise
         if os.environ.get("CACHEORACLE_DEBUG"):
             traceback.print_exception(error)
         experiment.reason = f"{type(error).__name__}: {error!s:.300}. CACHEORACLE_DEBUG=1 shows the traceback."

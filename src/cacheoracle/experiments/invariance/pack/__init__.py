@@ -16,8 +16,8 @@ from cacheoracle.experiments.invariance.tokens import changed, further
 
 
 def run(bench: Bench, checker: Checker) -> None:
-    if bench.options.dumps:
-        runs, names = read_phases(bench.options.dumps, bench.options.reading)
+    if bench.options.runs:
+        runs, names = read_phases(bench.options.runs, bench.options.reading)
         checker.facts["requests"] = names
         if judge_phases(checker, runs, names) is not None:
             checker.note("Finding the factor takes further runs: let --engine run them.")
@@ -36,6 +36,8 @@ def run(bench: Bench, checker: Checker) -> None:
         checker.facts["isolated"] = names[moved]
         other_pad_token = changed([packed.pad_token], requests[0])[0]
         checker.experiment.factors += isolate(engine, packed, moved, checker.judge, other_pad_token)
+        if not checker.experiment.blamed:
+            checker.note("No single factor moves it: the difference comes and goes, or adds up from tolerated steps.")
 
 
 def _requests(bench: Bench) -> list[list[int]]:
