@@ -6,6 +6,7 @@ from cacheoracle.compare.comparison import Comparison
 from cacheoracle.experiments.invariance.results import Check, Experiment, Factor, Invariance
 from cacheoracle.experiments.invariance.rows import position_of
 from cacheoracle.judge.result import Result
+from cacheoracle.pin.settings import BUILT_IN
 from cacheoracle.report import sentences
 from cacheoracle.report.document import SCHEMA, result_document
 from cacheoracle.report.terminal import remarks, render_place, verdict_word
@@ -32,7 +33,9 @@ def render_invariance(result: Invariance) -> str:
     ]
     if facts := result.provenance:
         device = "Metal" if facts["device"] == "metal" else "the CPU"
-        blocks.append(wrapped(f"Ran {facts['model']} ({facts['dtype']}) with {facts['runtime']} on {device}."))
+        model = "the built-in model" if facts["model"] == BUILT_IN else facts["model"]
+        dtype = f" in {facts['dtype']}" if "dtype" in facts else ""
+        blocks.append(wrapped(f"Ran {model}{dtype}, with {facts['runtime']} on {device}."))
     failed = [each for each in result.experiments if each.failures]
     # Several failures often have one cause, and the report should fit a screen: only the first shows its elements.
     blocks += [_failure(each, in_full=each is failed[0]) for each in failed]

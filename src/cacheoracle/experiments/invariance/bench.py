@@ -1,6 +1,6 @@
 """What the experiments share: the model, loaded once and only if one of them needs it, and the prompt."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,9 @@ from cacheoracle.experiments.invariance.options import Options
 from cacheoracle.experiments.invariance.tokens import further, long_enough
 from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
+from cacheoracle.pin.policies import RAW
 from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.provenance import notes_on
 from cacheoracle.report.text import counted
 from cacheoracle.tensors.dump import Dump
 
@@ -46,6 +48,8 @@ class Bench:
             raise UnusableError(str(error)) from error
         if self.options.engine is None:
             self.provenance = reference.provenance
+            # The notes on policies are about what a dump holds, and here every look is raw.
+            self.notes += notes_on(replace(self.settings, policy=RAW, bank_policy=RAW), [])
         return reference
 
     @cached_property

@@ -13,6 +13,7 @@ from cacheoracle.experiments.invariance.pack.judging import judge_phases
 from cacheoracle.experiments.invariance.pack.requests import from_prompt
 from cacheoracle.experiments.invariance.results import NotApplicableError
 from cacheoracle.experiments.invariance.tokens import changed, further
+from cacheoracle.tensors.dump import Dump
 
 
 def run(bench: Bench, checker: Checker) -> None:
@@ -60,7 +61,7 @@ def _run_reference(bench: Bench, batches: Sequence[Batch]) -> tuple[Engine, Runs
         raise NotApplicableError(f"{reason} An engine that batches it can be tested with --engine.")
 
     def engine(wanted: Sequence[Batch]) -> Runs:
-        dumps = {}
+        dumps: dict[str, Dump] = {}
         for batch in wanted:
             results = run_batch(reference, batch.requests, batch.decoded, batch.pad_token)
             dumps.update(zip(batch.folders, results, strict=True))
