@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -182,12 +180,3 @@ def test_a_damaged_model_is_a_clear_error(cli, damage, message):
     damage()
     ran = cli("prefill", "--model", "model")
     assert ran.status == 2 and message in ran.err
-
-
-def test_a_hub_model_without_a_network_is_a_clear_error(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    command = [sys.executable, "-m", "cacheoracle", "prefill", "--model", "org/absent"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 2
-    assert done.stderr.startswith("Error: org/absent is not a folder, is not in the hub cache, and could not be")

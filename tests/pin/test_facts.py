@@ -1,7 +1,9 @@
 import os
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from blake3 import blake3
@@ -9,7 +11,7 @@ from blake3 import blake3
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin import digests, environment
 from cacheoracle.pin.facts import checked_facts
-from cacheoracle.pin.hub import model_folder
+from cacheoracle.pin.hub import is_at_hand, model_folder
 from cacheoracle.pin.settings import Settings
 
 WEIGHTS = bytes(2 << 20)
@@ -61,6 +63,37 @@ def test_checking_a_pin_imports_nothing_heavy(model):
 
 def test_a_revision_of_digits_names_its_snapshot(model):
     assert model_folder(Settings("org/name", COMMIT, tokens=(1,))) == (model, COMMIT)
+
+
+def test_only_a_complete_snapshot_is_at_hand(model):
+    assert is_at_hand(Settings("org/name", tokens=(1,)))
+    assert not is_at_hand(Settings("org/name", prompt="It has no tokenizer."))
+    (model / "model.safetensors").unlink()
+    assert not is_at_hand(Settings("org/name", tokens=(1,)))
+
+
+class NoSuchModel(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(404)
+        self.send_header("X-Error-Code", "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+@pytest.mark.parametrize(("listening", "message"), [(True, "Check the spelling, or sign in"), (False, "the network")])
+def test_a_model_that_the_hub_lacks_or_a_hub_out_of_reach(tmp_path, listening, message):
+    with HTTPServer(("127.0.0.1", 0), NoSuchModel, bind_and_activate=False) as hub:
+        hub.server_bind()
+        if listening:
+            hub.server_activate()
+            threading.Thread(target=hub.serve_forever, daemon=True).start()
+        script = "from cacheoracle.pin.hub import *; model_folder(Settings('org/absent'))"
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+        if listening:
+            hub.shutdown()
+    last = done.stderr.splitlines()[-1]
+    assert "CacheOracleError: org/absent" in last and message in last
 
 
 def test_a_pin_for_metal_drifts_on_a_machine_without_it(monkeypatch):

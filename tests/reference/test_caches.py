@@ -119,6 +119,7 @@ def test_a_chunked_cache_starts_where_its_front_was_trimmed(history):
     start = dump.state[None]["layers.0.start_position"]
     if start > 13:
         # mlx-lm 0.31 trims by the size of its buffer, not by its live rows. Its exact buffer is the case it gets right.
+        assert "has lost its rows" in dump.notes[0]
         run = history("llama4")
         run.feed(256)
         dump, start = run.feed(1), 248
@@ -166,6 +167,18 @@ def test_the_members_of_a_cache_list_are_numbered(history):
     run.check(dump, "layers.1.1", run.cache[1][1], range(10))
     np.testing.assert_array_equal(dump.tensor("layers.1.0.state.1").values(), numbers(run.cache[1][0][1]))
     assert dump.state[None] == {"layers.0.1.offset": 10, "layers.1.1.offset": 10}
+
+
+def test_deepseeks_window_and_compressed_groups():
+    architecture = pytest.importorskip("mlx_lm.models.deepseek_v41", reason="new in mlx-lm 0.32")
+    entry, rows = architecture.LayerCache(4), mx.arange(12.0).reshape(1, 6, 2)
+    entry.update_window(rows[:, :5])
+    entry.update_window(rows[:, 5:])
+    entry.compress_kv = rows[:, ::2]
+    dump = capture([entry]).dump()
+    assert dump.tensor("layers.0.window").values().ravel().tolist() == list(range(4, 12))
+    assert dump.tensor("layers.0.compress_kv").axis_names == ("batch", "group", "dim")
+    assert (dump.state[None]["layers.0.offset"], dump.notes) == (6, [])
 
 
 def test_a_batch_keeps_an_offset_for_each_sequence(history):

@@ -32,6 +32,14 @@ def model_folder(settings: Settings) -> tuple[Path | None, str | None]:
     return folder, folder.name
 
 
+def is_at_hand(settings: Settings) -> bool:
+    """Whether the model can run without a download."""
+    name = settings.model
+    if name is None or Path(name).is_absolute() or Path(name).exists():
+        return name is None or Path(name).is_dir()
+    return _cached(name, settings.revision or "main", settings.tokens is None) is not None
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     if not path.exists():

@@ -23,12 +23,15 @@ _ROPE_FACTS = {
 
 def final_norms(model: Any) -> list[Any]:
     """The norms outside the layers. The last of them to run gives the final hidden state."""
-    return [
+    norms = [
         module
         for path, module in model.named_modules()
         if "norm" in type(module).__name__.lower() or path.endswith("hyper_connection_mixer")
         if not any(word.isdigit() or word == "mtp" for word in path.split("."))
     ]
+    # Where the final norm is a bare function, the backbone ends with it and a separate head follows.
+    backbones = [model[name] for name in ("model", "transformer") if name in model and "lm_head" in model]
+    return norms or backbones
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from cacheoracle.reference.caches import keyed, mtplx, quantized, recurrent, rings, unknown
+from cacheoracle.reference.caches import compressed, keyed, mtplx, quantized, recurrent, rings, unknown
 from cacheoracle.reference.caches.logical import Logical
 
 # By name, so that no runtime has to be imported in order to recognise its classes.
@@ -18,6 +18,7 @@ READERS: dict[str, Callable[[Any], Logical]] = {
     "ArraysCache": recurrent.arrays,
     "FixedArraysCache": recurrent.arrays,
     "OwnedRecurrentStateCache": recurrent.owned,
+    "LayerCache": compressed.compressed,
     "QSACache": mtplx.sparse,
     "PendingHidden": mtplx.pending,
 }

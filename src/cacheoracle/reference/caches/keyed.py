@@ -14,7 +14,12 @@ def plain(entry: Any) -> Logical:
 def chunked(entry: Any) -> Logical:
     offset, start = int(entry.offset), int(entry.start_position)
     parts = {role: first_rows(buffer, offset - start, first_position=start) for role, buffer in buffers(entry).items()}
-    return Logical("attention", parts, {"offset": offset, "chunk_size": entry.chunk_size, "start_position": start})
+    state = {"offset": offset, "chunk_size": entry.chunk_size, "start_position": start}
+    note = (
+        "A chunked cache starts beyond its own offset, so it has lost its rows. mlx-lm 0.31 does this in a second "
+        "forward when a chunk is shorter than its buffer: upgrade it."
+    )
+    return Logical("attention", parts, state, note if start > offset else None)
 
 
 def batched(entry: Any) -> Logical:
