@@ -35,10 +35,11 @@ def test_sound_operations_pass(call, dtype):
     assert_sound(audit(call, dtype))
 
 
-SOUND = """abs arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh erfinv expm1 log log1p log2 negative reciprocal
-round rsqrt sigmoid sign sin sinh sqrt square tanh relu relu2 relu6 leaky_relu softplus softsign softshrink silu
-log_sigmoid mish hard_tanh hard_shrink add subtract multiply logaddexp maximum arctan2 remainder l1_loss huber_loss
-softmax log_softmax sum max sort matmul glu losses.cross_entropy transpose quantize""".split()  # noqa: SIM905
+SOUND = """abs arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh erfinv expm1 log log1p log2 negative
+reciprocal round rsqrt sigmoid sign sin sinh sqrt square tanh relu relu2 relu6 leaky_relu softplus softsign
+softshrink silu log_sigmoid mish hard_tanh hard_shrink add subtract multiply logaddexp maximum arctan2 remainder
+l1_loss huber_loss softmax log_softmax sum max sort matmul glu losses.cross_entropy transpose
+quantize""".split()  # noqa: SIM905
 SOUND += ["power 2", "power 0.5", "power 2 _", "clip -1 1", "logsumexp axis=-1", "cumsum axis=-1", "median axis=-1"]
 SOUND += ["rms_norm 1e-5", "layer_norm 1e-5", "LayerNorm 32", "Linear 16 8", "MaxPool2d 2", "MaxPool1d 3 1"]
 SOUND += ["AvgPool2d 2", "Conv1d 4 3 3", "RoPE 32", "Embedding 8 16", "quantize bits=8", "quantize mode=mxfp4"]

@@ -39,7 +39,7 @@ def check_range(check: Check, case: Case, truth: Truth) -> None:
 
 
 def check_output(check: Check, case: Case, truth: Truth, reference: Array) -> None:
-    """A native kernel's results against the truth. It may round as badly as `reference`, MLX's own, and a little more."""
+    """A native kernel's results against the truth. It may round a little worse than `reference`, MLX's own."""
     output = case.outputs[0]
     found = case.numbers(output)
     rounding = max(4 * case.dtype.epsilon, 4 * output.dtype.epsilon, 1e-4) if output.dtype.is_float else 0.0

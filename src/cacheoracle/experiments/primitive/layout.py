@@ -64,7 +64,7 @@ def parameter_inputs(operation: Operation) -> list[Input]:
 
 
 def _candidates(operation: Operation) -> Iterator[list[Input]]:
-    first_name, *others = operation.array_names
+    others = operation.array_names[1:]
     for kind in ("index",) if "Embedding" in operation.name else ("normal", "unit"):
         for shape in _first_shapes(operation):
             for rest in itertools.product(*(_further(name, shape) for name in others)):

@@ -41,7 +41,7 @@ def _steps(case: Case, operation: Operation, x: Array) -> Array:
     scales = case.outputs[1] if len(case.outputs) > 1 else None
     if scales is None or not scales.size or x.size % scales.size:
         raise CacheOracleError(
-            f"{operation.name} returns no second array with a scale for each group, so its step is unknown. Pass --step."
+            f"{operation.name} returns no second array of scales, so its step is unknown. Pass --step."
         )
 
     def spread(per_group: Array) -> Array:

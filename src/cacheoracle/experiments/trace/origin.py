@@ -1,0 +1,122 @@
+"""Where one element's bits come from. It needs no native dump."""
+
+import difflib
+from dataclasses import dataclass
+from typing import Any
+
+from mlx.utils import tree_flatten
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.experiments.trace.probes import forwards, layers_to_probe
+from cacheoracle.reference.capture import live_arrays
+from cacheoracle.reference.session import Reference
+from cacheoracle.reference.stages import prefill
+from cacheoracle.reference.tracing.feeds import Index, element
+from cacheoracle.reference.tracing.lineage import Step, Value, lineage
+from cacheoracle.reference.tracing.probes import probing
+from cacheoracle.reference.tracing.tape import Node, Producer, Result, Tape
+from cacheoracle.tensors.dump import Tensor
+from cacheoracle.tensors.names import split_name
+
+
+@dataclass(frozen=True)
+class Origin:
+    tensor: str
+    steps: list[Step]  # in order of execution; the last is the snapshot, if the policy takes one
+    unobserved: Value  # the element in an ordinary run, before any snapshot
+
+    @property
+    def computed(self) -> Value:
+        return next(step.value for step in reversed(self.steps) if step.operation != "snapshot")
+
+    @property
+    def stored(self) -> Value:
+        return self.steps[-1].value
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether watching the operations one by one gave the element other bits."""
+        return self.computed != self.unobserved
+
+    @property
+    def source(self) -> Step | None:
+        """The step at which the element's -0.0, NaN or infinity first appears, on its way into the dump."""
+        oddity = self.stored.oddity or self.computed.oddity
+        return next((step for step in reversed(self.steps) if step.first and step.value.oddity == oddity), None)
+
+    @property
+    def exit_status(self) -> int:
+        return 1 if self.disturbed else 0
+
+
+def origin(reference: Reference, name: str, index: Index) -> Origin:
+    """`name` is a tensor of the cache, `logits`, `hidden`, or a probe of the last forward."""
+    layered = split_name(name)
+    known = layered is not None and f"layers.{layered.layer}" in layers_to_probe(reference)
+    plain = prefill(reference, [layered.layer] if layered and known else [])
+    dumped = next((tensor for tensor in plain.tensors if tensor.name == name), None)
+    if dumped:
+        before, stored = _read(dumped.before_snapshot(), index), _read(dumped, index)
+    else:
+        before = stored = _read(_probe(reference, name, [tensor.name for tensor in plain.tensors]), index)
+
+    tape, start = _taped(reference, name, None)
+
+    def node_at(number: int) -> Node:
+        nonlocal tape
+        if tape.nodes[number].operands is None:
+            expected = [node.name for node in tape.nodes]
+            tape.nodes.clear()
+            tape, _ = _taped(reference, name, number)
+            if [node.name for node in tape.nodes] != expected:
+                raise CacheOracleError("The model ran other operations the second time. Try a shorter prompt.")
+        return tape.nodes[number]
+
+    value = before
+    if isinstance(start, Result):
+        outputs = node_at(start.node).outputs
+        assert outputs is not None
+        value = Value(index, *element(outputs[start.output], index))
+    steps = lineage(start, value, node_at)
+    if dumped and dumped.witness:
+        first = stored.oddity not in (None, before.oddity)
+        steps.append(Step("snapshot", dumped.witness.policy, stored, [("operand", before)], first=first))
+    return Origin(name, steps, before)
+
+
+def _taped(reference: Reference, name: str, until: int | None) -> tuple[Tape, Producer]:
+    layers = layers_to_probe(reference)
+    names = {id(array): path for path, array in tree_flatten(reference.model.parameters())}
+    for prefix, layer in layers.items():
+        names |= {id(array): f"{prefix}.{path}" for path, array in tree_flatten(layer.parameters())}
+    tape, cache = Tape(names, until), reference.make_cache()
+    with tape.running(), probing(reference.model, cache, layers, mark=tape.producer) as probes:
+        tape.site = lambda: probes.site
+        for output in forwards(reference, cache, "Following the element"):
+            marks = {tensor.name: mark for tensor, mark in probes.take()}
+            arrays: dict[str, Any] = {"logits": output.logits, "hidden": output.hidden}
+        arrays |= live_arrays(cache)
+        return tape, tape.producer(arrays[name]) if name in arrays else marks.get(name)
+
+
+def _probe(reference: Reference, name: str, cached: list[str]) -> Tensor:
+    cache = reference.make_cache()
+    with probing(
+        reference.model, cache, layers_to_probe(reference), keep=lambda layer: name.startswith(f"{layer}.")
+    ) as probes:
+        for _ in forwards(reference, cache, "Tracing"):
+            found = {tensor.name: tensor for tensor, _ in probes.take()}
+    if name not in found:
+        close = difflib.get_close_matches(name, [*cached, *found])
+        hint = f"The closest are {', '.join(close)}." if close else "`cacheoracle trace` lists them."
+        raise CacheOracleError(f"This model has no tensor or probe named {name}. {hint}")
+    return found[name]
+
+
+def _read(tensor: Tensor, index: Index) -> Value:
+    if len(index) != len(tensor.shape) or not all(0 <= at < size for at, size in zip(index, tensor.shape, strict=True)):
+        raise CacheOracleError(
+            f"The index {list(index)} is not in {tensor.name}, which has the shape {list(tensor.shape)} "
+            f"({', '.join(tensor.axis_names)}). Give one number for each axis, counted from 0."
+        )
+    return Value(index, int(tensor.bits()[index]), tensor.dtype)
