@@ -26,7 +26,7 @@ def forward_error(folder, sample):
 
 
 def test_an_honest_port_has_events_and_no_fault_and_parts_after_them(cli, tmp_path):
-    train(tmp_path)
+    train(tmp_path, steps=40)
     found = cli("sweep", *SIDES, "--json", "--write-envelope", "envelope.json").json
     names = [sample["name"] for sample in found["samples"]]
     together = names[: found["measured"]]

@@ -16,7 +16,7 @@ _CRITERIA = (
     click.option("--atol", type=float, help="Accept this absolute error. It never accepts a NaN."),
     click.option("--rtol", type=float, help="Accept this error, relative to the oracle's value."),
     click.option("--tolerance", type=click.Choice(["noise"]), help="Pass where rounding noise is the sole cause."),
-    click.option("--native-policy", multiple=True, metavar="GROUP=deep", help="The engine itself deep-clones it."),
+    click.option("--native-policy", multiple=True, metavar="GROUP=deep", help="The engine deep-clones this group."),
 )
 
 

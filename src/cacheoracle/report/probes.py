@@ -34,7 +34,7 @@ def probe_boundary(result: Result) -> Boundary | None:
         names = [each.pair.label if several_stages else each.pair.name for each in order[max(at - 1, 0) : at + 1]]
         return names[-1], names[0] if at else None
 
-    if source is first or result.causes[0].id == "rounding-noise":
+    if source is first:
         return Boundary(*with_previous(first))
     return Boundary(*with_previous(first), *with_previous(source))
 

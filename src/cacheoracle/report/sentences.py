@@ -13,6 +13,7 @@ _PROOFS = {
     "fit": "the replay leaves only noise",
     "pattern": "suggested, not replayed",
 }
+_SLIGHT = "rounding-noise", "signed-zero", "nan-payload", "subnormal-flush"
 _SNAPSHOTS = {"deep": "deep snapshot (value + zeros)", "lazy": "lazy snapshot (a retained view)"}
 
 
@@ -36,8 +37,13 @@ def comparison_of(result: Result, cause: Cause) -> Comparison | None:
 
 
 def origin(result: Result) -> Comparison | None:
-    """Where the leading cause arises. Noise may make an earlier tensor the first to differ."""
-    return (comparison_of(result, result.causes[0]) if result.causes else None) or result.first
+    """Where the gravest cause arises. Noise or a zero's sign may make an earlier tensor the first to differ."""
+    return next(filter(None, (comparison_of(result, cause) for cause in defects(result))), result.first)
+
+
+def defects(result: Result) -> list[Cause]:
+    """The causes that change values by more than noise does."""
+    return [cause for cause in result.causes if cause.id not in _SLIGHT]
 
 
 def headline(result: Result) -> str:
@@ -197,8 +203,8 @@ def facts_of(dump: Dump) -> dict[str, str]:
 
 def warnings(result: Result) -> list[str]:
     found = health_warnings(result.concerns)
-    if result.provenance:
-        facts = [f"{key} ({a!s:.40} against {b!s:.40})" for key, (a, b) in result.provenance.items()]
+    # Two runs have different names as a matter of course.
+    if facts := [f"{key} ({a!s:.40} against {b!s:.40})" for key, (a, b) in result.provenance.items() if key != "run"]:
         found.append(f"The two runs differ in {some(facts)}.")
     if result.state.unmatched and (result.state.compared or result.state.missing):
         found.append(f"The oracle records no {some(result.state.unmatched)}, so that went unchecked.")

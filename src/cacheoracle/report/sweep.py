@@ -14,9 +14,9 @@ from cacheoracle.experiments.sweep.tally import Row
 from cacheoracle.report import sweep_sentences as words
 from cacheoracle.report.sentences import clipped
 from cacheoracle.report.terminal import remarks, verdict_word
-from cacheoracle.report.text import safe, table, wrapped
+from cacheoracle.report.text import counted, safe, table, wrapped
 
-SHOWN_PROBES = 12
+SHOWN_PROBES = 13
 
 
 def render_sweep(sweep: Sweep, written: Path | None = None) -> str:
@@ -42,7 +42,7 @@ def _statistics(sweep: Sweep) -> str:
     if not any(sample.events for sample in sweep.together):
         rows = [row[:-1] for row in rows]
     hidden = len(probes.keys() - worst)
-    more = f"\n  --json and --html have {hidden:,} more probes, with smaller errors." * bool(hidden)
+    more = f"\n  --json and --html have {counted(hidden, 'more probe')}, with less error." * bool(hidden)
     return table(rows, right=range(1, len(rows[0]))) + more
 
 
@@ -111,6 +111,7 @@ def _sample(sample: Sample) -> dict[str, Any]:
         "events": events
         and {"stage": events.probe[0], "tensor": events.probe[1], "count": events.count, "max": events.largest},
         "fault": _fault(sample) or None,
+        "harmless": [{"id": cause, "stage": stage, "tensor": name} for cause, (stage, name) in sample.harmless],
     }
 
 

@@ -20,17 +20,18 @@ def samples(sweep: Sweep, count: int) -> str:
 
 
 def headline(sweep: Sweep) -> str:
-    compared = f"{samples(sweep, len(sweep.samples))} of {counted(sweep.first.compared, 'probe')}"
+    compared = f"{samples(sweep, len(sweep.samples))}"
     unequal = sum(sample.verdict != "identical" for sample in sweep.samples)
     text = f"{unequal:,} of {compared} {'differs' if unequal == 1 else 'differ'}"
     text = text if unequal else f"every bit is equal in {compared}"
     if sweep.enforced:
         text += ", outside the envelope" if sweep.breaches else ", inside the envelope"
-    asides = [f"{samples(sweep, len(sweep.missing))} only in {sweep.oracle}"] if sweep.missing else []
+    asides = [f"{counted(sweep.first.compared, 'probe')} each"]
+    asides += [f"{samples(sweep, len(sweep.missing))} only in {sweep.oracle}"] if sweep.missing else []
     if sweep.first.missing:
         asides.append(f"{counted(len(sweep.first.missing), 'probe')} only in {sweep.oracle}")
     asides += sentences.tolerances(sweep.first.criteria)
-    return text + (f" ({'; '.join(asides)})" if asides else "")
+    return f"{text} ({'; '.join(asides)})"
 
 
 def findings(sweep: Sweep) -> list[tuple[str, str]]:
@@ -45,6 +46,9 @@ def findings(sweep: Sweep) -> list[tuple[str, str]]:
         found.append(("Events", _events(sweep)))
         if sweep.over == "steps":
             found.append(("Parting", _parting(sweep)))
+    if harmless := Counter(each for sample in sweep.together for each in sample.harmless):
+        kinds = [f"{cause} at {label_of(key)} in {samples(sweep, n)}" for (cause, key), n in harmless.items()]
+        found.append(("Bits", f"{some(kinds, 2)}. It is not counted as a fault."))
     return found
 
 
@@ -62,7 +66,7 @@ def _faults(sweep: Sweep) -> list[str]:
     for group in groups[:MOST_FAULTS]:
         fault, names = group[0][1], some([sample.name for sample, _ in group])
         if fault.cause.id != "unknown" or fault.relative_error is None:
-            found.append(f"{sentences.cause_title(fault.cause)} in {names}. {fault.cause.summary}".strip())
+            found.append(f"In {names}: {sentences.cause_title(fault.cause)}. {fault.cause.summary}".strip())
             continue
         share = f", {percent(fault.share)} of its elements beyond noise" if fault.share else ""
         clean = fault.cause.details.get("last_clean")
@@ -101,7 +105,7 @@ def _parting(sweep: Sweep) -> str:
         reason = f"{'straight ' * (eventful is before)}after the routing event in {eventful.name}"
     else:
         reason = "as rounding adds up, with no event or fault before"
-    return f"The runs part at {sample.name}, {reason}. From there on their errors are left out of the figures."
+    return f"The runs part at {sample.name}, {reason}. The figures stop there."
 
 
 def warnings(sweep: Sweep, wrote_envelope: bool = False) -> list[str]:

@@ -8,6 +8,8 @@ from series_cases import off_by, probes, tie, write_series
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.sweep.envelope import Bounds, breaches, read_envelope
+from cacheoracle.judge.verdict import judge
+from cacheoracle.tensors.dump import Dump, Tensor
 
 SIDES = "native", "oracle"
 VERSION_1 = Path(__file__).with_name("envelope-v1.json")
@@ -57,6 +59,11 @@ def test_a_probe_that_is_not_listed_must_be_equal():
     for zero, count in ((0.0, 0), (-0.0, 1)):
         result = judged(native | {"06.new": np.float32([zero])}, oracle | {"06.new": np.float32([0])})
         assert len(breaches(result, read_envelope(VERSION_1))) == count
+
+
+def test_an_envelope_without_stages_covers_a_dump_with_one():
+    sides = (Dump("", [Tensor.of(*each, stage="cold") for each in side.items()]) for side in probes(99))
+    assert breaches(judge(*sides), read_envelope(VERSION_1)) == []
 
 
 def test_a_measured_envelope_passes_its_series_and_fails_a_worse_one(cli, tmp_path):

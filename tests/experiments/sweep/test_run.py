@@ -47,7 +47,7 @@ def test_a_fault_in_the_last_batch_is_no_parting(cli, tmp_path):
 
 def test_runs_part_after_an_event_and_what_follows_is_no_fault(cli, tmp_path):
     apart = off_by(1e-2, "01.fwd.norm")
-    write_series(tmp_path, 6, {2: tie, 3: apart, 4: apart, 5: apart}, prefix="step")
+    write_series(tmp_path, 6, {2: tie, 3: apart, 5: apart}, prefix="step")
     found = cli("sweep", *SIDES, "--json").json
     assert (found["parted"], found["measured"], found["faults"]) == ("step-3", 3, [])
     assert probe(found, "01.fwd.norm")["usual"]["max"] < 1e-5

@@ -42,7 +42,7 @@ def test_samples_are_in_natural_order_and_pair_by_their_numbers(cli, tmp_path):
 
 
 def test_equal_series_pass_and_a_shorter_native_says_so(cli, recorded):
-    assert cli("sweep", *SIDES).out.startswith("IDENTICAL  every bit is equal in 3 steps of 1 probe")
+    assert cli("sweep", *SIDES).out.startswith("IDENTICAL  every bit is equal in 3 steps (1 probe each)")
     shutil.rmtree(recorded / "step-2")
     ran = cli("sweep", *SIDES)
     assert (ran.status, cli("sweep", *SIDES, "--complete").status) == (0, 1)

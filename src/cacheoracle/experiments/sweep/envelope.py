@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,9 @@ class Envelope:
 
 
 def breaches(result: Result, envelope: Envelope) -> list[str]:
-    """Each way in which the result lies outside the envelope, as a sentence. None means that it lies inside."""
+    """Each way in which the result lies outside the envelope, as a sentence. With none, it lies inside."""
     readings = readings_of(result)
+    envelope = _in_stage_of(readings, envelope)
     found = [f"No envelope covers this: {fault}."] if (fault := context_fault(result)) else []
     if result.criteria.complete:
         found += [f"{tensor.label} is missing from {result.native.label}." for tensor in result.missing]
@@ -57,6 +58,15 @@ def breaches(result: Result, envelope: Envelope) -> list[str]:
     compared = {reading.key for reading in readings}
     absent = (key for key in envelope.probes if key not in compared)
     return found + [f"{label_of(key)} is in the envelope, but was not compared." for key in absent]
+
+
+def _in_stage_of(readings: list[Reading], envelope: Envelope) -> Envelope:
+    """As with dumps, a side that names no stage pairs with one that has a single stage."""
+    ours, theirs = {reading.key[0] for reading in readings}, {stage for stage, _ in envelope.probes}
+    if len(ours) != 1 or len(theirs) != 1 or None not in ours | theirs:
+        return envelope
+    (stage,) = ours
+    return replace(envelope, probes={(stage, name): limits for (_, name), limits in envelope.probes.items()})
 
 
 def _breach(reading: Reading, envelope: Envelope) -> str | None:

@@ -101,6 +101,7 @@ def sweep(
     sides = OneRun(), OneRun()
     found: Sweep | None = None
     apart = Tally()  # since the runs last agreed; it counts only if they come together again
+    for_good = False
     previous: tuple[Sample, dict[Key, float]] | None = None
     with progress("Sweeping", len(series.samples)) as advance:
         for name, *paths in series.samples:
@@ -114,10 +115,12 @@ def sweep(
             }
             outside = breaches(result, envelope)[:MOST_BREACHES_KEPT] if envelope else []
             sample = summarise(name, result, measured, previous, outside)
-            if sample.fault is None:
+            # Once the forward pass inherits more than noise, the weights differ, however later steps may look.
+            for_good |= sample.fault is not None and sample.fault.inherited and sample.fault.in_forward
+            if sample.fault is None and not for_good:
                 found.tally.add(apart)
                 found.parted, apart = None, Tally()
-            elif previous and found.parted is None and (sample.fault.inherited or sample.fault.in_forward):
+            elif previous and found.parted is None and sample.fault and sample.fault.parts_the_runs:
                 found.parted = len(found.samples)
             for (reading, spread), each in zip(measured.values(), comparisons, strict=True):
                 (found.tally if found.parted is None else apart).take(reading, spread, each.pair.oracle.dtype.is_float)

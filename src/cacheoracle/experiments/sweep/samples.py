@@ -1,12 +1,13 @@
 """What is kept of one sample once it has been judged."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cacheoracle.causes.events import find_events
 from cacheoracle.causes.findings import Cause
 from cacheoracle.experiments.sweep.readings import (
     BACKWARD_TIERS,
+    HARMLESS,
     Key,
     Reading,
     context_fault,
@@ -31,7 +32,7 @@ class RoutingEvents:
 
 @dataclass(frozen=True)
 class Fault:
-    """The first difference in a sample that is neither noise nor a routing event."""
+    """The first difference in a sample that changes values, and is neither noise nor a routing event."""
 
     cause: Cause
     relative_error: float | None
@@ -50,6 +51,11 @@ class Fault:
     def in_forward(self) -> bool:
         return self.cause.tensor is not None and tier_of(self.cause.tensor) not in BACKWARD_TIERS
 
+    @property
+    def parts_the_runs(self) -> bool:
+        """A fault that arises in the backward pass reaches the weights only with the next step."""
+        return self.inherited or self.in_forward
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -58,6 +64,7 @@ class Sample:
     errors: dict[str, float | None]  # the worst relative L2 error in each tier; None where every bit is equal
     events: RoutingEvents | None
     fault: Fault | None
+    harmless: list[tuple[str, Key]]  # each such cause, and where it arises
     unbounded: str | None  # a difference that no envelope can describe
     breaches: list[str]
 
@@ -81,6 +88,7 @@ def summarise(
         errors,
         _events(result),
         _fault(result, {key: spread for key, (_, spread) in measured.items()}, previous),
+        [(cause.id, (cause.stage, cause.tensor or "")) for cause in result.causes if cause.id in HARMLESS],
         context_fault(result) or next(odd, None),
         breaches,
     )
@@ -99,7 +107,9 @@ def _events(result: Result) -> RoutingEvents | None:
 def _fault(
     result: Result, spreads: Mapping[Key, Spread], previous: tuple[Sample, Mapping[Key, float]] | None
 ) -> Fault | None:
-    cause = next((each for each in result.causes if each.id not in ("rounding-noise", "routing-event")), None)
+    cause = next(
+        (each for each in result.causes if each.id not in ("rounding-noise", "routing-event", *HARMLESS)), None
+    )
     if cause is None or result.verdict == "measurement":
         return None
     key = cause.stage, cause.tensor or ""
@@ -107,17 +117,22 @@ def _fault(
         return Fault(cause, None, None, inherited=False)
     limit = result.explanation.limits.get(key)
     share = None if limit is None else spread.share_above(limit * spread.scale)
-    inherited = previous is not None and cause.id != "non-finite" and _inherited(key, spreads, *previous)
-    return Fault(cause, spread.relative, share, inherited)
+    fault = Fault(cause, spread.relative, share, inherited=False)
+    if previous is None or cause.id == "non-finite":
+        return fault
+    # A few ill-conditioned rows amplify drift out of all proportion to the probe's other errors.
+    slight = [limit] if limit and cause.id == "unknown" and not fault.area_wide else []
+    return replace(fault, inherited=0 < spread.relative <= JUMP * max(_sources(key, spreads, *previous, slight)))
 
 
-def _inherited(key: Key, spreads: Mapping[Key, Spread], before: Sample, errors_before: Mapping[Key, float]) -> bool:
-    """A forward probe inherits through the weights, so from anything in the step before; a later one, from itself."""
+def _sources(
+    key: Key, spreads: Mapping[Key, Spread], before: Sample, errors_before: Mapping[Key, float], drift: list[float]
+) -> list[float]:
+    """The errors that a probe could have inherited: from earlier probes, and through the weights."""
     keys = list(spreads)
-    sources = [spreads[earlier].relative for earlier in keys[: keys.index(key)]]
-    recurring = before.fault is not None and before.fault.probe == key and not before.fault.inherited
+    sources = [0.0, *(spreads[earlier].relative for earlier in keys[: keys.index(key)])]
     if tier_of(key[1]) not in BACKWARD_TIERS:
-        sources += errors_before.values()
-    elif not recurring:
-        sources.append(errors_before.get(key, 0.0))
-    return 0 < spreads[key].relative <= JUMP * max(sources, default=0.0)
+        return [*sources, *errors_before.values(), *drift]
+    if before.fault is not None and before.fault.probe == key and not before.fault.inherited:
+        return sources  # the same fault again
+    return [*sources, errors_before.get(key, 0.0), *drift]

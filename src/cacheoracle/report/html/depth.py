@@ -8,7 +8,7 @@ from cacheoracle.judge.result import Result
 from cacheoracle.report.grid import BITS_ONLY, EQUAL, HASH_ONLY
 from cacheoracle.report.html.plot import Plot, plot
 from cacheoracle.report.probes import holds_probes
-from cacheoracle.report.sentences import origin
+from cacheoracle.report.sentences import defects, origin
 from cacheoracle.tensors.names import split_name
 
 
@@ -41,7 +41,7 @@ def depth_plot(result: Result, stage: str | None) -> Plot | None:
         return [max((value for value in group if value is not None), default=None) for group in groups]
 
     explanation, source = result.explanation, origin(result)
-    defect = any(cause.id != "rounding-noise" for cause in result.causes)
+    defect = bool(defects(result))
     return plot(
         "" if probes else "layer",
         list(places),

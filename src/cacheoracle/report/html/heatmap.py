@@ -46,12 +46,17 @@ def heatmaps(grids: Sequence[Grid]) -> Heatmaps:
     errors = np.concatenate([grid.cells[grid.cells > 0] for grid in grids] or [np.empty(0)])
     decades = min(max(math.ceil(-math.log10(np.quantile(errors, 0.05))), 2), 8) if errors.size else 0
     decades += decades % 2 * (decades > 4)
-    ticks = [percent(10.0**power) for power in range(-decades, 1, 1 + (decades > 4))] if decades else []
+    ticks = [decade(power, -decades) for power in range(-decades, 1, 1 + (decades > 4))] if decades else []
     rows = max((len(grid.rows) for grid in grids), default=0)
     height = min(24 * rows, max(200, 4.5 * rows))
     maps = [_heatmap(grid, decades, height) for grid in grids]
     kinds = {kind: meaning for kind, meaning in MEANINGS.items() if any(kind in each.paths for each in maps)}
     return Heatmaps(maps, kinds, ticks)
+
+
+def decade(power: int, lowest: int) -> str:
+    """One scale has one notation: percentages, unless it reaches too low for them."""
+    return percent(10.0**power) if lowest >= -4 else f"1e{power}" if power else "1"
 
 
 def round_step(length: float, most: float) -> int:

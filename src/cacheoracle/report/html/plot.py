@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from markupsafe import Markup
 
 from cacheoracle.report.grid import edges_of
-from cacheoracle.report.html.heatmap import KINDS, MEANINGS, Tick, round_step
+from cacheoracle.report.html.heatmap import KINDS, MEANINGS, Tick, decade, round_step
 from cacheoracle.report.sentences import clipped, percent
 from cacheoracle.report.text import safe
 
@@ -102,7 +102,7 @@ def plot(
         _path(area),
         _path(runs(limit, 0.5)),
         [(x_of(at), names[at]) for at in range(0, count, every)],
-        [(y_of(10.0**power), percent(10.0**power)) for power in range(high, low - 1, -1 - (high - low > 8))],
+        [(y_of(10.0**power), decade(power, low)) for power in range(high, low - 1, -1 - (high - low > 8))],
         list(dict.fromkeys((x_of(at * count // len(labels)), kind, label) for at, kind, label in marks)),
         slanted,
         4.0 if count <= 48 else 2.5 if count <= 120 else 1.5,
