@@ -44,11 +44,14 @@ def check_parity(gate: ParityGate, attempt: Attempt, oracles: Oracles) -> None:
         "count": len(declared),
     }
     out = attempt.folder / "native"
-    native = _run_engine(gate, attempt, oracle, out)
+    started = _run_engine(gate, attempt, oracle, out)
     try:
+        native = _new_dump(out, started, gate, oracle)
         result = judge(native, oracle, gate.criteria, gate.reading)
-    except CacheOracleError:
+    except CacheOracleError as error:
         oracles.discard_if_damaged(oracle)
+        if re.search(r"\s--[a-z]", str(error)):
+            attempt.report = "In a gate, the options that say how to read a dump are keys of its [gate.native] table."
         raise
     if _needs_bytes(apply_entries(result, gate.accepted)[0]) and (whole := oracles.bytes_behind(oracle, gate, attempt)):
         result = judge(native, whole, gate.criteria, gate.reading)
@@ -85,7 +88,8 @@ def _matches(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
 
 
-def _run_engine(gate: ParityGate, attempt: Attempt, oracle: Dump, out: Path) -> Dump:
+def _run_engine(gate: ParityGate, attempt: Attempt, oracle: Dump, out: Path) -> int:
+    """Returns when it started, by the clock of the file system."""
     places = {"out": out}
     if oracle.plan is not None:
         places["plan"] = attempt.folder / "plan.json"  # a copy, so that the engine is not led to the oracle's folder
@@ -101,15 +105,18 @@ def _run_engine(gate: ParityGate, attempt: Attempt, oracle: Dump, out: Path) -> 
         raise CacheOracleError(f"The engine asks for {{plan}}, but {oracle.label} records none. Take it out.")
 
     out.mkdir()
-    started = out.stat().st_mtime_ns  # by the file system's own clock
+    started = out.stat().st_mtime_ns
     command = _PLACEHOLDER.sub(lambda match: shlex.quote(str(places[match[1]])), gate.engine)
     variables = {f"CACHEORACLE_{name.upper()}": str(place) for name, place in places.items()}
     if failure := attempt.execute([*SHELL, command], "engine", gate.timeout, variables):
         raise CacheOracleError(f"The engine {failure}.")
+    return started
+
+
+def _new_dump(out: Path, started: int, gate: ParityGate, oracle: Dump) -> Dump:
     files = [file for file in out.rglob("*") if file.is_file()]
     if not files:
         raise CacheOracleError("The engine exited with status 0 and wrote nothing. It must write its dump to {out}.")
-
     native = load(out, gate.reading)
     _refuse_probe(native)
     if native.run_id is not None and native.run_id == oracle.run_id:
