@@ -32,7 +32,7 @@ def read_requests(path: Path) -> list[list[int] | str]:
         entries = entries["requests"]
     if not isinstance(entries, list):
         raise CacheOracleError(f"{path} holds no list of requests. {_FORMS}")
-    requests = [_request(entry, f"Request {number} of {path}") for number, entry in enumerate(entries)]
+    requests = [_request(entry, f"Entry {number} of {path}") for number, entry in enumerate(entries, 1)]
     if not 2 <= len(requests) <= MOST_REQUESTS:
         raise CacheOracleError(f"A batch needs 2 to {MOST_REQUESTS} requests, and {path} holds {len(requests):,}.")
     return requests
