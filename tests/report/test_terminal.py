@@ -30,6 +30,21 @@ def test_the_map_shows_the_layer_and_position_at_which_the_error_begins():
     assert ["position", "0", "19", "0", "19"] in rows
 
 
+def test_nans_are_not_drawn_or_told_as_a_harmless_difference():
+    native, oracle = one_zero_sign("layers.0.keys")
+    native["layers.0.values"][:, :, 15:] = np.nan
+    assert ["0", "·" * 11 + "+" + "·" * 8, "·" * 15 + "!" * 5] in map(str.split, lines_of(judged(native, oracle)))
+    native["layers.0.keys"] = oracle["layers.0.keys"]
+    assert "  80 of 320 differ here; 80 not finite" in lines_of(judged(native, oracle))
+
+
+def test_a_stray_element_behind_a_zero_sign_is_listed_too():
+    native, oracle = one_zero_sign("layers.0.keys")
+    native["layers.3.keys"][0, 1, 7, 5] = 64
+    rows = [line.split()[:6] for line in lines_of(judged(native, oracle, explain=True))]
+    assert ["0", "1", "7", "5", "0x42800000", "+64.0"] in rows
+
+
 def test_one_element_needs_no_map():
     lines = lines_of(judged(*one_zero_sign()))
     assert lines[-1].split() == ["0", "1", "11", "2", "0x80000000", "-0.0", "0x00000000", "+0.0"]

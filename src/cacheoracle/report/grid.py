@@ -1,7 +1,9 @@
 """The error by layer and position, from what the comparison already binned. No file is read again."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeGuard
 
 import numpy as np
 
@@ -11,7 +13,13 @@ from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.names import split_name
 
 # A cell is one of these, or else its RMS error over the oracle's RMS. Cells merge by maximum, so nothing is lost.
-ABSENT, EQUAL, HASH_ONLY, BITS_ONLY = -3.0, -2.0, -1.0, 0.0
+ABSENT, EQUAL, HASH_ONLY, BITS_ONLY, NON_FINITE = -3.0, -2.0, -1.0, 0.0, math.inf
+MEANINGS = {
+    EQUAL: "equal",
+    HASH_ONLY: "hash differs",
+    BITS_ONLY: "zero sign or subnormal",
+    NON_FINITE: "NaN or infinity",
+}
 _PANELS = "keys", "values", "other"
 
 
@@ -30,6 +38,10 @@ def edges_of(length: int, most: int) -> Array:
     """The edges of at most `most` bins, such that index `i` falls in bin `i * count // length`."""
     count = min(length, most)
     return -(-np.arange(count + 1) * length // count)
+
+
+def has_size(cell: float | None) -> TypeGuard[float]:
+    return cell is not None and BITS_ONLY < cell < NON_FINITE
 
 
 def span(first: object, last: object) -> str:
@@ -57,7 +69,7 @@ def layer_grids(result: Result, stage: str | None, most_rows: int, most_columns:
     rows = [span(names[first], names[stop - 1]) for first, stop in pairwise(bands)]
     edges = edges_of(max(map(_length, found)), most_columns)
     start, first = min(each.pair.start for each in found), result.first
-    grids = []
+    grids: list[Grid] = []
     for panel in _PANELS:
         members = [each for each in found if (each.pair.oracle.role or "other") == panel]
         if not members:
@@ -92,6 +104,8 @@ def _columns(found: Comparison, edges: Array) -> Array:
     else:
         counts = np.diff(edges_of(length, len(found.binned_differing))) * (found.pair.b.size // length)
         bins = relative_cells(found.binned_differing, found.binned_error_squares, counts, found.scale)
+        if found.non_finite:  # the bins leave such elements out of their sums
+            bins[bins == BITS_ONLY] = NON_FINITE
     covered = edges[:-1] < length
     firsts = edges[:-1][covered] * len(bins) // length
     lasts = (np.minimum(edges[1:][covered], length) - 1) * len(bins) // length

@@ -6,7 +6,7 @@ from cacheoracle._version import __version__
 from cacheoracle.judge.result import Result
 from cacheoracle.report import sentences
 from cacheoracle.report.probes import boundary_lines
-from cacheoracle.report.terminal import render_place
+from cacheoracle.report.terminal import render_places
 from cacheoracle.report.text import safe
 from cacheoracle.report.textmap import render_map
 
@@ -28,7 +28,7 @@ def render_markdown(result: Result) -> str:
     blocks = [f"**{result.verdict.upper()}**: {escaped(sentences.headline(result))}"]
     blocks += map(escaped, [*sentences.context_faults(result), *boundary_lines(result)])
     if result.first:
-        blocks.append(fenced("\n\n".join(filter(None, (render_place(result.first), render_map(result, MAP_ROWS))))))
+        blocks.append(fenced("\n\n".join(filter(None, (*render_places(result), render_map(result, MAP_ROWS))))))
     for cause in sentences.shown_causes(result):
         title = f"**Cause:** {escaped(sentences.cause_title(cause))}"
         blocks += [title, escaped(sentences.cause_text(cause))]

@@ -1,5 +1,7 @@
 """The sentences about a result that every view shares. They are plain text: each view escapes them."""
 
+from dataclasses import replace
+
 from cacheoracle.causes.findings import Cause
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.health import Concern
@@ -104,13 +106,16 @@ def context_faults(result: Result) -> list[str]:
         ]
         faults.append(f"The native's state differs: {some(each)}.")
     if result.criteria.complete and result.missing:
-        faults.append(f"--complete needs {some([tensor.label for tensor in result.missing])} in {result.native.label}.")
+        faults.append(f"Missing, and required by --complete: {some([tensor.label for tensor in result.missing])}.")
     return faults
 
 
 def shown_causes(result: Result) -> list[Cause]:
     """A witnessed snapshot is the whole reason, and `next_steps` gives it."""
-    return [] if result.verdict == "measurement" else result.causes
+    if result.verdict == "measurement":
+        return []
+    asked = result.criteria.accept_noise  # then there is no use in naming that flag
+    return [replace(each, flag=None) if asked and each.id == "rounding-noise" else each for each in result.causes]
 
 
 def consequences(result: Result) -> list[str]:
@@ -134,12 +139,17 @@ def proof_text(cause: Cause) -> str:
 
 
 def cause_title(cause: Cause) -> str:
-    params, place = cause_params(cause), f" in {cause.tensor}" if cause.tensor else ""
+    params = cause_params(cause)
+    place = f" in {cause.tensor}" if cause.tensor and cause.id != "rounding-noise" else ""
     return f"{cause.id}{f' ({params})' if params else ''}{place}  [{cause.proof}: {proof_text(cause)}]"
 
 
+def flag_lead_in(cause: Cause) -> str:
+    return "To accept it, pass" if cause.id == "rounding-noise" else "If this is intended, declare it with"
+
+
 def cause_text(cause: Cause) -> str:
-    declare = f"If this is intended, declare it with {cause.flag}." if cause.flag else ""
+    declare = f"{flag_lead_in(cause)} {cause.flag}." if cause.flag else ""
     return " ".join(filter(None, (cause.summary, cause.advice, declare)))
 
 
@@ -226,6 +236,6 @@ def health_warnings(concerns: list[Concern]) -> list[str]:
             "all-zero": "All zero",
             "duplicate": "Layers with the same hash",
         }[kind]
-        names = [f"{each.twin} and {each.tensor}" if each.twin else each.tensor for each in group]
-        sentences.append(f"{subject}{where}: {some(list(dict.fromkeys(names)))}.")
+        names = [f"{each.twin} = {each.tensor}" if each.twin else each.tensor for each in group]
+        sentences.append(f"{subject}{where}: {some(list(dict.fromkeys(names)), 2 if kind == 'duplicate' else 3)}.")
     return sentences

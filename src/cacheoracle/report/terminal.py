@@ -25,9 +25,7 @@ def verdict_word(verdict: str) -> str:
 def render(result: Result) -> str:
     above = [f"{verdict_word(result.verdict)}  {safe(sentences.headline(result))}"]
     above.append("\n".join(map(wrapped, [*sentences.context_faults(result), *boundary_lines(result)])))
-    if result.first:
-        # Where noise comes before the cause, more of its elements would only distract.
-        above.append(render_place(result.first, SHOWN_ELEMENTS if sentences.origin(result) is result.first else 1))
+    above += render_places(result)
     below = [_causes(result), "\n".join(map(wrapped, sentences.next_steps(result)))]
     below.append(remarks(sentences.warnings(result), result.notes))
     used = sum(block.count("\n") + 2 for block in above + below if block)
@@ -41,13 +39,14 @@ def _causes(result: Result) -> str:
         lines.append(click.style("Cause:", bold=True) + title)
         if number < EXPLAINED_CAUSES:
             lines.append(wrapped(sentences.cause_text(cause), "  "))
-    lines += (wrapped(note, "  ") for note in sentences.consequences(result)[:SHOWN_NOTES])
+    lines.append(wrapped(" ".join(sentences.consequences(result)[:SHOWN_NOTES]), "  "))
     return "\n".join(filter(None, lines))
 
 
 def _map(result: Result, lines_used: int) -> str:
     """The map takes the lines that the words leave. It is left out where the table lists every difference."""
-    if len(result.unequal) <= 1 and result.differing <= SHOWN_ELEMENTS:
+    shown = result.first, sentences.origin(result)
+    if result.differing <= SHOWN_ELEMENTS and all(outcome.comparison in shown for outcome in result.unequal):
         return ""
     from cacheoracle.report.textmap import FRAME_LINES, render_map
 
@@ -61,9 +60,22 @@ def remarks(warnings: list[str], notes: list[str]) -> str:
     return "\n".join([*(wrapped(each, "Warning: ") for each in warnings), *(wrapped(each, "Note: ") for each in notes)])
 
 
+def render_places(result: Result) -> list[str]:
+    """The first difference. Where something slight comes before the cause, it is kept short."""
+    first, origin = result.first, sentences.origin(result)
+    if first is None or origin is None:
+        return []
+    if origin is first:
+        return [render_place(first)]
+    few = origin.differing is not None and origin.differing <= SHOWN_ELEMENTS
+    return [render_place(first, 1), *[render_place(origin)] * few]
+
+
 def render_place(found: Comparison, shown: int = SHOWN_ELEMENTS) -> str:
     pair = found.pair
-    lines = [safe("  ".join(filter(None, (pair.stage, pair.name, f"{pair.oracle.dtype} {list(pair.oracle.shape)}"))))]
+    other = f" (native {pair.native.dtype})" * (pair.native.dtype != pair.oracle.dtype)
+    form = f"{pair.oracle.dtype} {list(pair.oracle.shape)}{other}"
+    lines = [safe("  ".join(filter(None, (pair.stage, pair.name, form))))]
     if pair.lengths:
         lines.append(f"  The native has {counted(pair.lengths[0], 'position')} and the oracle {pair.lengths[1]:,}.")
     if found.differing is None:
@@ -76,8 +88,15 @@ def render_place(found: Comparison, shown: int = SHOWN_ELEMENTS) -> str:
             rows.append((*element.index, "", *a, "", *b))
         lines.append(table(rows, right=range(len(axes))))
     if found.differing and found.differing > shown:
-        relative = f", relative L2 error {sentences.percent(found.relative_error)}" if found.relative_error else ""
-        lines.append(
-            f"  {found.differing:,} of {pair.b.size:,} differ here; largest error {found.max_error:.3g}{relative}"
-        )
+        lines.append(f"  {found.differing:,} of {pair.b.size:,} differ here{_sizes(found)}")
     return "\n".join(lines)
+
+
+def _sizes(found: Comparison) -> str:
+    """The errors are those of the finite elements, so they are not given as if they were of all."""
+    facts = [f"{found.non_finite:,} not finite"] * bool(found.non_finite)
+    if found.max_error:
+        facts.append(f"largest {'finite ' * bool(found.non_finite)}error {found.max_error:.3g}")
+    if found.relative_error and not found.non_finite:
+        facts.append(f"relative L2 error {sentences.percent(found.relative_error)}")
+    return "; " + ", ".join(facts) if facts else ""

@@ -3,17 +3,16 @@
 from bisect import bisect_right
 
 from cacheoracle.judge.result import Result
-from cacheoracle.report.grid import ABSENT, EQUAL, HASH_ONLY, Grid, layer_grids
+from cacheoracle.report.grid import ABSENT, BITS_ONLY, EQUAL, HASH_ONLY, MEANINGS, NON_FINITE, Grid, layer_grids
 from cacheoracle.report.sentences import clipped, origin, percent
 from cacheoracle.report.text import safe
 
 FRAME_LINES = 3  # the titles, the positions and the legend
 _COLUMNS = 80
 _SHADES = "░▒▓█"
-# Either scale keeps honest rounding in the two light shades.
-_NARROW_STEPS, _WIDE_STEPS = (3e-3, 3e-2, 0.3), (1e-5, 1e-3, 0.1)
-_MARKS = {ABSENT: " ", EQUAL: "·", HASH_ONLY: "?", 0.0: "+"}
-_MEANINGS = {"·": "equal", "?": "hash differs", "+": "zero sign, NaN or infinity"}
+# Either scale keeps honest rounding in the lightest shade, or little above it.
+_NARROW_STEPS, _WIDE_STEPS = (0.02, 0.1, 0.5), (1e-4, 1e-2, 0.1)
+_MARKS = {ABSENT: " ", EQUAL: "·", HASH_ONLY: "?", BITS_ONLY: "+", NON_FINITE: "!"}
 
 
 def render_map(result: Result, most_rows: int) -> str:
@@ -53,6 +52,5 @@ def _positions(grid: Grid) -> str:
 
 def _legend(used: set[str], steps: tuple[float, ...]) -> str:
     sizes = [*(f"under {percent(step)}" for step in steps), f"{percent(steps[-1])} or more"]
-    meanings = _MEANINGS | dict(zip(_SHADES, sizes, strict=True))
-    entries = "   ".join(f"{mark} {meaning}" for mark, meaning in meanings.items() if mark in used)
-    return f"error:  {entries}"
+    meanings = {_MARKS[cell]: meaning for cell, meaning in MEANINGS.items()} | dict(zip(_SHADES, sizes, strict=True))
+    return "  ".join(["error:", *(f"{mark} {meaning}" for mark, meaning in meanings.items() if mark in used)])

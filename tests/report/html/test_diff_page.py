@@ -84,7 +84,7 @@ def odd_results():
     yield "100%", judged(oracle, {name: array * 0 for name, array in oracle.items()}, explain=True)
     hashes = dump_of(oracle)
     hashes.tensors = [replace(tensor.measured(), source=None) for tensor in hashes.tensors]
-    yield "the hash differs", judge(dump_of({name: -array for name, array in oracle.items()}), hashes)
+    yield "hash differs", judge(dump_of({name: -array for name, array in oracle.items()}), hashes)
     yield "its only element", judged({"loss": np.array(1e300)}, {"loss": np.array(-1e300)})
     yield "int64", judged({"ids": np.arange(5)}, {"ids": np.arange(5) * 2}, explain=True)
     huge = {name: array.astype(np.float64) * 1e300 for name, array in oracle.items()}

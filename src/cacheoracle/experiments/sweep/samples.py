@@ -101,7 +101,7 @@ def _events(result: Result) -> RoutingEvents | None:
     key = cause.stage, cause.tensor or ""
     comparisons = (outcome.comparison for outcome in result.outcomes)
     found = next((each for each in comparisons if (each.pair.stage, each.pair.name) == key), None)
-    return found and RoutingEvents(key, max(find_events(found).count, 1), found.max_error)
+    return RoutingEvents(key, max(find_events(found).count, 1), found.max_error) if found else None
 
 
 def _fault(

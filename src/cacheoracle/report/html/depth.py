@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.result import Result
-from cacheoracle.report.grid import BITS_ONLY, EQUAL, HASH_ONLY
+from cacheoracle.report.grid import BITS_ONLY, EQUAL, HASH_ONLY, NON_FINITE
 from cacheoracle.report.html.plot import Plot, plot
 from cacheoracle.report.probes import holds_probes
 from cacheoracle.report.sentences import defects, origin
@@ -16,6 +16,8 @@ def error_of(found: Comparison) -> float:
     """The relative L2 error, or one of the grid's codes. Chunks that were equal count as being of the same size."""
     if not found.differing:
         return EQUAL if found.differing == 0 else HASH_ONLY
+    if found.non_finite:
+        return NON_FINITE
     if not found.error_squares:
         return BITS_ONLY
     error = math.sqrt(found.error_squares / found.pair.b.size) / found.scale if found.scale else 1.0

@@ -9,7 +9,7 @@ from cacheoracle.files import write_text
 from cacheoracle.judge.result import Outcome, Result
 from cacheoracle.report import sentences
 from cacheoracle.report.grid import layer_grids
-from cacheoracle.report.html.depth import depth_plot, error_of
+from cacheoracle.report.html.depth import depth_plot
 from cacheoracle.report.html.fields import field_widths, split
 from cacheoracle.report.html.heatmap import heatmaps
 from cacheoracle.report.html.page import fill
@@ -36,7 +36,10 @@ def render_html(result: Result) -> str:
         result=result,
         headline=sentences.headline(result),
         facts=[*sentences.context_faults(result), *boundary_lines(result)],
-        causes=[(each, sentences.cause_params(each), sentences.proof_text(each)) for each in causes],
+        causes=[
+            (each, sentences.cause_params(each), sentences.proof_text(each), sentences.flag_lead_in(each))
+            for each in causes
+        ],
         consequences=sentences.consequences(result)[:MOST_REMARKS],
         steps=sentences.next_steps(result),
         stages=[_stage(result, stage, leading=not at) for at, stage in enumerate(list(stages)[:MOST_STAGES])],
@@ -44,7 +47,7 @@ def render_html(result: Result) -> str:
         origin=source,
         sections=heatmaps(cross_sections(source)) if source else None,
         splits=[_splits(found) for found in _worth_splitting(result)],
-        tensors=[(outcome, error_of(outcome.comparison)) for outcome in _listed(result)],
+        tensors=_listed(result),
         warnings=sentences.warnings(result)[:MOST_REMARKS],
         notes=result.notes[:MOST_REMARKS],
         provenance=sentences.side_by_side(result),

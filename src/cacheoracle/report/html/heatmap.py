@@ -8,15 +8,14 @@ from itertools import groupby
 import numpy as np
 from markupsafe import Markup
 
-from cacheoracle.report.grid import ABSENT, BITS_ONLY, EQUAL, HASH_ONLY, Grid, span
+from cacheoracle.report.grid import ABSENT, BITS_ONLY, EQUAL, HASH_ONLY, MEANINGS, NON_FINITE, Grid, has_size, span
 from cacheoracle.report.sentences import clipped, percent
 from cacheoracle.report.text import safe
 
 SHADES = 16  # as many as the style sheet has
 WIDTH = 500
 _MOST_CELLS_WITH_TIPS = 2600
-KINDS = {EQUAL: "equal", HASH_ONLY: "hashed", BITS_ONLY: "bits"}
-MEANINGS = {"equal": "equal bits", "hashed": "the hash differs", "bits": "zero sign, NaN or infinity"}
+KINDS = {EQUAL: "equal", HASH_ONLY: "hashed", BITS_ONLY: "bits", NON_FINITE: "broken"}
 
 Tick = tuple[float, str]
 
@@ -43,14 +42,16 @@ class Heatmaps:
 
 def heatmaps(grids: Sequence[Grid]) -> Heatmaps:
     """The scale always ends at 100%, so noise is pale on any page."""
-    errors = np.concatenate([grid.cells[grid.cells > 0] for grid in grids] or [np.empty(0)])
+    errors = np.concatenate(
+        [grid.cells[(grid.cells > BITS_ONLY) & (grid.cells < NON_FINITE)] for grid in grids] or [np.empty(0)]
+    )
     decades = min(max(math.ceil(-math.log10(np.quantile(errors, 0.05))), 2), 8) if errors.size else 0
     decades += decades % 2 * (decades > 4)
     ticks = [decade(power, -decades) for power in range(-decades, 1, 1 + (decades > 4))] if decades else []
     rows = max((len(grid.rows) for grid in grids), default=0)
     height = min(24 * rows, max(200, 4.5 * rows))
     maps = [_heatmap(grid, decades, height) for grid in grids]
-    kinds = {kind: meaning for kind, meaning in MEANINGS.items() if any(kind in each.paths for each in maps)}
+    kinds = {kind: MEANINGS[cell] for cell, kind in KINDS.items() if any(kind in each.paths for each in maps)}
     return Heatmaps(maps, kinds, ticks)
 
 
@@ -92,7 +93,7 @@ def _heatmap(grid: Grid, decades: int, height: float) -> Heatmap:
 
 
 def _class_of(cell: float, decades: int) -> str:
-    if cell > 0:
+    if has_size(cell):
         return f"s{min(max(math.floor(SHADES * (1 + math.log10(cell) / decades)), 0), SHADES - 1)}"
     return "" if cell == ABSENT else KINDS[cell]
 
@@ -103,4 +104,4 @@ def _tip(grid: Grid, row: int, column: int) -> str:
     place = f"{grid.column_axis:.8} {span(grid.edges[column], grid.edges[column + 1] - 1)}"
     if grid.rows[row][:1].isdigit() and len(grid.rows[row]) < 16:
         place = f"{grid.row_axis:.8} {grid.rows[row]}, {place}"
-    return f"{place}: {percent(cell) if cell > 0 else MEANINGS[KINDS[cell]]}"
+    return f"{place}: {MEANINGS.get(cell) or percent(cell)}"

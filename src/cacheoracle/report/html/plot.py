@@ -7,8 +7,8 @@ from itertools import groupby, pairwise
 
 from markupsafe import Markup
 
-from cacheoracle.report.grid import edges_of
-from cacheoracle.report.html.heatmap import KINDS, MEANINGS, Tick, decade, round_step
+from cacheoracle.report.grid import MEANINGS, NON_FINITE, edges_of, has_size
+from cacheoracle.report.html.heatmap import KINDS, Tick, decade, round_step
 from cacheoracle.report.sentences import clipped, percent
 from cacheoracle.report.text import safe
 
@@ -40,8 +40,10 @@ class Plot:
     frame: tuple[int, ...] = WIDTH, LEFT, RIGHT, TOP, BOTTOM, LANE
 
     @property
-    def lane_kinds(self) -> dict[str, str]:
-        return {kind: MEANINGS[kind] for line in self.lines for _, _, kind, _ in line.points if kind}
+    def kinds(self) -> dict[str, str]:
+        """The classes of the points that have no size, with their meanings."""
+        used = {kind for line in self.lines for _, _, kind, _ in line.points}
+        return {kind: MEANINGS[cell] for cell, kind in KINDS.items() if kind in used}
 
 
 def plot(
@@ -62,7 +64,7 @@ def plot(
 
     drawn = {name: thinned(values) for name, values in series.items()}
     noise, limit = thinned(noise), thinned(limit)
-    sizes = [each for values in (*drawn.values(), noise, limit) for each in values if each and 0 < each < math.inf]
+    sizes = [each for values in (*drawn.values(), noise, limit) for each in values if has_size(each)]
     high = math.floor(math.log10(max(sizes, default=0.1))) + 1
     low = max(min(math.floor(math.log10(min(sizes, default=0.01))), high - 2), high - _MOST_DECADES)
 
@@ -75,8 +77,8 @@ def plot(
     def runs(values: Values, reach: float) -> list[list[tuple[float, float]]]:
         """Stretches of values that have a size. `reach` lengthens each at both ends."""
         found = []
-        for _, group in groupby(enumerate(values), lambda item: bool(item[1] and item[1] > 0)):
-            if run := [(at, y_of(size)) for at, size in group if size and size > 0]:
+        for _, group in groupby(enumerate(values), lambda item: has_size(item[1])):
+            if run := [(at, y_of(size)) for at, size in group if has_size(size)]:
                 ends = [(run[0][0] - reach, run[0][1]), *run, (run[-1][0] + reach, run[-1][1])]
                 found.append([(x_of(at), y) for at, y in ends])
         return found
@@ -86,11 +88,11 @@ def plot(
     for number, (name, values) in enumerate(drawn.items()):
         aside, points = (number - (len(drawn) - 1) / 2) * min(11.0, 700 / count / len(drawn)), []
         for at, value in enumerate(values):
-            if value is not None and value > 0:
+            if has_size(value):
                 points.append((x_of(at), y_of(value), "", f"{names[at]}: {percent(value)}"))
             elif value is not None:
-                kind = KINDS[value]
-                points.append((x_of(at) + aside, LANE, kind, f"{names[at]}: {MEANINGS[kind]}"))
+                y = TOP if value == NON_FINITE else LANE
+                points.append((x_of(at) + aside, y, KINDS[value], f"{names[at]}: {MEANINGS[value]}"))
         lines.append(Line(name, _path(runs(values, 0)), points))
     widest = 7 * sorted(map(len, names))[count * 3 // 4 if axis else -1] + 20
     slanted = widest > 60 and widest * count > RIGHT - LEFT and not axis

@@ -7,7 +7,7 @@ import numpy as np
 
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.progress import progress
-from cacheoracle.report.grid import Grid, edges_of, relative_cells, span
+from cacheoracle.report.grid import NON_FINITE, Grid, edges_of, relative_cells, span
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.sources import Box, boxes
@@ -54,7 +54,7 @@ def cross_sections(found: Comparison) -> list[Grid]:
             if (unequal := a != b).any():
                 squares = np.square(values(a, pair.dtype).astype(np.float64) - values(b, pair.dtype))
                 for section in sections:
-                    section.add(box, unequal, np.nan_to_num(squares, nan=0.0, posinf=0.0))
+                    section.add(box, unequal, np.where(unequal, np.nan_to_num(squares, nan=np.inf, posinf=np.inf), 0.0))
             advance(b.size)
     return [_grid(found, section) for section in sections]
 
@@ -73,8 +73,11 @@ def _size(found: Comparison, axis: int | None) -> int:
 
 def _grid(found: Comparison, section: _Section) -> Grid:
     pair, (rows, columns) = found.pair, section.edges
+    differing, squares = section.sums
     folded = pair.b.size // int(rows[-1] * columns[-1])
-    cells = relative_cells(*section.sums, np.outer(np.diff(rows), np.diff(columns)) * folded, found.scale)
+    cells = relative_cells(differing, squares, np.outer(np.diff(rows), np.diff(columns)) * folded, found.scale)
+    if found.non_finite:
+        cells[np.isinf(squares)] = NON_FINITE
     rows, columns = (
         edges + pair.start * (axis is not None and axis == pair.position_axis)
         for axis, edges in zip(section.axes, section.edges, strict=True)
