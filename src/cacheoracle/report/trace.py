@@ -144,6 +144,6 @@ def _first_appearance(step: Step) -> str:
         return f"The {oddity} is in the weights, at {step.site} {list(step.value.index)}."
     operands = ", ".join(f"{role} {list(value.index)} = {_bits(value)[1]}" for role, value in step.operands)
     place = f"{step.operation} in {step.site}" if step.site else step.operation
-    return f"The {oddity} first appears in {place}" + (
-        f", from {operands}." if operands else ", whose terms hold none." * (oddity != "-0.0") or "."
-    )
+    if operands:
+        return f"The {oddity} first appears in {place}, from {operands}."
+    return f"The {oddity} first appears in {place}, which computes it from many elements and takes it from none."

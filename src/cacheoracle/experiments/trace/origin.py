@@ -14,7 +14,7 @@ from cacheoracle.reference.stages import prefill
 from cacheoracle.reference.tracing.feeds import Index, element
 from cacheoracle.reference.tracing.lineage import Step, Value, lineage
 from cacheoracle.reference.tracing.probes import probing
-from cacheoracle.reference.tracing.tape import Node, Producer, Result, Tape
+from cacheoracle.reference.tracing.tape import Node, Result, Tape
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.names import split_name
 
@@ -64,39 +64,39 @@ def origin(reference: Reference, name: str, index: Index) -> Origin:
 
     def node_at(number: int) -> Node:
         nonlocal tape
-        if tape.nodes[number].operands is None:
+        if not tape.serves(number):
             expected = [node.name for node in tape.nodes]
-            tape.nodes.clear()
+            del tape  # so that two tapes are never in memory at once
             tape, _ = _taped(reference, name, number)
             if [node.name for node in tape.nodes] != expected:
                 raise CacheOracleError("The model ran other operations the second time. Try a shorter prompt.")
-        return tape.nodes[number]
+        return tape.resolved(number)
 
-    value = before
-    if isinstance(start, Result):
-        outputs = node_at(start.node).outputs
-        assert outputs is not None
-        value = Value(index, *element(outputs[start.output], index))
-    steps = lineage(start, value, node_at)
+    whole = (node_at(start.node).outputs or [])[0]
+    steps = lineage(start, Value(index, *element(whole, index)), node_at)
     if dumped and dumped.witness:
         first = stored.oddity not in (None, before.oddity)
         steps.append(Step("snapshot", dumped.witness.policy, stored, [("operand", before)], first=first))
     return Origin(name, steps, before)
 
 
-def _taped(reference: Reference, name: str, until: int | None) -> tuple[Tape, Producer]:
+def _taped(reference: Reference, name: str, until: int | None) -> tuple[Tape, Result]:
     layers = layers_to_probe(reference)
-    names = {id(array): path for path, array in tree_flatten(reference.model.parameters())}
-    for prefix, layer in layers.items():
-        names |= {id(array): f"{prefix}.{path}" for path, array in tree_flatten(layer.parameters())}
-    tape, cache = Tape(names, until), reference.make_cache()
-    with tape.running(), probing(reference.model, cache, layers, mark=tape.producer) as probes:
+    parameters = {
+        f"{prefix}.{path}": array
+        for prefix, layer in layers.items()
+        for path, array in tree_flatten(layer.parameters())
+    }
+    inside = set(map(id, parameters.values()))
+    parameters |= {path: array for path, array in tree_flatten(reference.model.parameters()) if id(array) not in inside}
+    tape, cache = Tape(parameters, until), reference.make_cache()
+    with tape.running(), probing(reference.model, cache, layers, mark=tape.place) as probes:
         tape.site = lambda: probes.site
         for output in forwards(reference, cache, "Following the element"):
             marks = {tensor.name: mark for tensor, mark in probes.take()}
             arrays: dict[str, Any] = {"logits": output.logits, "hidden": output.hidden}
         arrays |= live_arrays(cache)
-        return tape, tape.producer(arrays[name]) if name in arrays else marks.get(name)
+        return tape, tape.place(arrays[name]) if name in arrays else marks[name]
 
 
 def _probe(reference: Reference, name: str, cached: list[str]) -> Tensor:

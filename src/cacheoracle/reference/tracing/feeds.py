@@ -76,6 +76,8 @@ def direct_feeds(node: Node, index: Index) -> list[Feed]:
         return [broadcast(operand) for operand in node.operands_at([1 if chosen else 2])]
     if node.name in _ELEMENTWISE:
         return [broadcast(operand) for operand in range(len(node.operands))]
+    if node.name.startswith("at."):
+        return [Feed(0, index)]
     if node.name == "rope":
         given = dict(zip(("a", "dims"), node.arguments, strict=False)) | node.options
         dims, dim = given["dims"], index[-1]

@@ -176,7 +176,7 @@ class Probes:
         self._selection = self._router = None
 
     def _replay_router(self) -> None:
-        """A compiled router hides its scores. It runs once more uncompiled, on the side, so the model's run is as ever."""
+        """A compiled router hides its scores. It runs once more, uncompiled, and that result is not used."""
         block = self._stack[-1] if self._stack and self.site != self._stack[-1].layer else None
         if router := self._router or (block and block.call):
             with self._quietly(), uncompiled():

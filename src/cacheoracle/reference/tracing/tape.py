@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from cacheoracle.reference.arrays import MxArray
+from cacheoracle.reference.arrays import MxArray, to_bits
 from cacheoracle.reference.patching import patched, uncompiled
 from cacheoracle.reference.tracing.calls import Call, around_function
 
 MOST_HELD_BYTES = 1 << 30
+_LEAST_HELD_NODES = 64  # `resolved` looks among them for an operand's producer
 
 _OPERATORS = {
     "add": "add",
@@ -72,19 +73,54 @@ class Node:
 
 
 class Tape:
-    """It holds the arrays of the last operations up to `until`, as many as fit the budget, and the shape of the rest."""
+    """It holds the arrays of the last operations up to `until`, as many as fit the budget."""
 
-    def __init__(self, parameters: Mapping[int, str], until: int | None = None) -> None:
+    def __init__(self, parameters: Mapping[str, MxArray], until: int | None = None) -> None:
         self.nodes: list[Node] = []
         self.site: Callable[[], str] = lambda: ""
         self._parameters, self._until = parameters, until
+        self._names = {id(array): name for name, array in parameters.items()}
         self._results: dict[int, tuple[weakref.ref[MxArray], Result]] = {}
         self._held: deque[tuple[Node, int]] = deque()
         self._held_bytes = 0
 
     def producer(self, array: MxArray) -> Producer:
         alive, result = self._results.get(id(array), (None, None))
-        return result if alive is not None and alive() is array else self._parameters.get(id(array))
+        return result if alive is not None and alive() is array else self._names.get(id(array))
+
+    def serves(self, number: int) -> bool:
+        """Whether it holds this node's arrays, and all that it can of those that the node's operands may be."""
+        node = self.nodes[number]
+        sees_all = self.nodes[0].outputs is not None or self._until == number
+        return node.operands is not None and (sees_all or None not in node.producers)
+
+    def place(self, array: MxArray) -> Result:
+        """Puts an array on the running tape, so that it can be found again."""
+        mx.stop_gradient(array)
+        return Result(len(self.nodes) - 1, 0)
+
+    def resolved(self, number: int) -> Node:
+        """The node, with the producers found of operands that changed hands on the way.
+
+        A function under `mx.compile` gets and returns new handles, even where it runs uncompiled. Two live arrays
+        that are the same view of the same memory are one.
+        """
+        node = self.nodes[number]
+        for at, operand in enumerate(node.operands or ()):
+            if node.producers[at] is None and operand.size:
+                alike = (
+                    each
+                    for each in self._before(number)
+                    if (each[1].shape, each[1].dtype) == (operand.shape, operand.dtype)
+                )
+                memory = _memory(operand)
+                node.producers[at] = next((producer for producer, array in alike if _memory(array) == memory), None)
+        return node
+
+    def _before(self, number: int) -> Iterator[tuple[Producer, MxArray]]:
+        yield from self._parameters.items()
+        for earlier in reversed(range(number)):
+            yield from ((Result(earlier, at), array) for at, array in enumerate(self.nodes[earlier].outputs or ()))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -95,8 +131,9 @@ class Tape:
                 for name, function in list(vars(owner).items()):
                     if isinstance(function, compiled) and name not in _TRANSFORMS:
                         stack.enter_context(around_function(owner, name, partial(self._record, name)))
-            transposed = property(lambda array: array.transpose())
-            stack.enter_context(patched(mx.array, "T", transposed))
+            stack.enter_context(patched(mx.array, "T", property(lambda array: array.transpose())))
+            updater = partial(_Updater, self._record, vars(mx.array)["at"].fget)
+            stack.enter_context(patched(mx.array, "at", property(updater)))
             for method, name in methods.items():
                 if method in vars(mx.array):
                     stack.enter_context(around_function(mx.array, method, partial(self._record, name)))
@@ -127,10 +164,36 @@ class Tape:
         node.operands, node.outputs = operands, outputs
         self._held.append((node, size := sum(output.nbytes for output in outputs)))
         self._held_bytes += size
-        while self._held_bytes > MOST_HELD_BYTES and len(self._held) > 1:
+        while self._held_bytes > MOST_HELD_BYTES and len(self._held) > _LEAST_HELD_NODES:
             oldest, size = self._held.popleft()
             oldest.operands = oldest.outputs = None
             self._held_bytes -= size
+
+
+@dataclass
+class _Updater:
+    """Stands in for `array.at`, so that `array.at[place].multiply(factor)` is one operation on the tape."""
+
+    record: Callable[[str, Call], Any]
+    original: Callable[[MxArray], Any]
+    array: MxArray
+    place: Any = None
+
+    def __getitem__(self, place: Any) -> "_Updater":
+        return _Updater(self.record, self.original, self.array, place)
+
+    def __getattr__(self, verb: str) -> Callable[[Any], MxArray]:
+        original = self.original
+
+        def update(array: MxArray, place: Any, value: Any) -> MxArray:
+            return getattr(original(array)[place], verb)(value)
+
+        return lambda value: self.record(f"at.{verb}", Call(update, update, (self.array, self.place, value), {}))
+
+
+def _memory(array: MxArray) -> tuple[int, tuple[int, ...]]:
+    bits, _ = to_bits(array, copy=False)
+    return bits.ctypes.data, bits.strides
 
 
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
