@@ -113,7 +113,9 @@ def test_tokens_inline_and_in_files(tmp_path, text):
     assert parse_tokens(text) == parse_tokens(str(written(tmp_path, text))) == (1, 20, 3)
 
 
-@pytest.mark.parametrize("text", ["", "1,,3", "1,-2", "1.5", "[[1, 2]]", "[1, 2", "1,two", "9" * 5000, "absent.json"])
+@pytest.mark.parametrize(
+    "text", ["", "1,,3", "1,024", "7\n1,700", "1,-2", "1.5", "[[1, 2]]", "[1, 2", "1,two", "9" * 5000, "absent.json"]
+)
 def test_what_is_no_token_list_is_refused(text):
     with pytest.raises(CacheOracleError):
         parse_tokens(text)

@@ -9,7 +9,7 @@ from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_text
-from cacheoracle.pin.overlay import KEYS, overlay, refuse_unknown
+from cacheoracle.pin.overlay import KEYS, check_version, overlay, refuse_unknown
 from cacheoracle.pin.settings import Settings
 
 PIN_NAME = "cacheoracle.toml"
@@ -41,12 +41,7 @@ def read_pin(path: Path) -> Pin:
     tables = parse_toml(read_text(path), path)
     if not tables.keys() - {"version"}:
         raise CacheOracleError(f"{path} pins nothing. Write it with `cacheoracle init --force MODEL`, or remove it.")
-    version = tables.get("version", PIN_VERSION)
-    if type(version) is not int or version != PIN_VERSION:
-        raise CacheOracleError(
-            f"{path} is a pin of version {version!r}, and this cacheoracle reads version {PIN_VERSION}. "
-            "Upgrade cacheoracle."
-        )
+    check_version(tables, PIN_VERSION, path, "pin")
     if stray := [key for key in tables if key in KEYS and key not in OWN_TABLES]:
         raise CacheOracleError(f"{path} has {stray[0]} outside any table. Move it under [reference].")
     refuse_unknown(tables, ("version", *OWN_TABLES, *OTHER_TABLES), str(path))

@@ -56,6 +56,16 @@ def refuse_unknown(table: Mapping[str, Any], known: Collection[str], where: str)
             raise CacheOracleError(f"{where} has the unknown key {key!r}. {hint}")
 
 
+def check_version(document: Mapping[str, Any], known: int, path: Path, noun: str) -> None:
+    version = document.get("version", known)
+    if type(version) is not int:
+        raise CacheOracleError(f"{path} gives its version as {version!r:.40}. Write the whole number {known}.")
+    if version != known:
+        raise CacheOracleError(
+            f"{path} is a {noun} of version {version}, and this cacheoracle reads version {known}. Upgrade cacheoracle."
+        )
+
+
 def _value(key: str, value: Any, settings: Settings, folder: Path) -> Any:
     if key in ("policy", "bank_policy"):
         specs = [f"{group}={policy}" for group, policy in value.items()] if isinstance(value, dict) else value

@@ -6,7 +6,7 @@ from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json
-from cacheoracle.pin.overlay import refuse_unknown
+from cacheoracle.pin.overlay import check_version, refuse_unknown
 from cacheoracle.pin.tokens import checked_tokens
 from cacheoracle.tensors.names import STAGES
 
@@ -87,12 +87,7 @@ def read_plan(path: Path) -> Plan:
     document = read_json(path)
     if not isinstance(document, dict) or document.get("format", FORMAT) != FORMAT:
         raise CacheOracleError(f"{path} is not a plan. Give the plan.json of a dump that `cacheoracle run` wrote.")
-    version = document.get("version", VERSION)
-    if type(version) is not int or version != VERSION:
-        raise CacheOracleError(
-            f"{path} is a plan of version {version!r}, and this cacheoracle reads version {VERSION}. "
-            "Upgrade cacheoracle."
-        )
+    check_version(document, VERSION, path, "plan")
     refuse_unknown(document, ("format", "version", *(each.name for each in fields(Plan))), str(path))
     _check_stages(document, path)
     values: dict[str, Any] = {

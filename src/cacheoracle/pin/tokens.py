@@ -42,14 +42,14 @@ def _from_text(text: str, where: str) -> tuple[int, ...]:
         document = parse_json(text, where)
         return checked_tokens(document.get("tokens") if isinstance(document, dict) else document, where)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    if any(re.search(r"[,\s]", line) and not line.endswith(",") for line in lines[:-1]):
+    if not all(line.endswith(",") for line in lines[:-1]) and any(re.search(r"[,\s]", line) for line in lines):
         raise CacheOracleError(
             f"{where} has several lines of several fields, so it may be a table or several prompts. "
             "Give the ids of one prompt: on one line, one to a line, or as a JSON list."
         )
-    # One trailing comma is harmless, but two in a row stand where an id was lost.
+    # One trailing comma is harmless, but two in a row stand where an id was lost. A leading zero is half of 1,024.
     words = re.split(r"\s*,\s*|\s+", text.removesuffix(",").rstrip()) if text else []
-    return checked_tokens([int(word) if re.fullmatch("[0-9]{1,10}", word) else word for word in words], where)
+    return checked_tokens([int(word) if re.fullmatch("0|[1-9][0-9]{0,9}", word) else word for word in words], where)
 
 
 def parse_layers(specs: Iterable[str]) -> frozenset[int]:
