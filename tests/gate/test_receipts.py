@@ -101,3 +101,10 @@ def test_a_note_is_bound_to_the_receipt_that_it_corrects(cli, receipt):
     assert cli("verify", other, "--json").json["notes"] == {}
     other.replace(receipt)
     assert "is not the receipt" in cli("verify", note).err
+
+
+def test_version_1_still_verifies_and_a_later_one_is_refused_by_name(cli, receipt):
+    found = cli("verify", Path(__file__).with_name("samples") / "receipts-v1", "--json").json["receipts"]
+    assert [(each["kind"], len(each["notes"])) for each in found] == [("receipt", 1), ("note", 0)]
+    receipt.write_text(receipt.read_text().replace('"version": 1', '"version": 2'))
+    assert "version 2" in cli("verify", receipt).err

@@ -22,6 +22,7 @@ from cacheoracle.gate.config import ParityGate
 from cacheoracle.gate.drift import check_recorded, pinned_facts
 from cacheoracle.gate.worker import delegate
 from cacheoracle.pin.environment import package_version
+from cacheoracle.pin.hub import is_at_hand
 from cacheoracle.pin.plan import read_plan
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES
@@ -44,8 +45,8 @@ class Oracles:
         return oracle
 
     def bytes_behind(self, hashes: Dump, gate: ParityGate, attempt: Attempt) -> Dump | None:
-        """The arrays that committed hashes stand for, where this machine can compute the very same."""
-        if hashes.kind != "model" or package_version("mlx") is None:
+        """The arrays that committed hashes stand for, where this machine can compute them with no download."""
+        if hashes.kind != "model" or package_version("mlx") is None or not is_at_hand(gate.settings):
             return None
         try:
             whole, _ = self._computed(gate, attempt, hashes.stages)

@@ -33,6 +33,7 @@ def check_parity(gate: ParityGate, attempt: Attempt, oracles: Oracles) -> None:
     attempt.facts |= {
         "command": gate.engine,
         "tolerance": gate.tolerance and gate.tolerance.document(),
+        "native_deep": sorted(gate.criteria.native_deep),
         "accepted": [entry.document() for entry in gate.accepted],
     }
     oracle = oracles.provide(gate, attempt)

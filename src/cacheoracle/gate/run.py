@@ -67,7 +67,8 @@ def run_gates(pin: Pin, names: Sequence[str], folder: Path, staged: bool = False
                 _attempt(attempts[-1], oracles)
         oracles.prune(len(gates))
         left_out = [gate for gate in gates if gate not in selected]
-        fields = redactor.document(_fields(pin, identity, checkout, attempts, left_out))
+        fields = _fields(pin, identity, checkout, attempts, left_out)
+        fields |= {key: redactor.document(fields[key]) for key in ("summary", "pin", "gates")}
         evidence = {name: text for attempt in attempts for name, text in attempt.evidence.items()}
         # Under its own name, commands that run in the evidence's folder would take it for their pin.
         evidence[f"{PIN_NAME}.txt"] = redactor.text(pin_text)
