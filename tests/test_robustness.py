@@ -1,5 +1,6 @@
 """Kills, full disks and other accidents: a clear error or a right answer, and what was there stays intact."""
 
+import fcntl
 import json
 import os
 import pty
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 from stopwatch import Command, cost_of
 
+from cacheoracle import CacheOracleError, files
 from cacheoracle.formats.load import load
 from cacheoracle.formats.own import write_dump
 from cacheoracle.tensors.dump import Dump, Tensor
@@ -23,6 +25,7 @@ COMMAND = [sys.executable, "-m", "cacheoracle"]
 WRITER = """
 import os, sys, numpy as np
 from pathlib import Path
+from cacheoracle import CacheOracleError, files
 from cacheoracle.formats.load import load
 from cacheoracle.formats.own import write_dump
 from cacheoracle.tensors.dump import Dump, Tensor
@@ -77,7 +80,7 @@ def test_a_signal_at_any_step_of_a_dump_leaves_the_old_one_or_the_new_one(cli, s
         assert entries() == ["oracle"]  # this writer cleared the draft of the killed one
         ran = subprocess.run([sys.executable, "-c", WRITER, str(step), str(int(sent)), "2"], capture_output=True)
         outcomes.append(fills(cli, "oracle"))
-        for draft in Path().glob(".oracle.*"):
+        for draft in Path().glob(".oracle.*/*"):
             assert cli("verify", draft).status == 2 or fills(cli, draft) in ({1.0}, {2.0})
         if ran.returncode == 0:
             break
@@ -92,6 +95,20 @@ def test_runs_that_write_to_one_place_leave_one_whole_dump(cli):
     assert [writer.wait() for writer in writers] == [0] * 4
     assert len(fills(cli, "oracle")) == 1
     assert entries() == ["oracle"]
+
+
+def test_a_dump_can_be_written_inside_a_folder_that_is_still_a_draft(cli):
+    with files.whole_folder(Path("all"), lambda path: None) as draft:
+        write(draft / "oracle")
+    assert fills(cli, "all/oracle") == {1.0}
+
+
+def test_a_lock_that_another_program_keeps_is_an_error_and_no_hang(cli, monkeypatch):
+    monkeypatch.setattr(files, "_LOCK_SECONDS", 0.05)
+    fcntl.flock(folder := os.open(".", os.O_RDONLY), fcntl.LOCK_EX)
+    with pytest.raises(CacheOracleError, match="holds a lock"):
+        write("oracle")
+    os.close(folder)
 
 
 def test_a_full_disk_leaves_the_old_dump(cli):

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO
 from cacheoracle.errors import CacheOracleError
 
 MOST_TEXT_BYTES = 256 << 20
+_LOCK_SECONDS = 30.0
 
 
 def read_text(path: Path) -> str:
@@ -84,15 +86,16 @@ def whole_folder(path: Path, check_replaceable: Callable[[Path], None]) -> Itera
     """A folder that takes the place of `path` only once it is complete. The last writer to finish wins."""
     target = path.resolve()
     prefix = f".{target.name[:100]}."
-    draft = target.with_name(f"{prefix}{os.urandom(4).hex()}.partial")
+    holder = target.with_name(f"{prefix}{os.urandom(4).hex()}.partial")
+    draft = holder / "draft"  # the holder is locked, and a writer inside the draft must be free to lock that
     with _writing(path):
         check_replaceable(path)
         target.parent.mkdir(parents=True, exist_ok=True)
         with _locked(target.parent):
             _remove_abandoned(target.parent, prefix)
-            draft.mkdir()
-            claim = os.open(draft, os.O_RDONLY)
-            fcntl.flock(claim, fcntl.LOCK_EX)
+            draft.mkdir(parents=True)
+            claim = os.open(holder, os.O_RDONLY)
+            _try_lock(claim)
         try:
             yield draft
             with _locked(target.parent):
@@ -101,7 +104,7 @@ def whole_folder(path: Path, check_replaceable: Callable[[Path], None]) -> Itera
         except CacheOracleError as error:  # the draft's name would mean nothing to the reader
             raise CacheOracleError(str(error).replace(str(draft), str(path))) from None
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(holder, ignore_errors=True)
             os.close(claim)
 
 
@@ -122,10 +125,25 @@ def _writing(path: Path) -> Iterator[None]:
 def _locked(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while _try_lock(descriptor) is False:
+            if time.monotonic() > deadline:
+                raise CacheOracleError(f"Another program holds a lock on {folder}. Let it finish, or write elsewhere.")
+            time.sleep(0.02)
         yield
     finally:
         os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool | None:
+    """None where the file system has no locks, as some network ones do not."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
 
 
 def _remove_abandoned(parent: Path, prefix: str) -> None:
@@ -138,13 +156,9 @@ def _remove_abandoned(parent: Path, prefix: str) -> None:
             descriptor = os.open(entry, os.O_RDONLY)
         except OSError:
             continue
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if _try_lock(descriptor):
             shutil.rmtree(entry, ignore_errors=True)
-        except BlockingIOError:
-            pass
-        finally:
-            os.close(descriptor)
+        os.close(descriptor)
 
 
 def _put_in_place(draft: Path, target: Path) -> None:
@@ -152,7 +166,7 @@ def _put_in_place(draft: Path, target: Path) -> None:
     if not target.exists():
         draft.rename(target)
     elif not _exchange(draft, target):
-        previous = draft.with_suffix(".previous")
+        previous = draft.parent.with_suffix(".previous")
         target.rename(previous)
         draft.rename(target)
         previous.rename(draft)

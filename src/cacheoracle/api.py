@@ -1,0 +1,120 @@
+"""The Python API. Unlike the commands, it never reads cacheoracle.toml."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.experiments.recorder import Recorder
+from cacheoracle.formats import load as loading
+from cacheoracle.formats.declaring import declare
+from cacheoracle.formats.options import ReadOptions, parse_options
+from cacheoracle.formats.own import write_dump
+from cacheoracle.judge.criteria import make_criteria
+from cacheoracle.judge.result import Result
+from cacheoracle.judge.verdict import judge
+from cacheoracle.pin.policies import Policies
+from cacheoracle.tensors.dump import Dump, Tensor
+
+__all__ = ["CacheOracleError", "Dump", "Recorder", "Result", "Tensor", "diff", "load", "render", "save", "snapshot"]
+
+Location = str | os.PathLike[str]
+
+
+def load(path: Location, **reading: Any) -> Dump:
+    """Open a dump's folder or a tensor file. Its bytes are read only when they are needed.
+
+    `reading` takes the flags that say how to read a foreign dump, such as `shape=(1, 2, 46, 256)`. Give those that
+    say how it differs from the oracle (`axes`, `positions`, `rope_layout`, `rotation`) to `diff` instead.
+    """
+    if relative := sorted(reading.keys() & {"axes", "positions", "rope_layout", "rotation"}):
+        raise CacheOracleError(f"{relative[0]} says how a dump differs from its oracle. Pass it to diff, not to load.")
+    return loading.load(Path(path), parse_options(reading, "load"))
+
+
+def diff(
+    native: Dump | Location,
+    oracle: Dump | Location,
+    *,
+    complete: bool = False,
+    atol: float | None = None,
+    rtol: float | None = None,
+    tolerance: Literal["noise"] | None = None,
+    floor: Dump | Location | None = None,
+    native_policy: str | Iterable[str] = (),
+    **reading: Any,
+) -> Result:
+    """Compare two dumps as `cacheoracle diff` does; the keywords are its flags. The result is true only for a pass.
+
+    Raises CacheOracleError where the two cannot be judged.
+    """
+    options = parse_options(reading, "diff")
+    criteria = make_criteria(
+        complete=complete,
+        atol=atol,
+        rtol=rtol,
+        tolerance=tolerance,
+        native_policy=_listed(native_policy),
+        floor=None if floor is None else _opened(floor, ReadOptions()),
+    )
+    return judge(_opened(native, options), _opened(oracle, options.for_oracle()), criteria, options)
+
+
+def snapshot(cache: Sequence[Any], policy: str | Iterable[str] = "raw", *, stage: str | None = None) -> Dump:
+    """The logical state of a live mlx-lm cache, which is a list with an entry for each layer. Needs MLX.
+
+    `policy` is as for `--policy`. A lazy snapshot is read when its tensors are first used, so let the run move on.
+    """
+    from cacheoracle.reference.capture import capture
+
+    taken = capture(cache, Policies.parse(_listed(policy)), stage)
+    if not taken.waiting:
+        return taken.dump()
+    dump = _Deferred("the live cache", [], "model", {stage: taken.state}, notes=taken.notes)
+    del dump.tensors
+    dump.read = lambda: taken.tensors
+    return dump
+
+
+def save(dump: Dump, path: Location) -> Dump:
+    """Write a dump's folder, whole or not at all. It replaces nothing but an earlier dump."""
+    if not dump.tensors:
+        raise CacheOracleError(f"{dump.label} has no tensors, so there is nothing to save in {path}.")
+    return replace(write_dump(dump, Path(path)), label=str(path))
+
+
+def render(result: Result, form: Literal["text", "json", "markdown"] = "text") -> str:
+    """The report that `cacheoracle diff` prints."""
+    import click
+
+    from cacheoracle.report import document, markdown, terminal
+
+    if form == "text":
+        return click.unstyle(terminal.render(result))
+    if form == "json":
+        return document.to_json(document.result_document(result))
+    if form == "markdown":
+        return markdown.render_markdown(result)
+    raise CacheOracleError(f"{form!r} is no form of report. Use 'text', 'json' or 'markdown'.")
+
+
+class _Deferred(Dump):
+    """A dump whose tensors are fetched when they are first missed."""
+
+    read: Callable[[], list[Tensor]]
+
+    def __getattr__(self, name: str) -> list[Tensor]:
+        if name != "tensors":
+            raise AttributeError(name)
+        self.tensors = self.read()
+        return self.tensors
+
+
+def _opened(side: Dump | Location, options: ReadOptions) -> Dump:
+    return declare(side, options) if isinstance(side, Dump) else loading.load(Path(side), options)
+
+
+def _listed(specs: str | Iterable[str]) -> Iterable[str]:
+    return [specs] if isinstance(specs, str) else specs

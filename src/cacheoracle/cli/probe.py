@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import click
+
+from cacheoracle.cli.device import device_option
+from cacheoracle.cli.modelling import dump_option
+from cacheoracle.cli.output import json_option, show
+from cacheoracle.cli.reading import read_options
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.formats.load import load
+from cacheoracle.formats.options import ReadOptions
+from cacheoracle.formats.own import check_replaceable, write_dump
+from cacheoracle.pin.policies import Policies
+from cacheoracle.report.snapshots import probe_document, render_probe
+
+
+@click.command()
+@click.argument("path", metavar="DUMP", type=click.Path(path_type=Path))
+@click.option("--policy", multiple=True, metavar="POLICY|GROUP=POLICY", help="For --dump: raw (default), lazy or deep.")
+@dump_option("probe")
+@device_option
+@read_options
+@json_option
+def command(
+    path: Path, policy: tuple[str, ...], dump_path: Path | None, device: str | None, reading: ReadOptions, as_json: bool
+) -> int:
+    """Install a dump's tensors in a real cache, and show what each snapshot policy changes.
+
+    With --dtype, a float32 export is first narrowed to the dtype that the engine computes in.
+    """
+    policies, source = Policies.parse(policy), load(path, reading)
+    if dump_path:
+        check_replaceable(dump_path, "probe")
+        if dump_path.resolve() in (path.resolve(), *path.resolve().parents):
+            raise CacheOracleError(f"{dump_path} holds the input, which would be lost. Give --dump another folder.")
+
+    from cacheoracle.experiments.probe import probe
+
+    probed = probe(source, reading, policies, device)
+    written = str(write_dump(probed.dump, dump_path).label) if dump_path else None
+    show(as_json, lambda: probe_document(probed, written), lambda: render_probe(probed, written))
+    return 0 if probed.intact else 1
