@@ -1,8 +1,12 @@
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
 from foreign_files import assert_identical, assert_refused, cache, changed, write_bare, write_named
+
+from cacheoracle.formats.own import write_dump
+from cacheoracle.tensors.dump import Dump, Tensor
 
 AXES = ("batch", "head", "position", "dim")
 
@@ -77,3 +81,11 @@ def test_other_tensors_gain_axes_of_one_but_are_never_transposed(cli):
     assert_identical(cli("diff", "native.npz", "oracle.npz", "--json"), 2)
     np.savez("native.npz", probe=square.T)
     assert_refused(cli("diff", "native.npz", "oracle.npz"), "[3, 2]")
+
+
+def test_an_oracle_in_another_order_is_fitted_to_a_dump_that_names_its_axes(cli):
+    arrays = cache(1)
+    write_named("oracle.safetensors", changed(arrays, lambda array: array[0].swapaxes(0, 1)))
+    arrays[0, "keys"][0, 1, 4, 2] += 1
+    write_dump(Dump("", [Tensor.of("layers.0.keys", arrays[0, "keys"])]), Path("native"))
+    assert cli("diff", "native", "oracle.safetensors", "--json").json["first"]["index"] == [0, 1, 4, 2]

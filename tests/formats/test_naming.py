@@ -3,9 +3,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from foreign_files import assert_identical, assert_refused, cache, write_bare, write_named
+from hypothesis import given
+from hypothesis import strategies as st
 
 from cacheoracle.formats.load import load
 from cacheoracle.formats.naming import recognise
+from cacheoracle.tensors.names import split_name
 
 PROBES = """
 layers.3.self_attn.k_proj layers.3.self_attn.k_norm.input layers.3.self_attn.rope.1 layers.3.router.scores
@@ -124,3 +127,15 @@ def test_two_files_for_one_tensor_are_refused_on_either_side(cli):
     write_bare(cache(1), "two/{role}_{layer}.f32")
     for sides in (("one", "two"), ("two", "one")):
         assert_refused(cli("diff", *sides), "k0.f32", "keys_0.f32", "--ignore")
+
+
+@pytest.mark.parametrize(("stem", "name"), [("warm-mtp", "mtp.layers.0.keys"), ("no_mtp", "layers.0.keys")])
+def test_a_file_may_be_that_of_the_mtp_head(tmp_path, stem, name):
+    write_named(tmp_path / f"{stem}.safetensors", cache(1))
+    assert load(tmp_path).ordered()[0].name == name
+
+
+@given(st.lists(st.sampled_from([*"kvl03_.-/ ²٣İ%", "layers.", "keys", "mtp", "cold", "kv", "9" * 12])).map("".join))
+def test_any_spelling_is_read_or_left_alone(spelling):
+    found = recognise(spelling)
+    assert found is None or found.stacked or found.stage or split_name(found.name)

@@ -81,3 +81,10 @@ def test_damaged_archives(cli):
 def test_an_archive_past_the_limit_is_refused_before_it_is_inflated(cli, monkeypatch):
     monkeypatch.setattr(npz, "MOST_INFLATED_BYTES", 30_000)
     assert_refused(cli("inspect", archive("k0.npy")), "36,128", "30,000")
+
+
+def test_a_stack_of_only_some_layers_needs_its_axes(cli):
+    write_named("oracle/cache.safetensors", cache())
+    np.savez("kv.npz", k=stack(cache())[:2, 0, 0])
+    assert_refused(cli("diff", "kv.npz", "oracle"), "kv.npz:k", "--axes layer,head,position,dim")
+    assert_identical(cli("diff", "kv.npz", "oracle", "--json", "--axes", "layer,head,position,dim"), 2)

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.axes import arranged, as_declared, declared_axes
 from cacheoracle.formats.declaring import check_distinct, declare, only_stage
 from cacheoracle.formats.headerless import reshaped
 from cacheoracle.formats.options import ReadOptions
 from cacheoracle.formats.sidecars import text_config
-from cacheoracle.formats.stacks import unstacked_like
+from cacheoracle.formats.stacks import stacked_axes, unstacked_like
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import KV_AXES
 
@@ -21,6 +22,7 @@ def align(native: Dump, oracle: Dump, options: ReadOptions) -> tuple[Dump, Dump]
     oracle = _spelled_as(oracle, native)
     native = _unstacked(native, oracle, options)
     oracle = _unstacked(oracle, native, options.for_oracle())
+    _refuse_stacks(native, oracle)
     ours, theirs = (
         next((each for each in dump.tensors if "section" in each.details), None) for dump in (native, oracle)
     )
@@ -85,6 +87,18 @@ def _unstacked(dump: Dump, other: Dump, options: ReadOptions) -> Dump:
     dump = replace(dump, tensors=tensors, notes=dump.notes + notes + late.notes)
     check_distinct(dump)
     return dump
+
+
+def _refuse_stacks(native: Dump, oracle: Dump) -> None:
+    names = {tensor.name for tensor in oracle.tensors}
+    stack = next((tensor for tensor in native.tensors if "stack" in tensor.details and tensor.name not in names), None)
+    if stack is not None and any(tensor.role for tensor in oracle.tensors):
+        needed = stacked_axes(stack)
+        raise CacheOracleError(
+            f"{stack.origin} names no {' and no '.join(needed)}, and its shape {list(stack.shape)} does not settle it. "
+            f"If it is a stack, name its axes, as in --axes {','.join((*needed, *KV_AXES[1:]))} (with --shape if it "
+            "is headerless). Otherwise say what it is with --pattern, or leave it out with --ignore."
+        )
 
 
 def _shaped_by_config(oracle: Dump, native: Dump, options: ReadOptions) -> Dump:

@@ -18,7 +18,7 @@ def fit(native: Tensor, oracle: Tensor, options: ReadOptions) -> tuple[Tensor, T
     Shapes that nothing reconciles are returned as they are.
     """
     notes: list[str] = []
-    if _has_no_say(oracle, native):
+    if _has_no_say(oracle, native, options):
         if native.details.get("headerless") and oracle.details.get("headerless") and options.axes:
             oracle = _like_twin(oracle, native, options)
         native = axes.canonical(native, options)
@@ -28,11 +28,14 @@ def fit(native: Tensor, oracle: Tensor, options: ReadOptions) -> tuple[Tensor, T
     return _undo_declared(native, options, notes), oracle, notes
 
 
-def _has_no_say(oracle: Tensor, native: Tensor) -> bool:
+def _has_no_say(oracle: Tensor, native: Tensor, options: ReadOptions) -> bool:
     """Whether the native knows more of the shape than the oracle does."""
     if native.details.get("shapeless"):
         return False
-    return bool(oracle.details.get("shapeless") or (oracle.role and len(oracle.shape) < min(3, len(native.shape))))
+    if oracle.details.get("shapeless"):
+        return True
+    unlabelled = oracle.axes is None and native.axes == KV_AXES and options.axes is None
+    return oracle.role is not None and (unlabelled or len(oracle.shape) < min(3, len(native.shape)))
 
 
 def _like_twin(oracle: Tensor, native: Tensor, options: ReadOptions) -> Tensor:

@@ -84,12 +84,14 @@ class _Gathering:
             self._add_tokens(sidecars.read_tokens(file), file)
 
     def _add_tokens(self, tokens: list[int], file: Path) -> None:
-        if self.dump.tokens not in (None, tokens):
+        # A llama.cpp file lists what was decoded too, so one list may go on where another ends.
+        shorter, longer = sorted((self.dump.tokens or tokens, tokens), key=len)
+        if longer[: len(shorter)] != shorter:
             raise CacheOracleError(
                 f"{file} has other tokens than another file in {self.root}, so the folder is a patchwork of several "
                 "runs. Leave one out with --ignore, or dump again."
             )
-        self.dump.tokens = tokens
+        self.dump.tokens = shorter
 
     def _add_state(self, stage: str | None, entries: State, file: Path) -> None:
         state = self.dump.state.setdefault(stage, {})

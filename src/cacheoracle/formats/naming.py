@@ -63,7 +63,9 @@ def split_stage(spelling: str) -> tuple[str | None, str]:
 
 
 def says_mtp(spelling: str) -> bool:
-    return not _MTP_WORDS.isdisjoint(_TOKEN.findall(spelling.lower()))
+    """Whether a file's name says that it holds the MTP head's cache, and nothing else: `no_mtp` does not."""
+    words = set(_TOKEN.findall(split_stage(spelling)[1].lower())) - _FILLERS
+    return bool(words) and words <= _MTP_WORDS
 
 
 def recognise(spelling: str) -> Name | None:
@@ -98,7 +100,7 @@ def _cache_name(words: list[str]) -> Name | None:
         word = words[-1]
         if word in ROLE_WORDS and role is None:
             role = ROLE_WORDS[word]
-        elif word.isdigit() and layer is None and len(word) < 10:
+        elif word.isdecimal() and layer is None and len(word) < 10:
             before = words[-2] if len(words) > 1 else None
             if before in _LAYER_WORDS:
                 words.pop()

@@ -19,11 +19,6 @@ Tree = dict[str, Any]
 _MOST_TEXT = 4096
 
 
-def is_prompt_cache(tensors: list[Tensor], metadata: Mapping[str, str]) -> bool:
-    classes = metadata.get("2.0") or ("2.0" in metadata and metadata.get("1.0"))
-    return bool(classes) and all(re.match(r"[0-9]+(\.|$)", tensor.name) for tensor in tensors)
-
-
 def read_prompt_cache(path: Path, tensors: list[Tensor], metadata: Mapping[str, str]) -> Dump:
     state: State = {}
     dump = Dump(str(path), [], state={None: state})

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from cacheoracle.formats.axes import arranged, checked
+from cacheoracle.formats.axes import checked
 from cacheoracle.formats.fitting import with_declarations
 from cacheoracle.formats.headerless import reshaped
 from cacheoracle.formats.llamacpp.numbering import numbered, window_of
 from cacheoracle.formats.options import ReadOptions
 from cacheoracle.formats.representation import Representation, applied, offered, represented
 from cacheoracle.tensors.bits import values
+from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import KV_AXES, STAGES
-from cacheoracle.tensors.sources import Box, whole, with_range
+from cacheoracle.tensors.sources import Box, Source, whole, with_range
 from cacheoracle.tensors.views import Rows, Transposed
 
 _SAMPLE_ROWS = 16
@@ -77,11 +78,11 @@ class _Placing:
         theirs = self.theirs.get(tensor.name)
         if theirs is None or theirs.axis_names not in (KV_AXES, KV_AXES[1:]):
             return tensor
-        (rows, width), (heads, _, dim) = tensor.shape, theirs.shape[-3:]
-        if heads * dim != width:
+        *batch, heads, _, dim = theirs.shape
+        if heads * dim != tensor.shape[-1]:
             return tensor
-        tensor = arranged(tensor, {"position": rows, "head": heads, "dim": dim}, theirs.axis_names)
-        tensor, theirs = self._common_window(replace(tensor, name=theirs.name), theirs)
+        split = _Heads(tensor.data, heads, batched=bool(batch))
+        tensor, theirs = self._common_window(tensor.viewed(split, name=theirs.name, axes=theirs.axis_names), theirs)
         role = str(tensor.role)
         kind = role, dim, tensor.details.get("storage"), str(tensor.details["offers"])
         if kind not in self.representations:
@@ -128,6 +129,21 @@ class _Placing:
             how = "with the last two axes swapped" if self.swaps[part] else "as stored"
             self.notes.append(f"llama.cpp's recurrent {part} was read {how}, which fits layer {tensor.layer} best.")
         return views[self.swaps[part]]
+
+
+class _Heads(Source):
+    """[position, width] as [batch, head, position, dim]. Only the columns of the wanted heads are read."""
+
+    def __init__(self, source: Source, heads: int, batched: bool) -> None:
+        rows, width = source.shape
+        super().__init__(source.dtype, (1,) * batched + (heads, rows, width // heads))
+        self._source = source
+
+    def read(self, box: Box) -> Array:
+        (heads, rows, dims), dim = box[-3:], self.shape[-1]
+        wide = self._source.read((rows, slice(heads.start * dim, heads.stop * dim)))
+        split = wide.reshape(len(wide), heads.stop - heads.start, dim).swapaxes(0, 1)[..., dims]
+        return split[None][box[0]] if len(box) == len(KV_AXES) else split
 
 
 def _last_rows(tensor: Tensor, count: int) -> Tensor:

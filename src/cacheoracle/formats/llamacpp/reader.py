@@ -4,6 +4,7 @@ The file has neither layer numbers nor head counts. Layers are numbered here in 
 are [position, width]; `placing` settles the rest.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from cacheoracle.formats.options import ReadOptions
 from cacheoracle.formats.representation import LARGEST_BLOCK
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array
 from cacheoracle.tensors.dump import Dump, Tensor
-from cacheoracle.tensors.sources import InFile, Source, TensorFile
-from cacheoracle.tensors.views import RowMapped, Rows, Transposed
+from cacheoracle.tensors.sources import Box, InFile, Source, TensorFile, extent
+from cacheoracle.tensors.views import Rows, Transposed
 
 _PLAIN_TYPES = {0: FLOAT32, 1: FLOAT16, 30: BFLOAT16}
 _USUAL_BLOCKS = {"keys": [LARGEST_BLOCK, 0, 64], "values": [64, 0, LARGEST_BLOCK]}
@@ -97,7 +98,8 @@ def _offers(role: str, section: Section, quantized: bool) -> dict[str, list[Any]
 def _source(file: TensorFile, block: Block, cells: int, where: str) -> tuple[Source, dict[str, Any]]:
     dtype = _PLAIN_TYPES.get(block.type)
     if dtype is None and not block.transposed:
-        return _dequantized(InFile(file, block.offset, UINT8, (cells, block.row_bytes)), block.type, where)
+        decoded = _Dequantized(InFile(file, block.offset, UINT8, (cells, block.row_bytes)), block.type, where)
+        return decoded, decoded.details
     if dtype is None or block.row_bytes % dtype.size:
         raise _unreadable(where, block.type, block.row_bytes)
     width = block.row_bytes // dtype.size
@@ -106,29 +108,36 @@ def _source(file: TensorFile, block: Block, cells: int, where: str) -> tuple[Sou
     return InFile(file, block.offset, dtype, (cells, width)), {}
 
 
-def _dequantized(packed: Source, number: int, where: str) -> tuple[Source, dict[str, Any]]:
-    import gguf
+class _Dequantized(Source):
+    """Rows of ggml blocks as float32."""
 
-    row_bytes = packed.shape[-1]
-    try:
-        kind = gguf.GGMLQuantizationType(number)
-        elements, size = gguf.GGML_QUANT_SIZES[kind]
-        gguf.quants.dequantize(np.zeros(size, np.uint8), kind)
-    except (ValueError, KeyError, NotImplementedError):
-        raise _unreadable(where, number, row_bytes) from None
-    if row_bytes % size:
-        raise _unreadable(where, number, row_bytes)
-    width = row_bytes // size * elements
+    def __init__(self, packed: Source, number: int, where: str) -> None:
+        import gguf
 
-    def dequantize(rows: Array) -> Array:
-        if not rows.size:
-            return np.empty((0, width), FLOAT32.storage)
+        cells, row_bytes = packed.shape
+        try:
+            kind = gguf.GGMLQuantizationType(number)
+            self._elements, self._bytes = gguf.GGML_QUANT_SIZES[kind]
+            self._decode = partial(gguf.quants.dequantize, qtype=kind)
+            self._decode(np.zeros(self._bytes, np.uint8))
+        except (ValueError, KeyError, NotImplementedError):
+            raise _unreadable(where, number, row_bytes) from None
+        if row_bytes % self._bytes:
+            raise _unreadable(where, number, row_bytes)
+        super().__init__(FLOAT32, (cells, row_bytes // self._bytes * self._elements))
+        self._packed = packed
+        bits = int(next(char for char in kind.name if char.isdigit()))
+        self.details = {"storage": kind.name.lower(), "storage_bits": bits, "storage_block": self._elements}
+
+    def read(self, box: Box) -> Array:
+        rows, columns = box
+        (first, lead), last = divmod(columns.start, self._elements), -(-columns.stop // self._elements)
+        blocks = self._packed.read((rows, slice(first * self._bytes, last * self._bytes)))
+        if not blocks.size:
+            return np.empty(extent(box), FLOAT32.storage)
         with np.errstate(invalid="ignore", over="ignore"):
-            return np.asarray(gguf.quants.dequantize(rows, kind), "<f4").view(FLOAT32.storage)
-
-    digits = [int(char) for char in kind.name if char.isdigit()]
-    details = {"storage": kind.name.lower(), "storage_bits": digits[0], "storage_block": elements}
-    return RowMapped(packed, dequantize, FLOAT32, width), details
+            numbers = np.asarray(self._decode(np.ascontiguousarray(blocks)), "<f4")
+        return numbers.view(FLOAT32.storage)[:, lead : lead + columns.stop - columns.start]
 
 
 def _unreadable(where: str, number: int, row_bytes: int) -> CacheOracleError:
