@@ -29,6 +29,8 @@ def test_one_bit_shows_in_its_cell_however_coarse_the_grid(positions, rows, colu
     assert grid.edges[column] <= position < grid.edges[column + 1]
     band = grid.rows[row].split("-")
     assert int(band[0]) <= layer <= int(band[-1])
+    assert len(grid.rows) == min(rows, 7)
+    assert rows < 3 or band == [str(layer)]
     assert grid.cells[row, column] == BITS_ONLY
     assert np.count_nonzero(grid.cells != EQUAL) <= 3  # a bin of the comparison may straddle columns
 

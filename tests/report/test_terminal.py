@@ -10,7 +10,7 @@ from cacheoracle.judge.verdict import judge
 from cacheoracle.report.sentences import clipped, percent
 from cacheoracle.report.terminal import SCREEN_LINES, render
 from cacheoracle.report.text import WIDTH
-from cacheoracle.tensors.dump import Witness
+from cacheoracle.tensors.dump import Dump, Tensor, Witness
 
 
 def lines_of(result):
@@ -89,6 +89,18 @@ def test_probes_under_noise_also_give_the_first_above_it():
     text = " ".join(lines_of(replace(result, explanation=explanation)))
     assert "The first probe that differs is norm; no probe comes before it." in text
     assert "The first above the noise is mlp; the last within it is attention." in text
+
+
+def test_a_cause_in_a_later_stage_than_the_first_difference_says_so():
+    native, oracle = one_zero_sign()
+    later = {name: array * 3 for name, array in oracle.items()}
+    sides = [
+        Dump("", [Tensor.of(*each, stage=stage) for stage, arrays in stages.items() for each in arrays.items()])
+        for stages in ({"cold-prefill": native, "warm": later}, {"cold-prefill": oracle, "warm": oracle})
+    ]
+    lines = lines_of(judge(*sides))
+    assert ["layer", "keys", "values", "in", "warm"] in map(str.split, lines)
+    assert any(line.startswith("Cause:") and "in warm layers.0.keys" in line for line in lines)
 
 
 def test_a_cache_is_not_called_probes():

@@ -1,6 +1,7 @@
 """The error by layer and position, from what the comparison already binned. No file is read again."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeGuard
@@ -9,6 +10,7 @@ import numpy as np
 
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.result import Result
+from cacheoracle.report.sentences import origin
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.names import split_name
 
@@ -64,8 +66,9 @@ def layer_grids(result: Result, stage: str | None, most_rows: int, most_columns:
     if all(each.differing == 0 for each in found):
         return []
     names = list(dict.fromkeys(map(_row_name, found)))
-    bands = edges_of(len(names), most_rows)
-    band_of = {name: number * (len(bands) - 1) // len(names) for number, name in enumerate(names)}
+    source = origin(result)
+    bands = _bands(len(names), most_rows, names.index(_row_name(source)) if source and source in found else None)
+    band_of = {name: bisect_right(bands, number) - 1 for number, name in enumerate(names)}
     rows = [span(names[first], names[stop - 1]) for first, stop in pairwise(bands)]
     edges = edges_of(max(map(_length, found)), most_columns)
     start, first = min(each.pair.start for each in found), result.first
@@ -85,6 +88,16 @@ def layer_grids(result: Result, stage: str | None, most_rows: int, most_columns:
         row_axis = "layer" if layered else "tensor"
         grids.append(Grid(title, row_axis, "position", rows, (edges + start).tolist(), cells, marked))
     return grids
+
+
+def _bands(count: int, most: int, origin_row: int | None) -> list[int]:
+    """The edges of the rows. The origin keeps a row of its own, and the layers before it share as few as they can."""
+    if origin_row is None or count <= most or most < 3:
+        return list(edges_of(count, most).tolist())
+    later = count - origin_row - 1
+    before = max(most - 1 - later, 1) if origin_row else 0
+    earlier = edges_of(origin_row, before).tolist() if before else [0]
+    return [*earlier, *(origin_row + 1 + edges_of(later, most - 1 - before)).tolist()] if later else [*earlier, count]
 
 
 def _row_name(found: Comparison) -> str:

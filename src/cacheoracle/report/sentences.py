@@ -8,6 +8,7 @@ from cacheoracle.judge.health import Concern
 from cacheoracle.judge.result import Criteria, Outcome, Result
 from cacheoracle.report.text import counted, some
 from cacheoracle.tensors.dump import Dump
+from cacheoracle.tensors.names import STAGES
 
 MOST_FACTS = 40
 _PROOFS = {
@@ -104,7 +105,7 @@ def context_faults(result: Result) -> list[str]:
         each = [
             f"{f'{item.stage} ' if item.stage else ''}{item.name} is {item.a}, not {item.b}" for item in differences
         ]
-        faults.append(f"The native's state differs: {some(each)}.")
+        faults.append(f"The native's state differs: {some(each, 1 if len(each) > 2 else 2)}.")
     if result.criteria.complete and result.missing:
         faults.append(f"Missing, and required by --complete: {some([tensor.label for tensor in result.missing])}.")
     return faults
@@ -134,13 +135,21 @@ def proof_text(cause: Cause) -> str:
         return "no known cause fits"
     if cause.id == "rounding-noise":
         return "no structure above the noise"
+    if cause.id == "metadata" or (cause.id == "token-mismatch" and cause.tensor is None):
+        return "the dumps record it"
     residual = f" ({percent(cause.residual)})" if cause.residual and cause.proof == "fit" else ""
     return _PROOFS[cause.proof] + residual
 
 
+def cause_place(cause: Cause) -> str:
+    """Noise has no one place, and the first stage goes without saying."""
+    if not cause.tensor or cause.id == "rounding-noise":
+        return ""
+    return cause.tensor if cause.stage in (None, STAGES[0]) else f"{cause.stage} {cause.tensor}"
+
+
 def cause_title(cause: Cause) -> str:
-    params = cause_params(cause)
-    place = f" in {cause.tensor}" if cause.tensor and cause.id != "rounding-noise" else ""
+    params, place = cause_params(cause), f" in {cause_place(cause)}" if cause_place(cause) else ""
     return f"{cause.id}{f' ({params})' if params else ''}{place}  [{cause.proof}: {proof_text(cause)}]"
 
 
@@ -169,7 +178,8 @@ def next_steps(result: Result) -> list[str]:
     if unseen := [each.comparison.pair for each in result.unequal if not each.comparison.pair.has_bytes]:
         side = result.oracle if unseen[0].oracle.source is None else result.native
         option = "without --layer" if unseen[0].oracle.layer is None else f"with --layer {unseen[0].oracle.layer}"
-        steps.append(f"{side.label} has only the hash of {unseen[0].name}. Dump it {option} to see where and why.")
+        if not any(option in cause.advice for cause in shown_causes(result)):
+            steps.append(f"{side.label} has only the hash of {unseen[0].name}. Dump it {option} to see where and why.")
     return steps
 
 

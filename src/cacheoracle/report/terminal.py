@@ -6,11 +6,11 @@ from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.result import Result
 from cacheoracle.report import sentences
 from cacheoracle.report.probes import boundary_lines
-from cacheoracle.report.text import counted, safe, table, wrapped
+from cacheoracle.report.text import WIDTH, counted, safe, table, wrapped
 from cacheoracle.tensors.bits import describe
 
-SCREEN_LINES = 32
-LEAST_MAP_ROWS, MOST_MAP_ROWS = 2, 8
+SMALL_SCREEN_LINES, SCREEN_LINES = 24, 36
+LEAST_MAP_ROWS, MOST_MAP_ROWS = 4, 8
 SHOWN_ELEMENTS = 3
 SHOWN_NOTES = 4
 EXPLAINED_CAUSES = 3
@@ -35,8 +35,10 @@ def render(result: Result) -> str:
 def _causes(result: Result) -> str:
     lines = []
     for number, cause in enumerate(sentences.shown_causes(result)):
-        title = wrapped(sentences.cause_title(cause), "Cause: ").removeprefix("Cause:")
-        lines.append(click.style("Cause:", bold=True) + title)
+        title = safe(sentences.cause_title(cause))
+        if len(f"Cause: {title}") > WIDTH:
+            title = "\n  [".join(title.rsplit("  [", 1))
+        lines.append(f"{click.style('Cause:', bold=True)} {title}")
         if number < EXPLAINED_CAUSES:
             lines.append(wrapped(sentences.cause_text(cause), "  "))
     lines.append(wrapped(" ".join(sentences.consequences(result)[:SHOWN_NOTES]), "  "))
@@ -50,8 +52,8 @@ def _map(result: Result, lines_used: int) -> str:
         return ""
     from cacheoracle.report.textmap import FRAME_LINES, render_map
 
-    rows = min(SCREEN_LINES - lines_used - FRAME_LINES, MOST_MAP_ROWS)
-    return render_map(result, rows) if rows >= LEAST_MAP_ROWS else ""
+    rows = min(max(SMALL_SCREEN_LINES - lines_used - FRAME_LINES, LEAST_MAP_ROWS), MOST_MAP_ROWS)
+    return render_map(result, rows) if lines_used + FRAME_LINES + rows <= SCREEN_LINES else ""
 
 
 def remarks(warnings: list[str], notes: list[str]) -> str:

@@ -21,9 +21,8 @@ def render_map(result: Result, most_rows: int) -> str:
     if found is None:
         return ""
     stage = found.pair.stage
-    panels = {
-        each.comparison.pair.oracle.role for each in result.outcomes if each.comparison.pair.oracle.layer is not None
-    }
+    tensors = (each.comparison.pair.oracle for each in result.outcomes)
+    panels = {tensor.role for tensor in tensors if tensor.layer is not None and tensor.position_axis is not None}
     grids = layer_grids(result, stage, most_rows, _COLUMNS // max(len(panels), 2))
     if not grids:
         return ""
@@ -38,6 +37,8 @@ def render_map(result: Result, most_rows: int) -> str:
         for label, *cells in zip(labels, *columns, strict=True)
     ]
     used = {mark for rows in drawn for row in rows for mark in row}
+    if result.first and result.first.pair.stage != stage:
+        lines[0] += f" in {safe(stage)}"
     return "\n".join([*lines, f"  {_legend(used, steps)}"])
 
 

@@ -11,6 +11,8 @@ from cacheoracle.report.probes import holds_probes
 from cacheoracle.report.sentences import defects, origin
 from cacheoracle.tensors.names import split_name
 
+_LINES = "probes", "keys", "values", "other tensors"
+
 
 def error_of(found: Comparison) -> float:
     """The relative L2 error, or one of the grid's codes. Chunks that were equal count as being of the same size."""
@@ -27,6 +29,7 @@ def error_of(found: Comparison) -> float:
 def depth_plot(result: Result, stage: str | None) -> Plot | None:
     """For a cache, a line each for keys, values and the rest, by layer. For probes, one line in order of execution."""
     found = [each.comparison for each in result.outcomes if each.comparison.pair.stage == stage]
+    found = [each for each in found if each.pair.oracle.dtype.is_float or each.pair.oracle.role]  # no token ids
     if len(found) < 2 or not any(error_of(each) > 0 for each in found):
         return None
     probes = holds_probes(result)
@@ -47,7 +50,7 @@ def depth_plot(result: Result, stage: str | None) -> Plot | None:
     return plot(
         "" if probes else "layer",
         list(places),
-        {line: worst(error_of, line) for line in dict.fromkeys(map(line_of, found))},
+        {line: worst(error_of, line) for line in _LINES if line in set(map(line_of, found))},
         noise=worst(lambda each: explanation.floors.get((stage, each.pair.name))),
         limit=worst(lambda each: explanation.limits.get((stage, each.pair.name))),
         marks=[(at, "origin", "origin") for at, group in enumerate(places.values()) if defect and source in group],

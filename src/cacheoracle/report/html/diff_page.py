@@ -37,13 +37,20 @@ def render_html(result: Result) -> str:
         headline=sentences.headline(result),
         facts=[*sentences.context_faults(result), *boundary_lines(result)],
         causes=[
-            (each, sentences.cause_params(each), sentences.proof_text(each), sentences.flag_lead_in(each))
+            (
+                each,
+                sentences.cause_params(each),
+                sentences.cause_place(each),
+                sentences.proof_text(each),
+                sentences.flag_lead_in(each),
+            )
             for each in causes
         ],
         consequences=sentences.consequences(result)[:MOST_REMARKS],
         steps=sentences.next_steps(result),
         stages=[_stage(result, stage, leading=not at) for at, stage in enumerate(list(stages)[:MOST_STAGES])],
         more_stages=max(len(stages) - MOST_STAGES, 0),
+        place=_place(result.first) if result.first and result.first.elements else None,
         origin=source,
         sections=heatmaps(cross_sections(source)) if source else None,
         splits=[_splits(found) for found in _worth_splitting(result)],
@@ -52,6 +59,13 @@ def render_html(result: Result) -> str:
         notes=result.notes[:MOST_REMARKS],
         provenance=sentences.side_by_side(result),
     )
+
+
+def _place(found: Comparison) -> str:
+    index, axes = found.elements[0].index, found.pair.oracle.axis_names
+    if not axes or axes[0] == "axis0":
+        return str(list(index)) if index else "its only element"
+    return ", ".join(f"{axis} {at}" for axis, at in zip(axes, index, strict=True))
 
 
 def _stage(result: Result, stage: str | None, leading: bool) -> dict[str, Any]:
@@ -63,8 +77,9 @@ def _stage(result: Result, stage: str | None, leading: bool) -> dict[str, Any]:
 
 
 def _worth_splitting(result: Result) -> list[Comparison]:
-    """The first tensor that differs, and those in which causes arise."""
-    chosen = dict.fromkeys([result.first, *(sentences.comparison_of(result, cause) for cause in result.causes)])
+    """The origin, the first tensor that differs, and those in which further causes arise."""
+    others = (sentences.comparison_of(result, cause) for cause in result.causes)
+    chosen = dict.fromkeys([sentences.origin(result), result.first, *others])
     return [found for found in chosen if found and found.elements][:MOST_SPLIT_TENSORS]
 
 

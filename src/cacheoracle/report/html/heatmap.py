@@ -30,7 +30,7 @@ class Heatmap:
     row_ticks: list[Tick]
     column_ticks: list[Tick]
     tips: list[tuple[int, int, str]]
-    width: int = WIDTH
+    width: int
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def heatmaps(grids: Sequence[Grid]) -> Heatmaps:
     ticks = [decade(power, -decades) for power in range(-decades, 1, 1 + (decades > 4))] if decades else []
     rows = max((len(grid.rows) for grid in grids), default=0)
     height = min(24 * rows, max(200, 4.5 * rows))
-    maps = [_heatmap(grid, decades, height) for grid in grids]
+    maps = [_heatmap(grid, decades, WIDTH if len(grids) > 1 else 2 * WIDTH, height) for grid in grids]
     kinds = {kind: MEANINGS[cell] for cell, kind in KINDS.items() if any(kind in each.paths for each in maps)}
     return Heatmaps(maps, kinds, ticks)
 
@@ -66,11 +66,11 @@ def round_step(length: float, most: float) -> int:
     return int(next(step for step in steps if length <= most * step))
 
 
-def _heatmap(grid: Grid, decades: int, height: float) -> Heatmap:
+def _heatmap(grid: Grid, decades: int, width: int, height: float) -> Heatmap:
     rows = [clipped(safe(row), 22) for row in grid.rows]
     left = 26 + 6.4 * max(2, *map(len, rows))
     columns = len(grid.edges) - 1
-    cell_width, cell_height = (WIDTH - left - 10) / columns, height / len(rows)
+    cell_width, cell_height = (width - left - 10) / columns, height / len(rows)
     strokes: dict[str, list[str]] = {}
     tips = []
     for y, cells in enumerate(grid.cells.tolist()):
@@ -89,7 +89,7 @@ def _heatmap(grid: Grid, decades: int, height: float) -> Heatmap:
     indices = range(-(-first // step) * step, grid.edges[-1], step)
     column_ticks = [((index - first + 0.5) / length * columns * cell_width, str(index)) for index in indices]
     paths = {kind: Markup("".join(parts)) for kind, parts in strokes.items()}
-    return Heatmap(grid, left, cell_width, cell_height, paths, row_ticks, column_ticks, tips)
+    return Heatmap(grid, left, cell_width, cell_height, paths, row_ticks, column_ticks, tips, width)
 
 
 def _class_of(cell: float, decades: int) -> str:

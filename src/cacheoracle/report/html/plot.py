@@ -77,7 +77,8 @@ def plot(
     def runs(values: Values, reach: float) -> list[list[tuple[float, float]]]:
         """Stretches of values that have a size. `reach` lengthens each at both ends."""
         found = []
-        for _, group in groupby(enumerate(values), lambda item: has_size(item[1])):
+        present = ((at, value) for at, value in enumerate(values) if value is not None)
+        for _, group in groupby(present, lambda item: has_size(item[1])):
             if run := [(at, y_of(size)) for at, size in group if has_size(size)]:
                 ends = [(run[0][0] - reach, run[0][1]), *run, (run[-1][0] + reach, run[-1][1])]
                 found.append([(x_of(at), y) for at, y in ends])
@@ -97,18 +98,28 @@ def plot(
     widest = 7 * sorted(map(len, names))[count * 3 // 4 if axis else -1] + 20
     slanted = widest > 60 and widest * count > RIGHT - LEFT and not axis
     every = round_step(count, (RIGHT - LEFT) / (20 if slanted else widest))
+    ticks = [(x_of(at), names[at]) for at in range(0, count, every)]
     area = [[(run[0][0], BOTTOM), *run, (run[-1][0], BOTTOM)] for run in runs(noise, 0.5)]
     return Plot(
         axis,
         lines,
         _path(area),
         _path(runs(limit, 0.5)),
-        [(x_of(at), names[at]) for at in range(0, count, every)],
+        ticks if slanted else _apart(ticks),
         [(y_of(10.0**power), decade(power, low)) for power in range(high, low - 1, -1 - (high - low > 8))],
         list(dict.fromkeys((x_of(at * count // len(labels)), kind, label) for at, kind, label in marks)),
         slanted,
         4.0 if count <= 48 else 2.5 if count <= 120 else 1.5,
     )
+
+
+def _apart(ticks: list[Tick]) -> list[Tick]:
+    """Without the labels that would run into the one before."""
+    kept = ticks[:1]
+    for x, label in ticks[1:]:
+        if x - kept[-1][0] > 3.3 * len(label + kept[-1][1]) + 4:
+            kept.append((x, label))
+    return kept
 
 
 def _path(runs: Sequence[Sequence[tuple[float, float]]]) -> Markup:
