@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -82,7 +81,7 @@ def save(dump: Dump, path: Location) -> Dump:
     """Write a dump's folder, whole or not at all. It replaces nothing but an earlier dump."""
     if not dump.tensors:
         raise CacheOracleError(f"{dump.label} has no tensors, so there is nothing to save in {path}.")
-    return replace(write_dump(dump, Path(path)), label=str(path))
+    return write_dump(dump, Path(path))
 
 
 def render(result: Result, form: Literal["text", "json", "markdown"] = "text") -> str:

@@ -49,7 +49,7 @@ def play(folder: Path, device: str | None = None) -> list[Act]:
     return [
         act(
             f"A correct engine writes layer {ZERO_GAIN_LAYER}'s cache as float32 files. A zero gain in that "
-            "layer's key norm makes one key -0.0. The oracle clones its cache with value + zeros, and the two disagree.",
+            "layer's key norm makes one key -0.0. The oracle clones its cache with value + zeros, and they disagree.",
             "native",
             "deep",
             "measurement",

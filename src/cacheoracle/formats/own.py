@@ -80,7 +80,7 @@ def _attach(listed: Tensor, stored: Tensor | None) -> Tensor:
 def write_dump(
     dump: Dump, path: Path, store: Callable[[Tensor], bool] = lambda tensor: True, exports: Sequence[str] = ()
 ) -> Dump:
-    """Hash every tensor, and write the bytes of those that `store` accepts. Returns the dump as it is on disk."""
+    """Hash every tensor, and write the bytes of those that `store` accepts. Returns the dump with its hashes."""
     with whole_folder(path, lambda target: check_replaceable(target, dump.kind)) as draft:
         measured = measure(dump)
         tensors = [tensor if store(tensor) else replace(tensor, source=None) for tensor in measured.ordered()]
@@ -99,8 +99,8 @@ def write_dump(
             others.append(PLAN)
         document = encode(written, stage_files, {name: file_hash(draft / name) for name in others})
         write_text(draft / MANIFEST, _manifest_text(document))
-        result = Manifest(document, path / MANIFEST)
-    return read_dump(result)
+        Manifest(document, path / MANIFEST)  # what could not be read back is not put in place
+    return replace(written, label=str(path))
 
 
 def measure(dump: Dump) -> Dump:

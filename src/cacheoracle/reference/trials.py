@@ -11,6 +11,7 @@ from mlx_lm.models.cache import ArraysCache, KVCache
 from cacheoracle.reference.arrays import MxArray, from_bits, restore_array, snapshot_array, to_bits
 from cacheoracle.reference.entries import copy_entry
 from cacheoracle.tensors.dtypes import Array, DType
+from cacheoracle.tensors.sources import Shape
 
 
 @dataclass(frozen=True)
@@ -28,24 +29,27 @@ def try_policy(bits: Array, dtype: DType, as_rows: bool, policy: str, clone: boo
     def bank_of(entry: Any) -> Any:
         return copy_entry(entry, lambda array: snapshot_array(array, policy))
 
+    def read(entry: Any) -> Array:
+        return _read(entry, bits.shape)
+
     # Reading a lazy snapshot would evaluate it, so what it should hold is read from a twin.
-    undisturbed = _read(bank_of(_installed(bits, dtype, as_rows)))
+    undisturbed = read(bank_of(_installed(bits, dtype, as_rows)))
     source = _installed(bits, dtype, as_rows)
     bank = bank_of(source)
     borrower = copy_entry(bank, lambda array: restore_array(array, clone))
-    restored, offsets = _read(borrower), [_offset(borrower)]
+    restored, offsets = read(borrower), [_offset(borrower)]
     _overwrite(borrower)
-    source_intact = np.array_equal(_read(source), bits)
+    source_intact = np.array_equal(read(source), bits)
     offsets.append(_offset(source))
     _overwrite(source)
-    banked = _read(bank)
+    banked = read(bank)
     rows = bits.shape[2] if as_rows else None
     offsets_intact = all(offset == rows for offset in (*offsets, _offset(bank)))
     return Trial(banked, restored, source_intact, np.array_equal(banked, undisturbed), offsets_intact)
 
 
 def through_cache(bits: Array, dtype: DType) -> Array:
-    return _read(_installed(bits, dtype, as_rows=True))
+    return _read(_installed(bits, dtype, as_rows=True), bits.shape)
 
 
 def through_cast(bits: Array, dtype: DType) -> Array:
@@ -75,8 +79,9 @@ def _live(entry: Any) -> MxArray:
     return entry.keys[..., : entry.offset, :] if isinstance(entry, KVCache) else entry[0]
 
 
-def _read(entry: Any) -> Array:
-    return to_bits(_live(entry))[0]
+def _read(entry: Any, shape: Shape) -> Array:
+    """The rows that were installed, wherever the offset now is."""
+    return to_bits(entry.keys[..., : shape[2], :] if isinstance(entry, KVCache) else entry[0])[0]
 
 
 def _offset(entry: Any) -> int | None:
