@@ -100,3 +100,10 @@ def test_a_manifest_may_not_name_a_file_outside_its_folder(cli):
     manifest["stages"][0]["file"] = "../cold.safetensors"
     Path("oracle/manifest.json").write_text(json.dumps(manifest))
     assert_refused(cli("inspect", "oracle"), "outside")
+
+
+def test_the_details_of_a_manifest_do_not_steer_the_reading(cli):
+    details = {"stack": 5, "section": 0, "spelling": [], "shapeless": True}
+    write_dump(Dump("", [Tensor.of("layers.0.keys", cache()[0, "keys"], details=details)]), Path("native"))
+    write_own("oracle", cache())
+    assert_identical(cli("diff", "native", "oracle", "--json"), 1)
