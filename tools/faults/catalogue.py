@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import ml_dtypes
 import numpy as np
 
 from faults.engine import DTYPES
@@ -16,6 +17,7 @@ class Scenario:
     tokens: list[int]
     dtype: str
     earliest: int = 0  # the first layer in which a fault of the computation may lie
+    leads: bool = False  # the fault being planted must come before another
     steps: dict[str, Callable] = field(default_factory=dict)  # faults of the computation
     edits: list[Callable] = field(default_factory=list)  # faults on the way out: they change (native, oracle) in place
     quantized: bool = False
@@ -38,7 +40,7 @@ class Scenario:
         )
 
     def plant(self, native_value, oracle_value):
-        name = f"layers.{self.layer()}.{pick(self.rng, ['keys', 'values'])}"
+        name = f"layers.{0 if self.leads else self.layer()}.{pick(self.rng, ['keys', 'values'])}"
         index = 0, self.rng.integers(self.model.kv_heads), self.position(), self.rng.integers(self.model.head_dim)
 
         def edit(native, oracle):
@@ -273,6 +275,7 @@ def rope_position_precision(s):
 def token_mismatch(s):
     at = s.position()
     changes = [lambda t: t[:1] + t, lambda t: t[1:], lambda t: [*t[:at], t[at] ^ 1, *t[at + 1 :]]]
+    changes += [lambda t: t[:1] + t[:-1], lambda t: [*t[1:], 5]]
     s.change("tokens", pick(s.rng, changes), alone=0)
     return named("token-mismatch")
 
@@ -367,3 +370,22 @@ def mlp_gain(s):
     gain = pick(s.rng, [0.5, 2.0])
     s.change("mlp", lambda output: output * gain, spare=1)
     return named("unknown")
+
+
+def _faint(s):
+    """A defect of any size from far under the noise to far above it. It tests the stated sensitivity."""
+    size = 1 + float(ml_dtypes.finfo(DTYPES[s.dtype]).eps) * np.exp(
+        s.rng.uniform(-1, 5 if s.dtype != "float32" else 12)
+    )
+    kinds = {
+        "rope": lambda rope: replace(rope, base=rope.base * size**4),
+        "score scale": lambda scale: scale * size,
+        "mlp": lambda output: output * size,
+        "store": lambda x: x * pick(s.rng, [size, 1 + (size - 1) * s.rng.standard_normal(x.shape)]),
+    }
+    step = pick(s.rng, list(kinds))
+    s.change(step, kinds[step], spare=1, alone=0.5)
+    return named("rope-frequency" if step == "rope" else "unknown")
+
+
+FAINT = Fault(_faint)

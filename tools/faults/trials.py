@@ -9,17 +9,18 @@ import numpy as np
 from cacheoracle.judge.result import Criteria, Result
 from cacheoracle.judge.verdict import judge
 from cacheoracle.tensors.dump import Dump, Tensor
-from faults.catalogue import FAULTS, Answer, Scenario
+from faults.catalogue import FAINT, FAULTS, Answer, Scenario
 from faults.engine import DTYPES, KERNELS, Engine
 from faults.models import pick, seeded, smollm2
 
 # Faults that do not mask each other: one of the computation with one on the way out, or two in different places.
 _COMPUTED = "rope-base", "rope-offset", "rope-pairing", "rope-missing", "chunk-reset", "score-scale", "routing-event"
-_STORED = "head-order", "kv-swap", "axis-order", "rope-layout", "ring-order", "layer-order", "non-finite"
+_STORED = "head-order", "kv-swap", "axis-order", "rope-layout", "ring-order", "layer-order"
 TWO_FAULTS = [
     *((first, second) for first in _COMPUTED for second in _STORED),
     *(("signed-zero", second) for second in ("flipped-bit", "rope-base", "routing-event", "nan-payload")),
     *((first, "flipped-bit") for first in ("head-order", "rope-layout", "kv-swap")),
+    *((first, "non-finite") for first in ("rope-base", "rope-pairing", "head-order")),
     ("head-order", "rope-layout"),
     ("rope-base", "unwritten-rows"),
     ("chunk-reset", "rope-base"),
@@ -39,7 +40,7 @@ class Trial:
         if not self.answers:
             return self.result.passed
         expected = [next((cause for cause in causes if cause.id in each.ids), None) for each in self.answers]
-        if None in expected or causes[0] not in expected or self.wrongly_proven:
+        if None in expected or any(cause not in expected for cause in causes):
             return False
         return all(
             isinstance(got := cause.params.get(key), int | float)
@@ -60,17 +61,15 @@ class Trial:
 
 def run_trial(names, seed, *, noisy, real=False):
     rng = np.random.default_rng([seed, noisy, zlib.crc32(" ".join(names).encode())])
-    faults = [FAULTS[name] for name in names]
+    faults = [FAINT if name == "faint" else FAULTS[name] for name in names]
     model = smollm2() if real else seeded(rng, scaled=any(fault.scaled for fault in faults))
     dtype = pick(rng, [name for name in DTYPES if all(name in fault.dtypes for fault in faults)])
     tokens = model.prompt(rng, int(rng.integers(*(faults[0].lengths if faults else (2, 200)))))
-    scenario = Scenario(rng, model, tokens, dtype)
+    scenario = Scenario(rng, model, tokens, dtype, leads=len(faults) > 1)
     answers = []
     for fault in faults:
         answers.append(fault.plant(scenario))
-        scenario.earliest = int(names[0] in ("signed-zero", "chunk-reset"))
-    if names[:1] == ("signed-zero",):
-        scenario.edits.reverse()
+        scenario.leads, scenario.earliest = False, int(names[0] in ("signed-zero", "chunk-reset"))
 
     kernels = "fused" if "truncation" in names else pick(rng, KERNELS)
     reference = Engine(dtype, kernels)
@@ -85,7 +84,8 @@ def run_trial(names, seed, *, noisy, real=False):
         native, oracle = quantized(native), quantized(oracle)
     for edit in scenario.edits:
         edit(native, oracle)
-    widened = not scenario.quantized and rng.random() < 0.2
+    # A float32 computation with a narrow cache, dumped as float32, would truly be `narrowed`.
+    widened = rng.random() < 0.2 and not scenario.quantized and not (own_kernels == "fused" and own_dtype != dtype)
     if widened:
         native = {name: array.astype(np.float32) for name, array in native.items()}
 

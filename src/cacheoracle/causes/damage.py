@@ -52,7 +52,7 @@ class Reading:
         """Single tokens amplify noise, more so in deep layers, and one that has done so stays noisy."""
         allowance, profile = self.allowance, self.profile
         typical = min(middle(profile.by_row), 1.5 * allowance.floor)
-        limit = max(2.5 * allowance.floor, (5 + min(allowance.depth, 14) / 2) * typical)
+        limit = max(allowance.amplified, (5 + min(allowance.depth, 14) / 2) * typical)
         if self.exhibit.role is None:
             limit = max(limit, 2 * allowance.limit)
         limits = np.full(profile.rows.size, limit * max(1, _FEW / self.exhibit.width) ** 0.5)
@@ -109,17 +109,19 @@ class Reading:
         if profile.rows.size >= _FEW and channels.max() > max(5 * floor, 10 * middle(channels)):
             return "dim"
         # Noise is as often above a value as below it, but a rounded constant can move all values by half an epsilon.
-        if self.exhibit.size >= 8 * _FEW and abs(profile.gain) > max(0.6 * self.allowance.epsilon, 0.8 * profile.error):
-            return "gain"
-        return None
+        least = max(0.6 * self.allowance.epsilon, 0.75 * floor, 0.8 * profile.error)
+        enough = self.exhibit.size >= 8 * _FEW and profile.rows.size >= 8
+        return "gain" if enough and abs(profile.gain) > least else None
 
     def _partner(self, at: int) -> float:
-        """A key inherits the rounding of the dim that it was rotated with: the largest that this can be."""
+        """The largest value whose rounding an element may share: that of its rotary pair, or of its quantized group."""
         if self.exhibit.role is None:
             return 0.0
         row, dims = int(self.profile.rows[at]), self.exhibit.shape[3]
         head, dim = divmod(int(self.profile.peak_column[at]), dims)
         a, b = (side[head, 0] for side in self.exhibit.numbers((row, row + 1)))
+        if self.exhibit.quantized_bits:
+            return float(np.nan_to_num(np.abs(b), posinf=0).max()) / 2
         rotary = self.exhibit.role == "keys"
         partners = (
             {dim ^ 1, *(dim + sign * dims // part for sign in (1, -1) for part in (2, 4, 5, 8))} if rotary else ()

@@ -17,6 +17,7 @@ _LEAST_SIZE = 1e-3  # of the oracle's root mean square
 _MOST_ELEMENTS = 0.05  # of a tensor, outside whole rows
 _MOST_ROWS = 0.2
 _MOST_KEPT = 1 << 16
+_Place = tuple[int, int, float]  # a row, a column of it, and the error there
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ def events_in(exhibit: Exhibit, max_error: float = math.inf) -> Events | None:
     if max_error <= least:
         return None
 
-    lone: list[tuple[int, int, float]] = []
-    rows: list[tuple[int, int, float]] = []
+    lone: list[_Place] = []
+    rows: list[_Place] = []
     elements, largest, error_squares, oracle_squares = 0, 0.0, 0.0, 0.0
     for span in exhibit.blocks([(0, exhibit.rows)]):
         a, b = (side.transpose(1, 0, 2).reshape(span[1] - span[0], -1) for side in finite(*exhibit.numbers(span)))
@@ -85,17 +86,18 @@ def events_in(exhibit: Exhibit, max_error: float = math.inf) -> Events | None:
     if not elements:
         return None
 
-    def event(place: tuple[int, int, float], **kind: bool) -> Event:
+    def event(place: _Place, **kind: bool) -> Event:
         position = exhibit.first + place[0] if exhibit.positional else None
         return Event(tuple(exhibit.index_of(*place[:2])), position, place[2], **kind)
 
     twins, singles = _paired(lone, max(4 * epsilon, 1e-3))
-    kinds = (rows, {"whole_row": True}), (twins, {"paired": True}), (singles, {})
-    listed = [event(place, **kind) for places, kind in kinds for place in places[:LISTED_EVENTS]][:LISTED_EVENTS]
+    listed = [event(place, whole_row=True) for place in rows[:LISTED_EVENTS]]
+    listed += [event(place, paired=True) for place in twins[:LISTED_EVENTS]]
+    listed += map(event, singles[:LISTED_EVENTS])
     return Events(
         len(rows) + len(twins) + len(singles),
         elements,
-        listed,
+        listed[:LISTED_EVENTS],
         largest,
         relative(error_squares, oracle_squares),
         math.sqrt(oracle_squares / exhibit.size),
@@ -104,13 +106,11 @@ def events_in(exhibit: Exhibit, max_error: float = math.inf) -> Events | None:
     )
 
 
-def _described(start: int, error: Array, rows: Array, columns: Array) -> list[tuple[int, int, float]]:
+def _described(start: int, error: Array, rows: Array, columns: Array) -> list[_Place]:
     return list(zip((start + rows).tolist(), columns.tolist(), error[rows, columns].tolist(), strict=True))
 
 
-def _paired(
-    places: list[tuple[int, int, float]], tolerance: float
-) -> tuple[list[tuple[int, int, float]], list[tuple[int, int, float]]]:
+def _paired(places: list[_Place], tolerance: float) -> tuple[list[_Place], list[_Place]]:
     """The first of each two errors that cancel, and those that are left."""
     twins, singles = [], []
     waiting = sorted(places, key=lambda place: abs(place[2]))

@@ -80,6 +80,12 @@ class Exhibit:
         stored = self.parts or ([self.found] if self.found else [])
         return bool(stored) and all(each.equal for each in stored)
 
+    @property
+    def quantized_bits(self) -> int:
+        """The width of the coarser side's codes; 0 if neither is quantized."""
+        stored = (side.details.get("storage_bits") for side in (self.pair.native, self.pair.oracle))
+        return min((bits for bits in (self.code_bits, *stored) if isinstance(bits, int) and 0 < bits <= 16), default=0)
+
     def replayed(self, *, a: Source | None = None, b: Source | None = None) -> "Exhibit":
         return replace(self, a=a or self.a, b=b or self.b, found=None, parts=())
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cacheoracle.causes import history
+from cacheoracle.causes.bits import HARMLESS
 from cacheoracle.causes.exhibit import Exhibit, exhibit_of
 from cacheoracle.causes.findings import Cause, Evidence, Explanation
 from cacheoracle.causes.hashed import from_hashes
@@ -17,7 +18,7 @@ from cacheoracle.causes.scene import SURVEYED_ELEMENTS, Budget, Scene
 from cacheoracle.causes.words import counted, percent
 from cacheoracle.compare.comparison import Comparison
 
-_MOVES_OFFSETS = {"token-mismatch", "stale-rows", "unwritten-rows", "ring-order"}
+_MOVES_OFFSETS = {*history.OTHER_ROWS, "ring-order"}
 
 
 def explain(evidence: Evidence) -> Explanation:
@@ -41,7 +42,7 @@ def _explain(evidence: Evidence) -> Explanation:
         scene = Scene(evidence, _exhibits(evidence, stage, comparisons), layers, budget, measured)
         if evidence.tokens:
             horizons = dict.fromkeys(scene.exhibits, evidence.tokens.position) | horizons
-        scene.horizons = horizons
+        scene.horizons, scene.other_history = horizons, bool(horizons)
         inquiry = Inquiry(scene, noise, causes.append)
         inquiry.run()
         downstream += len(inquiry.downstream)
@@ -106,7 +107,7 @@ def _with_hashes(evidence: Evidence, causes: list[Cause], notes: list[str]) -> l
         later = [cause for cause in causes if place(cause) > place(blind)]
         if len(later) < len(causes) or any(cause.proof != "pattern" for cause in later):
             notes.append(f"{blind.tensor} differs too, but one side holds only its hash. {blind.advice}")
-            harmless = all(cause.id in ("signed-zero", "nan-payload", "subnormal-flush") for cause in causes)
+            harmless = all(cause.id in HARMLESS for cause in causes)
             hashed = hashed if harmless else hashed[:-1]
         else:
             causes = []
@@ -120,7 +121,7 @@ def _leftover(unequal: list[Comparison]) -> Cause | None:
     pair = unequal[0].pair
     summary = f"{pair.name} differs, but not in any value that could be examined."
     advice = "Check the shapes and lengths that the engine writes."
-    details = {"last_clean": None, "first_bad": pair.name, "between": []}
+    details: dict[str, object] = {"last_clean": None, "first_bad": pair.name, "between": []}
     return Cause(
         "unknown", "pattern", stage=pair.stage, tensor=pair.name, summary=summary, advice=advice, details=details
     )

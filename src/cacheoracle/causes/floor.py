@@ -15,6 +15,7 @@ _ANGLE_ERROR = 2.0**-22  # radians for each position, where angles are computed 
 _CODE_RANGE = 5.0  # the codes of a group span about this many times its root mean square
 _GROWTH = 3.0  # from one layer to the next
 _CEILING = 5.0  # times the estimate
+_AMPLIFIED = 40  # epsilons
 _MOST = 0.5  # unrelated tensors are 1.4 apart, so no noise may come near that
 _PROBES_PER_LAYER = 4
 
@@ -31,6 +32,11 @@ class Allowance:
     history: tuple[Array, Array] | None = None  # the positions and errors of the rows one layer earlier
     measured: bool = False
     inherited: bool = False  # the floor is damage from an earlier cause, which has a shape of its own
+
+    @property
+    def amplified(self) -> float:
+        """The error of one row. A token on the brink of becoming an attention sink multiplies its noise."""
+        return min(self.floor * (2.5 + 1.8 * max(self.depth - 1, 0)), max(_AMPLIFIED * self.epsilon, 2.5 * self.floor))
 
     def loosened(self, factor: float) -> "Allowance":
         return replace(self, floor=self.floor * factor, limit=min(self.limit * factor, _MOST))
@@ -68,9 +74,8 @@ class Floor:
     def meet(self, exhibit: Exhibit, profile: Profile | None = None) -> None:
         """Whatever is computed from a coarsely rounded tensor is as coarse."""
         dtypes = profile.precisions if profile else (exhibit.a.dtype, exhibit.b.dtype)
-        stored_bits = (side.details.get("storage_bits") for side in (exhibit.pair.native, exhibit.pair.oracle))
-        steps = (_CODE_RANGE / 2**bits for bits in (exhibit.code_bits, *stored_bits) if bits in range(1, 17))
-        self.epsilon = max(self.epsilon, *map(epsilon_of, dtypes), *steps)
+        step = _CODE_RANGE / 2**exhibit.quantized_bits if exhibit.quantized_bits else 0.0
+        self.epsilon = max(self.epsilon, *map(epsilon_of, dtypes), step)
 
     def allowance(self, exhibit: Exhibit) -> Allowance:
         layer = self._layer(exhibit)
@@ -87,7 +92,10 @@ class Floor:
             elif earlier:
                 limit = min(max(_GROWTH * max(earlier), 2 * floor), limit)
             history = self._rows.get(layer - 1)
-        return Allowance(self.epsilon, depth, min(floor, _MOST / 2), min(limit, _MOST), not self._noisy, history)
+        allowance = Allowance(self.epsilon, depth, min(floor, _MOST / 2), limit, not self._noisy, history)
+        if exhibit.positional:  # among few rows, one amplified row weighs on the whole
+            limit = max(limit, 1.25 * allowance.amplified / math.sqrt(exhibit.rows + 1))
+        return replace(allowance, limit=min(limit, _MOST))
 
     def loosest(self) -> Allowance:
         """For a tensor that may hold any layer's data."""

@@ -1,18 +1,20 @@
 """Caches that hold another past: other tokens, rows too many or too few, other offsets."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from cacheoracle.causes.damage import GROSS, Reading
 from cacheoracle.causes.exhibit import ROW, Exhibit, distance, first_elements, read_numbers
-from cacheoracle.causes.findings import Cause, Proof
+from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.scene import Finding, Scene
 from cacheoracle.causes.search import nearest_rows
 from cacheoracle.causes.words import counted, ranges
 from cacheoracle.compare.context import StateDifference, TokenDifference
 from cacheoracle.tensors.views import Rows
 
+OTHER_ROWS = {"token-mismatch", "stale-rows", "unwritten-rows"}
 _TOKEN_ADVICE = "Compare the token ids: look for a doubled or missing BOS, another chat template or another tokenizer."
 _FARTHEST_SHIFT = 256
 
@@ -25,9 +27,7 @@ def other_tokens(tokens: TokenDifference) -> Cause:
 
 def metadata(differences: list[StateDifference], arrays_equal: bool) -> Cause:
     first = differences[0]
-    others = f", and {counted(len(differences) - 1, 'more entry').replace('ys', 'ies')} likewise" * (
-        len(differences) > 1
-    )
+    others = f", and {len(differences) - 1:,} more of the state's entries differ" * (len(differences) > 1)
     return Cause(
         "metadata",
         "exact" if arrays_equal else "pattern",
@@ -43,20 +43,12 @@ def unequal_lengths(scene: Scene, subject: Exhibit) -> Finding | None:
         return None
     ours, theirs = subject.pair.lengths
     witness = scene.layer_of(subject)[0]
-    row = witness.rows
     if witness.numeric and not (witness.found and witness.found.differing == 0):
         reading = _with_onset(scene, scene.read(witness))
-        row = _first_gross(reading)
-        if row is not None and row < witness.rows:
-            return _shifted(scene, subject, reading, row, ours - theirs) or _finding(
-                scene,
-                subject,
-                row if _first_layer(witness) else witness.rows,
-                "token-mismatch" if subject.role else "unknown",
-                f"The native has {counted(ours, 'row')} and the oracle {theirs:,}, and they part at position "
-                f"{subject.first + row}.",
-                _TOKEN_ADVICE,
-            )
+        if (row := _first_gross(reading)) is not None:
+            summary = f"The native has {counted(ours, 'row')}, the oracle {theirs:,}; they part at row {row}."
+            parted = _finding(scene, subject, row, "token-mismatch", summary, _TOKEN_ADVICE)
+            return _shifted(scene, subject, reading, row, ours - theirs) or parted
     row, extra = witness.rows, abs(ours - theirs)
     if ours < theirs:
         summary = f"The native stops {counted(extra, 'row')} short, at position {subject.first + row}."
@@ -68,8 +60,7 @@ def unequal_lengths(scene: Scene, subject: Exhibit) -> Finding | None:
         summary = f"The native has {counted(extra, 'more row')} after the oracle's last{', all zero' * blank}."
         advice = "Dump the live rows alone, and check that rejected or spare rows are trimmed."
         name, flag = "unwritten-rows" if blank else "stale-rows", f"--positions 0:{row}" if row else None
-    finding = _finding(scene, subject, row, name, summary, advice)
-    return replace(finding, cause=finding.cause and replace(finding.cause, flag=flag))
+    return _finding(scene, subject, row, name, summary, advice, flag=flag)
 
 
 def other_rows(scene: Scene, reading: Reading) -> Finding | None:
@@ -128,8 +119,6 @@ def _shifted(scene: Scene, subject: Exhibit, reading: Reading, row: int, shift: 
     after = scene.read(rest, replace(reading.allowance, history=None))
     if after.damage:
         return None
-    exact = after.error == 0 and scene.budget.spend("replays", rest.size) and rest.confirmed_equal()
-    proof: Proof = "exact" if exact and len(scene.exhibits) == 1 else "fit"
     position, known = subject.first + row, scene.evidence.native.tokens and scene.evidence.oracle.tokens
     stale = shift > 0 and bool(row > 1 or known)
     if shift < 0:
@@ -138,13 +127,10 @@ def _shifted(scene: Scene, subject: Exhibit, reading: Reading, row: int, shift: 
         doubled = row > 0 and distance(read_numbers(a, (row, row + 1)), read_numbers(a, (row - 1, row))) < GROSS
         what = "has its first token twice" if doubled and position == shift == 1 else None
         what = what or f"has {counted(shift, 'extra row')} at position {position}"
-        summary = f"The native {what}; without that, {witness.name} lines up."
+        summary = f"The native {what}; without that, the layer's other rows line up."
     advice = "Trim rejected draft tokens from every layer before the next step." if stale else _TOKEN_ADVICE
-    finding = _finding(scene, subject, row, "stale-rows" if stale else "token-mismatch", summary, advice)
-    params = {"position": position, "rows": shift}
-    return replace(
-        finding, cause=finding.cause and replace(finding.cause, proof=proof, params=params, residual=after.error)
-    )
+    facts = {"proof": "fit", "params": {"position": position, "rows": shift}, "residual": after.error}
+    return _finding(scene, subject, row, "stale-rows" if stale else "token-mismatch", summary, advice, **facts)
 
 
 def unwritten_rows(scene: Scene, reading: Reading) -> Finding | None:
@@ -165,12 +151,9 @@ def unwritten_rows(scene: Scene, reading: Reading) -> Finding | None:
     where = f"from position {rows[0]}" if sampled else f"at {ranges('position', rows.tolist())}"
     summary = f"The native's {subject.name} is all zero {where if subject.positional else 'throughout'}."
     advice = "Wait for pending writes before the dump is taken, and check the offset at which rows are stored."
-    finding = _finding(scene, subject, row, "unwritten-rows", summary, advice)
-    others = profile.by_row[(profile.rows > row) & ~blank]
-    proof: Proof = (
-        "fit" if (others <= reading.row_limits.max()).all() and not reading.allowance.inherited else "pattern"
-    )
-    return replace(finding, cause=finding.cause and replace(finding.cause, proof=proof))
+    # The replay: with those rows of the oracle set to zero, is the rest noise?
+    fits = not (reading.bad_rows & ~blank).any() and not reading.allowance.inherited
+    return _finding(scene, subject, row, "unwritten-rows", summary, advice, proof="fit" if fits else "pattern")
 
 
 def _first_layer(exhibit: Exhibit) -> bool:
@@ -186,8 +169,8 @@ def _with_onset(scene: Scene, reading: Reading) -> Reading:
     return scene.with_onset(reading, max(GROSS, 2 * reading.allowance.limit))
 
 
-def _finding(scene: Scene, subject: Exhibit, row: int, name: str, summary: str, advice: str) -> Finding:
+def _finding(scene: Scene, subject: Exhibit, row: int, name: str, summary: str, advice: str, **facts: Any) -> Finding:
     position = subject.first + row
     spoiled = scene.downstream(subject, position) | {each.name: position for each in scene.layer_of(subject)}
     cause = Cause(name, "pattern", {"position": position}, summary=summary, advice=advice, **subject.place())
-    return Finding(cause, spoiled=spoiled)
+    return Finding(replace(cause, **facts), spoiled=spoiled)

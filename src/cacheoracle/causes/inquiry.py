@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from cacheoracle.causes import bits, history, layout, mixups, quantized, rotation, ties, unknown, upstream
+from cacheoracle.causes import bits, history, layout, mixups, quantized, rotation, rounding, ties, unknown, upstream
 from cacheoracle.causes.damage import Reading
 from cacheoracle.causes.exhibit import Exhibit, relative
 from cacheoracle.causes.findings import Cause
@@ -13,7 +13,7 @@ from cacheoracle.causes.scene import MOST_ROWS, Family, Finding, Scene
 from cacheoracle.causes.words import counted, percent
 
 # These show in the bits, however small the error.
-ROUNDINGS: tuple[Family, ...] = bits.narrowed, bits.truncation
+ROUNDINGS: tuple[Family, ...] = rounding.narrowed, rounding.truncation
 # These are proven by a replay, so they can be recognised even in a tensor that an earlier cause has reached.
 REPLAYS: tuple[Family, ...] = (
     quantized.quant_scales,
@@ -26,7 +26,6 @@ REPLAYS: tuple[Family, ...] = (
 )
 PATTERNS: tuple[Family, ...] = ties.tie, upstream.by_position, upstream.isolated_events
 
-_HARMLESS = {"signed-zero", "nan-payload", "subnormal-flush"}
 _MOST_FINDINGS = 24  # each takes a pass over all tensors
 _MOST_SURVEYS = 1024
 _FAULTS_IN_ONE_TENSOR = 4
@@ -92,16 +91,22 @@ class Inquiry:
         if self._apply(self._first(ROUNDINGS, reading)) and subject.name in scene.settled:
             return False
         if reading.damage:
-            self._damage = max(self._damage, min(reading.error, 2.0))
-            finding = self._first(REPLAYS + PATTERNS, reading) or unknown.unknown(scene, reading)
-            if any(each.name == subject.name for each in finding.repaired):
-                self._damage = 0.0
-            return self._apply(finding)
+            return self._apply(self._explained(reading))
         if self._suspect_keys(reading) and self._apply(rotation.rotation(scene, reading)):
             return True
         self._clean(subject, reading.error, reading)
         self.noise.add(subject, reading.error, reading.allowance, reading)
         return False
+
+    def _explained(self, reading: Reading) -> Finding:
+        finding = self._first(REPLAYS, reading)
+        if finding is None:
+            layer, worse = self.scene.alike(reading)
+            reading = layer[0] if worse else reading  # what the layer's tensors share arose first
+            finding = self._first(PATTERNS, reading) or unknown.unknown(self.scene, reading)
+        if not finding.repaired or finding.spoiled:
+            self._damage = max(self._damage, min(reading.error, 2.0))
+        return finding
 
     def _read(self, subject: Exhibit) -> Reading:
         """A sample is widened until it accounts for the largest errors that the comparison saw."""
@@ -149,10 +154,11 @@ class Inquiry:
             self._surveys += 1
             reading = scene.read(subject.leading(sound))
             if reading.damage:
-                return self._apply(self._first(REPLAYS + PATTERNS, reading) or unknown.unknown(scene, reading))
+                return self._apply(self._explained(reading))
             scene.floor.record(subject, reading.error, reading.profile)
         error = _known_error(subject)
-        if error > max(3 * self._damage, 3 * self.allowances[subject.name].limit) and scene.budget.spend("searches", 3):
+        leaps = not scene.other_history and error > 3 * max(self._damage, self.allowances[subject.name].limit)
+        if leaps and scene.budget.spend("searches", 3):
             limit = max(1.5 * self._damage, self.allowances[subject.name].limit)
             inherited = replace(self.allowances[subject.name], floor=limit / 2, limit=limit, inherited=True)
             reading = scene.read(subject, inherited)
@@ -190,7 +196,8 @@ class Inquiry:
         if finding.cause:
             self._report(finding.cause)
             scene.known.add(finding.cause.id)
-            if finding.cause.id not in _HARMLESS:
+            scene.other_history |= finding.cause.id in history.OTHER_ROWS
+            if finding.cause.id not in bits.HARMLESS:
                 self._findings += 1
                 scene.leniency = 1.5  # nothing can pass any more, and a second cause needs firmer ground
         scene.exhibits.update((each.name, each) for each in finding.repaired)

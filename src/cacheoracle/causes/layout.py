@@ -17,6 +17,7 @@ from cacheoracle.causes.views import Heads, Unpadded
 from cacheoracle.formats.representation import alternatives
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.names import KV_AXES
+from cacheoracle.tensors.sources import Source
 from cacheoracle.tensors.views import Reshaped, RowMapped, Rows, Transposed
 
 Proposal = tuple[Undo, Cause]
@@ -27,7 +28,9 @@ def misplaced(scene: Scene, reading: Reading) -> Finding | None:
     for witness in witnesses(scene, reading):
         for propose in (_head_order, _rope_layout, _other_representation, _axis_order, _stride_ignored, _ring_order):
             for undo, cause in propose(scene, witness):
-                if after := restored(scene, witness, undo) or _first_row_restored(scene, witness, undo, cause):
+                after = restored(scene, witness, undo) or _first_row_restored(scene, witness, undo, cause)
+                # A token too many or too few shifts the rows as a ring does, but leaves wrong ones at the seam.
+                if after and not (cause.id == "ring-order" and after.profile.by_row.max() > 0.5):
                     return undone_everywhere(scene, after, undo, replace(cause, **reading.exhibit.place()))
     return None
 
@@ -106,7 +109,8 @@ def _stride_ignored(scene: Scene, witness: Reading) -> Iterator[Proposal]:
             continue
         a, b = (Reshaped(side, (1, 1, count, unit)) for side in (subject.a, subject.b))
         probe = read_numbers(b, (slab, slab + min(slab, 1 if unit > 1 else 16)))
-        found = nearest_rows(a, probe, slab + 1, count if unit > 1 else min(count, 64 * slab))
+        found = nearest_rows(a, probe, slab + 1, count if unit > 1 else count // 8)
+        found = [pitch for pitch in found if _slabs_match(a, b, slab, pitch, witness.allowance.limit)]
         # A buffer longer than the whole tensor shows nothing but its first head and its padding.
         for pitch in [*found, *[count] * (unit > 1)]:
             if pitch == count and first_elements(Rows(a, ROW, [(slab, count)]), 1 << 16).any():
@@ -127,6 +131,17 @@ def _stride_ignored(scene: Scene, witness: Reading) -> Iterator[Proposal]:
                 advice="Copy the live slice out by its strides, or make it contiguous first.",
             )
             yield undo, cause
+
+
+def _slabs_match(a: Source, b: Source, slab: int, pitch: int, limit: float) -> bool:
+    """Padding matches anything, so the proof must come from the live rows after it."""
+    count, unit = a.shape[2:]
+    starts = range(0, count, pitch)[:8]
+    lengths = [min(slab, count - start, max(4096 // unit, 1)) for start in starts]
+    ours = read_numbers(a, *((start, start + length) for start, length in zip(starts, lengths, strict=True)))
+    theirs = read_numbers(b, *((at * slab, at * slab + length) for at, length in enumerate(lengths)))
+    first = lengths[0]
+    return sum(lengths[1:]) * unit >= 16 and distance(ours[:, first:], theirs[:, first:]) <= 2 * limit
 
 
 def _ring_order(scene: Scene, witness: Reading) -> Iterator[Proposal]:
@@ -162,7 +177,7 @@ def _rope_layout(scene: Scene, witness: Reading) -> Iterator[Proposal]:
         return
     a, b = (side[:4, :8] for side in finite(*subject.numbers((0, min(subject.rows, 8)))))
     orders = {}
-    for (start, stop), kind in itertools.product(rotary_spans(dims, scene.config), ("paired", "split")):
+    for (start, stop), kind in itertools.product(rotary_spans(dims, scene.config, subject.layer), ("paired", "split")):
         orders[kind, start, stop] = order = np.arange(dims)
         order[start:stop] = order[start:stop].reshape((-1, 2) if kind == "paired" else (2, -1)).T.flatten()
     if not orders:

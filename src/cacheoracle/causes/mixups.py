@@ -27,7 +27,7 @@ def kv_swap(scene: Scene, reading: Reading) -> Finding | None:
     for witness in witnesses(scene, reading):
         if after := restored(scene, witness, undo):
             other = next(mate for mate in scene.layer_of(after.exhibit) if mate.role != after.exhibit.role)
-            if _same_bytes(other, scene.exhibits[witness.exhibit.name]):
+            if _copies(other, scene.exhibits[witness.exhibit.name]):
                 return None
             summary = "The native keys are the oracle's values, and its values the oracle's keys."
             advice = "Check the order of the two buffers where they are written to the cache, and where they are named."
@@ -36,8 +36,11 @@ def kv_swap(scene: Scene, reading: Reading) -> Finding | None:
     return None
 
 
-def _same_bytes(one: Exhibit, other: Exhibit) -> bool:
-    return bool(one.found and other.found and one.found.raw_a and one.found.raw_a == other.found.raw_a)
+def _copies(one: Exhibit, other: Exhibit) -> bool:
+    """Whether they have the same bytes in the native, though not in the oracle."""
+    if one.found is None or other.found is None:
+        return False
+    return one.found.raw_a == other.found.raw_a != "" and one.found.raw_b != other.found.raw_b
 
 
 def _holding(owner: Exhibit, holder: Exhibit) -> Exhibit:
@@ -56,7 +59,7 @@ def layers(scene: Scene, reading: Reading) -> Finding | None:
         kin = [each for each in scene.exhibits.values() if _alike(each, subject)]
         owners = _owners(kin)
         repeated = Counter(owner.name for owner in owners.values())
-        copies = [each for each in kin if _same_bytes(each, subject) and each.found.raw_b != subject.found.raw_b]  # type: ignore[union-attr]
+        copies = [each for each in kin if _copies(each, subject)]
         if copies and subject.found and not (subject.found.health_a and subject.found.health_a.all_zero):
             return _duplicates(scene, reading, owners.get(subject.name), [subject, *copies], None)
         owner = owners.get(subject.name)
@@ -109,9 +112,9 @@ def _duplicates(
         residual=after.error if after else 0.0,
         **reading.exhibit.place(),
     )
-    lost = [mate.name for each in copies if each is not owner for mate in scene.layer_of(each)]
+    lost = {mate.name for each in copies if each is not owner for mate in scene.layer_of(each)}
     first = next(each for each in scene.exhibits.values() if each.name in lost)
-    return Finding(cause, spoiled=scene.downstream(first), settled=lost)
+    return Finding(cause, spoiled=scene.downstream(first), settled=list(lost))
 
 
 def _reordered(scene: Scene, witness: Reading, kin: list[Exhibit], owners: dict[str, Exhibit]) -> Finding | None:
@@ -138,12 +141,13 @@ def _reordered(scene: Scene, witness: Reading, kin: list[Exhibit], owners: dict[
             lost.append(each.name)  # its own data is not in the dump
     mapping = {each.layer: owners[each.name].layer for each in moved.values()}
     pairs = [f"{ours}={theirs}" for ours, theirs in sorted(mapping.items(), key=lambda item: item[0] or 0)]
+    shown = ", ".join(pairs[:6]) + ", ..." * (len(pairs) > 6)
     shifts = {(theirs or 0) - (ours or 0) for ours, theirs in mapping.items()}
     cause = Cause(
         "layer-order",
         "fit",
         {"layers": {str(ours): theirs for ours, theirs in mapping.items()}},
-        summary=f"The native's layers hold other layers of the oracle ({', '.join(pairs[:6])}{', ...' * (len(pairs) > 6)}).",
+        summary=f"The native's layers hold other layers of the oracle (native=oracle: {shown}).",
         advice="Check how the layers are numbered: from 0 or 1, sorted as text, or counting only attention layers.",
         flag="--layer-map " + (f"{shifts.pop():+}" if len(shifts) == 1 and len(pairs) > 1 else ",".join(pairs)),
     )

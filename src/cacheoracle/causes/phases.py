@@ -28,7 +28,12 @@ class Sample:
         return Sample(self.a[:, chosen], self.b[:, chosen], self.positions[chosen])
 
     def thinned(self, most: int) -> "Sample":
-        return self.rows(slice(None, None, -(-self.positions.size // most)))
+        """Half of the rows spread over the sample, and half where it differs most."""
+        count = self.positions.size
+        if count <= most:
+            return self
+        worst = np.argsort(np.square(self.a - self.b).sum((0, 2)))[-(most // 2) :]
+        return self.rows(np.array(sorted({*worst.tolist(), *np.linspace(0, count - 1, most // 2, dtype=int).tolist()})))
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +123,7 @@ def roundest(value: float, cost: Cost, slack: float) -> tuple[float, int]:
 def shared_frequencies(sample: Sample, ours: Frame, theirs: Frame, start: Array) -> Array:
     """The frequencies under which two pairings undo to the same keys, by Gauss-Newton steps over ever more rows."""
     frequencies, pairs = start, start.size
-    for most in (4, 4, 8, 16, 32, 64, 256, math.inf, math.inf):
+    for most in (1, 1, 1, 2, 2, 4, 4, 8, 16, 32, 64, 256, math.inf, math.inf):
         part = sample.rows(sample.positions <= most)
         at = part.positions[:, None].astype(np.float64)
         undone, slopes = [], []

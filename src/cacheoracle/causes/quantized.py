@@ -6,7 +6,7 @@ import numpy as np
 
 from cacheoracle.causes.damage import Reading
 from cacheoracle.causes.exhibit import Exhibit, distance, folded, middle
-from cacheoracle.causes.findings import Cause
+from cacheoracle.causes.findings import Cause, Proof
 from cacheoracle.causes.scene import Finding, Scene, glimpse
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import FLOAT32, UINT32, Array
@@ -51,7 +51,7 @@ def _joined(name: str, parts: list[Exhibit]) -> Exhibit | None:
     if not fitting or codes.b.dtype.size != 1 or codes.shape[3] % others[0].shape[3]:
         return None
     packed = codes.pair.oracle.dtype == UINT32
-    bits = (codes.pair.oracle.details.get("bits") or codes.pair.native.details.get("bits")) if packed else 8
+    bits = int(codes.pair.oracle.details.get("bits") or codes.pair.native.details.get("bits") or 8) if packed else 8
     uncut = None
     if all(each.uncut for each in others) and codes.pair.position_axis is not None:
         stored = [unpacked(side.data, bits) if packed else side.data for side in (codes.pair.native, codes.pair.oracle)]
@@ -64,7 +64,7 @@ def _joined(name: str, parts: list[Exhibit]) -> Exhibit | None:
         uncut = ours, theirs
     a, b = Dequantized(*(each.a for each in parts)), Dequantized(*(each.b for each in parts))
     found = tuple(each.found for each in parts if each.found)
-    return replace(codes, name=name, a=a, b=b, found=None, uncut=uncut, parts=found, code_bits=int(bits or 8))
+    return replace(codes, name=name, a=a, b=b, found=None, uncut=uncut, parts=found, code_bits=bits)
 
 
 def quant_scales(scene: Scene, reading: Reading) -> Finding | None:
@@ -80,12 +80,16 @@ def quant_scales(scene: Scene, reading: Reading) -> Finding | None:
     after = scene.reread(reading, subject.replayed(a=Dequantized(a.codes, b.scales, b.biases)))
     # Noise can make the two sides count a group's codes from opposite ends, so a few rows may stay wrong.
     typical = middle(after.profile.by_row)
-    if after.damage and not (typical <= reading.allowance.limit and typical < middle(reading.profile.by_row) / 4):
+    if after.error > reading.error / 2 or (
+        after.damage and not (typical <= reading.allowance.limit and typical < middle(reading.profile.by_row) / 4)
+    ):
         return None
     cause = _cause(subject, subject.name, _how(subject, a, b))
     wrong = next(each.pair.name for each in subject.parts[1:] if not each.equal)
-    proof = "exact" if subject.parts[0].equal else "pattern" if after.damage or after.allowance.inherited else "fit"
-    cause = replace(cause, proof=proof, residual=after.error, tensor=wrong)  # type: ignore[arg-type]
+    proof: Proof = (
+        "exact" if subject.parts[0].equal else "pattern" if after.damage or after.allowance.inherited else "fit"
+    )
+    cause = replace(cause, proof=proof, residual=after.error, tensor=wrong)
     return Finding(cause, spoiled=scene.downstream(subject), settled=[subject.name])
 
 

@@ -12,7 +12,7 @@ from cacheoracle.tensors.dtypes import Array
 
 Replay = Callable[[Array, Array], Array]  # the native's keys, from the oracle's and their positions
 _PLAIN = Rope(1e4)
-_FREE = 20  # the complexity of a table of frequencies fitted one by one
+FREE = 20  # the complexity of a table of frequencies fitted one by one
 
 
 @dataclass(frozen=True)
@@ -131,13 +131,13 @@ def free_frequencies(phases: Phases, ropes: list[Rope]) -> Iterator[Hypothesis]:
     replay = _sloped(phases, slopes, phases.gain)
     certain = slopes[weights > weights.max() / 1e4]
     if not ropes and abs(slopes[0] + 1) < 0.01 and (np.diff(certain) > -1e-3).all() and certain.max() < 1e-3:
-        yield Hypothesis("rope-missing", {}, "keys are not rotated at all", replay, _FREE)
+        yield Hypothesis("rope-missing", {}, "keys are not rotated at all", replay, FREE)
         return
     worst = int(np.argmax(weights * slopes**2))
     text = (
         f"rotates at other frequencies that fit no one base or scale (pair {worst} by {slopes[worst]:+.3g} a position)"
     )
-    yield Hypothesis("rope-frequency", {}, text, replay, _FREE)
+    yield Hypothesis("rope-frequency", {}, text, replay, FREE)
 
 
 def pairings(sample: Sample, ours: Frame, theirs: Frame, ropes: list[Rope], free: bool) -> Iterator[Hypothesis]:
@@ -174,5 +174,5 @@ def pairings(sample: Sample, ours: Frame, theirs: Frame, ropes: list[Rope], free
     for rope in ropes:
         own, other = rope.frequencies(ours.dims), rope.frequencies(theirs.dims)
         if free:
-            own = other = shared_frequencies(sample.thinned(96), ours, theirs, own)
-        yield Hypothesis(name, params, text, replay_of(own, other, rope.gain), complexity + _FREE * free)
+            own = other = shared_frequencies(sample.rows(slice(128)), ours, theirs, own * (sample.positions[0] > 0))
+        yield Hypothesis(name, params, text, replay_of(own, other, rope.gain), FREE if free else complexity)

@@ -68,7 +68,7 @@ class Rope:
     def gain(self) -> float:
         """The factor on the rotated dims."""
         if self.kind != "yarn" or self.factor <= 1:
-            return 1.0
+            return self._number("amplitude", 1.0)
         own, shared = (0.1 * self._number(*each) * math.log(self.factor) + 1 for each in _MSCALES)
         return self._number("attention_factor", own / shared)
 
@@ -76,6 +76,10 @@ class Rope:
         """Radians for each position, [pair]; or [base, pair] with other bases in place of its own."""
         base = np.asarray(self.base) if bases is None else bases[:, None]
         plain: Array = base ** (-np.arange(0, dims, 2) / dims)
+        recorded = self.scaling.get("frequencies")
+        if isinstance(recorded, list) and len(recorded) == dims // 2:
+            table = np.array([positive(each) or 0.0 for each in recorded])
+            return np.asarray(table * plain / self.base ** (-np.arange(0, dims, 2) / dims))
         stretched: Array | float = 1.0 if self.kind == "linear" else 0.0
         if self.kind == "llama3":
             low, high = self._number("low_freq_factor", 1.0), self._number("high_freq_factor", 4.0)
@@ -122,25 +126,45 @@ def ropes_of(config: Mapping[str, Any], layer: int | None) -> list[Rope]:
     if isinstance(kinds, list) and layer is not None and layer < len(kinds):
         own = kinds[layer]
     ordered = (by_type[key] for key in sorted(by_type, key=lambda key: key != own))
-    return [Rope(base, each) for each in ordered if (base := positive(each.get("rope_theta")) or default or 0) > 1]
+    ropes = [Rope(base, each) for each in ordered if (base := positive(each.get("rope_theta")) or default or 0) > 1]
+    if recorded := _recorded(config, layer):
+        base, scale = positive(recorded.get("base")) or default or 1e4, positive(recorded.get("scale")) or 1.0
+        ropes.append(Rope(max(base, 2), recorded | ({"type": "linear", "factor": 1 / scale} if scale != 1 else {})))
+    return ropes
 
 
-def configured_span(dims: int, config: Mapping[str, Any]) -> tuple[int, int] | None:
+def _recorded(config: Mapping[str, Any], layer: int | None) -> dict[str, Any]:
+    """What our own dumps say of the rotation that the loaded model had in this layer, whatever its config says."""
+    entries = config.get("cacheoracle_rope")
+    for entry in entries if isinstance(entries, list) else ():
+        if isinstance(entry, dict) and isinstance(layers := entry.get("layers"), list) and layer in layers:
+            return entry
+    return {}
+
+
+def configured_span(dims: int, config: Mapping[str, Any], layer: int | None) -> tuple[int, int] | None:
     """The rotary dims of a head, where the config says that they are not all of them."""
     table = config.get("rope_parameters")
     tables = [config, *([table] if isinstance(table, dict) else [])]
     keys = "partial_rotary_factor", "rotary_pct", "rope_pct"
     fraction = next(filter(None, (positive(each.get(key)) for each in tables for key in keys)), 0)
     trailing = int(positive(config.get("qk_rope_head_dim")) or 0)
-    width = trailing or int(positive(config.get("rotary_dim")) or dims * fraction + 1e-6)
+    stated = positive(_recorded(config, layer).get("dims")) or positive(config.get("rotary_dim"))
+    width = trailing or int(stated or dims * fraction + 1e-6)
     if not 2 <= width <= dims or width % 2:
         return None
     return (dims - width, dims) if trailing else (0, width)
 
 
-def rotary_spans(dims: int, config: Mapping[str, Any]) -> list[tuple[int, int]]:
+def rotary_spans(dims: int, config: Mapping[str, Any], layer: int | None) -> list[tuple[int, int]]:
     """The dims that may be rotary, the likeliest first."""
+    if dims > _MOST_DIMS:
+        return []
     widths = [*(int(dims * fraction + 1e-6) for fraction in _FRACTIONS), *range(8, dims, 8)]
-    spans = [configured_span(dims, config), *((0, width) for width in widths), *((dims - w, dims) for w in (32, 64))]
+    spans = [
+        configured_span(dims, config, layer),
+        *((0, width) for width in widths),
+        *((dims - w, dims) for w in (32, 64)),
+    ]
     usable = (span for span in spans if span and span[0] >= 0 and span[1] - span[0] >= 4)
-    return [span for span in dict.fromkeys(usable) if (span[1] - span[0]) % 2 == 0 and dims <= _MOST_DIMS]
+    return [span for span in dict.fromkeys(usable) if (span[1] - span[0]) % 2 == 0]

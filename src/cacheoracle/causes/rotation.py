@@ -56,9 +56,11 @@ def rotation(scene: Scene, reading: Reading) -> Finding | None:
 
 
 def _may_be_rotated(scene: Scene, subject: Exhibit) -> bool:
-    """Latent attention keeps its rotary part in the values, which are then the narrower of the two."""
+    """Latent attention keeps its rotary part in the values. Without a config, they are the narrower of the two."""
     if subject.role == "values":
-        return any(each.shape[3] > subject.shape[3] for each in scene.layer_of(subject))
+        return "kv_lora_rank" in scene.config or any(
+            each.shape[3] > subject.shape[3] for each in scene.layer_of(subject)
+        )
     return subject.role == "keys" or (subject.positional and "rope" in subject.name.lower())
 
 
@@ -72,10 +74,10 @@ def _sample(reading: Reading, first: int) -> tuple[Sample, int]:
 
 def _tiers(scene: Scene, reading: Reading, sample: Sample, onset: int) -> Iterator[Iterable[Hypothesis]]:
     """Hypotheses in groups, the cheap and the well-founded first. A config may be wrong, so the data is asked too."""
-    dims, config = sample.a.shape[2], scene.config
-    spans, ropes = rotary_spans(dims, config), ropes_of(config, reading.exhibit.layer)
+    dims, config, layer = sample.a.shape[2], scene.config, reading.exhibit.layer
+    spans, ropes = rotary_spans(dims, config, layer), ropes_of(config, layer)
     frames = _frames(sample, spans, reading.allowance.limit)
-    stated = configured_span(dims, config) or ((0, dims) if ropes else None)
+    stated = configured_span(dims, config, layer) or ((0, dims) if ropes else None)
     for known in [ropes, []][not ropes :]:
         fitting = [each for each in frames if not known or (each.frame.start, each.frame.stop) == stated] or frames
         fitting = fitting[:_MOST_FRAMES]
@@ -90,6 +92,8 @@ def _tiers(scene: Scene, reading: Reading, sample: Sample, onset: int) -> Iterat
         if reading.damage is None:
             return
     yield (each for phases in frames[:_MOST_FRAMES] for each in rope_faults.free_frequencies(phases, []))
+    if not ropes:
+        yield (each for phases in frames[:_MOST_FRAMES] for each in rope_positions.steady_turn(phases, onset))
 
 
 def _frames(sample: Sample, spans: list[tuple[int, int]], limit: float) -> list[Phases]:

@@ -62,6 +62,7 @@ class Scene:
         self.clean: dict[str, None] = {}  # in order
         self.last_clean: Exhibit | None = None
         self.leniency = 1.0
+        self.other_history = False  # beyond their horizons, rows may be any distance from the oracle's
         self._blocks: dict[str, list[str]] = defaultdict(list)
         for each in exhibits:
             self._blocks[each.block].append(each.name)
@@ -77,6 +78,17 @@ class Scene:
         mates = (self.exhibits[name] for name in self._blocks[subject.block]) if subject.role else ()
         fitting = [each for each in mates if each.role and each.numeric and each.rows == subject.rows]
         return sorted(fitting, key=lambda each: each.role != "values") or [subject]
+
+    def alike(self, reading: Reading) -> tuple[list[Reading], list[str]]:
+        """The readings of a layer, and apart from them the keys, if they are so much worse as to have their own fault."""
+        subject = reading.exhibit
+        layer = [
+            reading if each.name == subject.name else self.reread(reading, each) for each in self.layer_of(subject)
+        ]
+        if len(layer) > 1 and layer[0].damage and layer[0].exhibit.role == "values":
+            worse = [each for each in layer if each.error > 3 * layer[0].error]
+            return [each for each in layer if each not in worse], [each.exhibit.name for each in worse]
+        return layer, []
 
     def downstream(self, subject: Exhibit, position: int = 0) -> dict[str, int]:
         """What is computed from the subject. No row of a later layer depends on a later position."""

@@ -12,26 +12,29 @@ from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
 
 _MOST_NAMED = 6
+_MOST_STRAY = 8
 
 
 def unknown(scene: Scene, reading: Reading) -> Finding:
     subject, profile = reading.exhibit, reading.profile
-    layer = scene.layer_of(subject)
-    others = [scene.reread(reading, each) for each in layer if each.name != subject.name]
-    sound = [each.exhibit for each in others if each.damage is None and each.error < reading.error / 3]
-    punctual = bool(reading.peaks) and np.count_nonzero(reading.bad_rows) <= len(reading.peaks) <= 8
-    punctual = punctual and bool(np.square(profile.peak_error[reading.peaks]).sum() > 0.5 * _excess(reading))
+    layer, worse = scene.alike(reading)
+    sound = [each.exhibit for each in layer if each.damage is None and each.error < reading.error / 3]
+    punctual = _punctual(reading)
     what = _elements(reading) if punctual else _shape(reading)
     finding = unexplained(scene, subject, what, sound[0] if sound else None, punctual)
     position = subject.first + int(profile.rows[reading.peaks[0]]) if punctual else 0
-    settled = [subject.name] if punctual else [each.name for each in layer]
-    # A stray element most likely arose on the way out, and then it has reached nothing else.
-    return Finding(finding.cause, spoiled=scene.downstream(subject, position), settled=settled)
+    settled = [subject.name] if punctual else [each.exhibit.name for each in layer]
+    spoiled = scene.downstream(subject, position) | dict.fromkeys(() if punctual else worse, 0)
+    return Finding(finding.cause, spoiled=spoiled, settled=settled)
 
 
-def _excess(reading: Reading) -> float:
-    """The squared error of the rows with a peak, which is all that a stray element can account for."""
-    return float(reading.profile.row_error[reading.peaks].sum()) if reading.damage != "elements" else 0.0
+def _punctual(reading: Reading) -> bool:
+    """A few single elements account for the damage."""
+    profile, peaks = reading.profile, reading.peaks
+    if not 0 < len(peaks) <= _MOST_STRAY or np.count_nonzero(reading.bad_rows) > len(peaks):
+        return False
+    share = float(np.square(profile.peak_error[peaks]).sum() / profile.row_error[peaks].sum())
+    return reading.damage == "elements" or share > 0.5
 
 
 def unexplained(
@@ -40,7 +43,7 @@ def unexplained(
     clean = sibling or scene.last_clean
     between = _between(scene, subject, clean, sibling is not None)
     start = f"the last clean tensor is {clean.name}" if clean else "no tensor before it was found clean"
-    advice = f"Between them lie {', '.join(between)}." if clean else f"Before it lie {', '.join(between)}."
+    advice = f"Look at what lies {'between them' if clean else 'before it'}: {', '.join(between)}."
     if punctual:
         advice = "Single elements point to a stray write, a race or a damaged copy: see whether they repeat."
     details = {"last_clean": clean.name if clean else None, "first_bad": subject.name, "between": between}
@@ -76,6 +79,8 @@ def _shape(reading: Reading) -> str:
     subject, profile, allowance = reading.exhibit, reading.profile, reading.allowance
     text = f"is off by {percent(reading.error)} where noise would be about {percent(allowance.floor)}"
     heads, rows = profile.by_head, profile.by_row
+    if reading.damage == "unseen":
+        return "has errors far above the noise in rows that are too many to search"
     if profile.gain == -1:
         return "is all zero in the native"
     if abs(profile.gain) > 0.9 * profile.error:

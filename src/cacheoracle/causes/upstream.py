@@ -20,7 +20,7 @@ def by_position(scene: Scene, reading: Reading) -> Finding | None:
     if not subject.positional or subject.layer is None or reading.damage in ("elements", "dim") or _spiky(reading):
         return None
     reading = scene.with_onset(reading, reading.threshold)
-    layer = [reading if each.name == subject.name else scene.reread(reading, each) for each in scene.layer_of(subject)]
+    layer, worse = scene.alike(reading)
     errors = np.sqrt(np.mean([each.profile.by_row**2 for each in layer], 0))
     positions, threshold = subject.first + reading.profile.rows, reading.threshold
     if not (errors > threshold).any():
@@ -34,8 +34,8 @@ def by_position(scene: Scene, reading: Reading) -> Finding | None:
     cause = cause or _boundary(reading, errors, threshold, onset, shared)
     if cause is None:
         return None
-    position = cause.params.get("position", 0)
-    spoiled = scene.downstream(subject, min(position, int(positions[onset])))
+    position = min(cause.params.get("position", 0), int(positions[onset]))
+    spoiled = scene.downstream(subject, position) | dict.fromkeys(worse, position)
     return Finding(replace(cause, **subject.place()), spoiled=spoiled, settled=[each.exhibit.name for each in layer])
 
 
@@ -43,7 +43,7 @@ def _spiky(reading: Reading) -> bool:
     """The error of the wrong rows lies in single elements."""
     profile, bad = reading.profile, reading.bad_rows
     wide = reading.exhibit.width >= 16
-    return wide and bad.any() and bool(np.square(profile.peak_error[bad]).sum() > 0.7 * profile.row_error[bad].sum())
+    return wide and bool(np.square(profile.peak_error[bad]).sum() > 0.7 * profile.row_error[bad].sum())
 
 
 def _causal_leak(reading: Reading, errors: Array, threshold: float) -> Cause | None:
@@ -80,7 +80,7 @@ def _routing(scene: Scene, reading: Reading, errors: Array, threshold: float, on
         "routing-event",
         "pattern",
         {"position": positions[0]},
-        summary=f"In {subject.name} only {ranges('position', positions)} {'is' if wrong.size == 1 else 'are'} wrong, by "
+        summary=f"In {subject.name} the damage is at {ranges('position', positions)} alone, "
         f"up to {percent(errors.max())}, as when a token takes another route through the layer before.",
         advice="Compare the router's scores for that token with `cacheoracle trace`: a near tie is no defect.",
         details={"events": int(wrong.size), "error_without_events": _without(reading, wrong)},
@@ -107,7 +107,7 @@ def _boundary(reading: Reading, errors: Array, threshold: float, onset: int, sha
         {"position": position},
         summary=f"In {reading.exhibit.name} the positions before {position} are clean, and those from it on are off by "
         f"about {percent(float(np.sqrt(np.mean(errors[onset:] ** 2))))}.",
-        advice=f"Look for what has the size {position}: a prefill chunk, a sliding window, a page, or a restored prefix.",
+        advice=f"Look for what ends at {position}: a prefill chunk, a sliding window, a page or a restored prefix.",
     )
 
 

@@ -8,7 +8,7 @@ def percent(fraction: float) -> str:
     if not math.isfinite(fraction):
         return "an unbounded amount"
     if fraction < 1e-4:
-        return f"{fraction:.1e}" if fraction else "0"
+        return f"{fraction:.1e}".replace("e-0", "e-") if fraction else "0"
     return f"{100 * fraction:.2g}%" if fraction < 0.995 else f"{100 * fraction:.3g}%"
 
 
