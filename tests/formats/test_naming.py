@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from cacheoracle.formats.load import load
 from cacheoracle.formats.naming import recognise
+from cacheoracle.formats.own import write_dump
+from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import split_name
 
 PROBES = """
@@ -139,3 +141,14 @@ def test_a_file_may_be_that_of_the_mtp_head(tmp_path, stem, name):
 def test_any_spelling_is_read_or_left_alone(spelling):
     found = recognise(spelling)
     assert found is None or found.stacked or found.stage or split_name(found.name)
+
+
+@pytest.mark.parametrize("form", ["raw", "npy"])
+@pytest.mark.parametrize("stages", [["cold-prefill"], ["forward-1", "forward-2"], ["ordinary", "warm"]])
+def test_exported_files_read_back(cli, stages, form):
+    parts = ["self_attn.q_proj", "self_attn.k_proj", "attn.q", "attn.k", "keys", "values"]
+    names = ["output.0", "a b/c", "logits", *(f"layers.1.{part}" for part in parts)]
+    random = np.random.default_rng(0)
+    tensors = [Tensor.of(name, random.normal(size=(1, 2, 3, 4)), stage=stage) for stage in stages for name in names]
+    write_dump(Dump("", tensors, "trace"), Path("trace"), exports=[form])
+    assert_identical(cli("diff", f"trace/{form}", "trace", "--complete", "--json"), len(tensors))

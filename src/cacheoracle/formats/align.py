@@ -7,6 +7,7 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.axes import arranged, as_declared, declared_axes
 from cacheoracle.formats.declaring import check_distinct, declare, only_stage
 from cacheoracle.formats.headerless import reshaped
+from cacheoracle.formats.naming import recognise
 from cacheoracle.formats.options import ReadOptions
 from cacheoracle.formats.sidecars import text_config
 from cacheoracle.formats.stacks import stacked_axes, unstacked_like
@@ -60,13 +61,28 @@ def _lone_pair(native: Dump, oracle: Dump) -> tuple[Dump, Dump]:
 
 
 def _spelled_as(dump: Dump, other: Dump) -> Dump:
-    """A name that the other dump has to the letter is that tensor's, whatever else it looks like."""
+    """A name that the other dump has to the letter, perhaps after one of its stages, is that tensor's."""
     names = {tensor.name for tensor in other.tensors}
-    tensors = [
-        replace(tensor, name=tensor.details["spelling"]) if tensor.details.get("spelling") in names else tensor
-        for tensor in dump.tensors
-    ]
-    return dump if tensors == dump.tensors else replace(dump, tensors=tensors)
+    places = {(tensor.stage, tensor.name) for tensor in other.tensors}
+    stages = {tensor.stage for tensor in other.tensors}
+
+    def respelled(tensor: Tensor) -> Tensor:
+        spelling = tensor.details.get("spelling", tensor.name)
+        if spelling in names:
+            return tensor if spelling == tensor.name else replace(tensor, name=spelling)
+        for cut in (at for at, char in enumerate(spelling) if char in "-/"):
+            stage, rest = spelling[:cut], spelling[cut + 1 :]
+            if stage in stages and tensor.stage in (None, stage):
+                found = None if (stage, rest) in places else recognise(rest)
+                if (stage, name := found.name if found else rest) in places:
+                    return replace(tensor, stage=stage, name=name)
+        return tensor
+
+    tensors = list(map(respelled, dump.tensors))
+    if tensors != dump.tensors:
+        dump = replace(dump, tensors=tensors)
+        check_distinct(dump)
+    return dump
 
 
 def _unstacked(dump: Dump, other: Dump, options: ReadOptions) -> Dump:

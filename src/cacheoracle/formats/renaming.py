@@ -73,7 +73,7 @@ def _without_doubts(spelled: list[Spelled], names: list[Name | None]) -> list[Na
 
     def doubtful(spelling: str, name: Name) -> bool:
         queries = {_ROLE.sub(word, spelling.lower()) for word in ("q", "query", "queries")} - {spelling.lower()}
-        if name.name != spelling and not queries.isdisjoint(spellings):
+        if not spelling.endswith(name.name) and not queries.isdisjoint(spellings):
             return True  # beside its query, a key is a projection
         if name.prefix == NUMBERED and numbered_probes:
             return True
