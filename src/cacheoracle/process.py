@@ -9,7 +9,7 @@ from pathlib import Path
 
 GRACE_SECONDS = 2
 
-# The caller holds the other end of standard input. However it dies, even by SIGKILL, the read ends and the group with it.
+# The caller holds the other end of standard input. However it dies, the read ends, and the group with it.
 # The watcher is forked twice, so that a command which waits for all its children does not wait for it.
 _WATCHED = """
 exec 3<&0 </dev/null
