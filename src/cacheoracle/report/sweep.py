@@ -36,14 +36,16 @@ def _statistics(sweep: Sweep) -> str:
     probes = sweep.tally.probes
     worst = set(sorted(probes, key=lambda key: -probes[key].usual.spread.relative)[:SHOWN_PROBES])
     worst |= {group[0][1].probe for group in list(words.own_faults(sweep).values())[: words.MOST_FAULTS]}
-    named = [(clipped(label_of(key), 30), row) for key, row in probes.items() if key in worst]
+    staged = len({stage for stage, _ in probes}) > 1
+    named = [(clipped(label_of(key) if staged else key[1], 28), row) for key, row in probes.items() if key in worst]
     named += [(f"all {tier}", row) for tier, row in sweep.tally.tiers().items()]
-    rows = [("|error|", *words.COLUMNS), *words.table_rows(named)]
+    rows = [("", *words.COLUMNS), *words.table_rows(named)]
     if not any(sample.events for sample in sweep.together):
         rows = [row[:-1] for row in rows]
     hidden = len(probes.keys() - worst)
     more = f"\n  --json and --html have {counted(hidden, 'more probe')}, with less error." * bool(hidden)
-    return table(rows, right=range(1, len(rows[0]))) + more
+    title = f"|native - oracle| over all elements of {words.samples(sweep, len(sweep.together))}:"
+    return f"{title}\n{table(rows, right=range(1, len(rows[0])))}{more}"
 
 
 def sweep_document(sweep: Sweep, written: Path | None = None) -> dict[str, Any]:

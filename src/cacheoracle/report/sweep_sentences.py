@@ -43,6 +43,8 @@ def findings(sweep: Sweep) -> list[tuple[str, str]]:
     if measured := [sample.name for sample in sweep.samples if sample.verdict == "measurement"]:
         found.append(("Snapshot", f"In {some(measured)}, only a snapshot made a difference."))
     if any(sample.verdict != "identical" for sample in sweep.samples):
+        if not any(sample.fault or sample.unbounded for sample in sweep.together) and not found:
+            found.append(("Faults", f"None found in {_among(sweep)}."))
         found.append(("Events", _events(sweep)))
         if sweep.over == "steps":
             found.append(("Parting", _parting(sweep)))
@@ -77,15 +79,19 @@ def _faults(sweep: Sweep) -> list[str]:
     return found + [f"--json has faults in {len(groups) - MOST_FAULTS:,} more places."] * (len(groups) > MOST_FAULTS)
 
 
+def _among(sweep: Sweep) -> str:
+    return samples(sweep, len(sweep.together)) + " before the runs part" * (sweep.parted is not None)
+
+
 def _events(sweep: Sweep) -> str:
-    among = samples(sweep, len(sweep.together)) + " before the runs part" * (sweep.parted is not None)
+    among = _among(sweep)
     carriers = {sample.name: sample.events for sample in sweep.together if sample.events}
     if not carriers:
         return f"No routing event in {among}."
     places = Counter(label_of(events.probe) for events in carriers.values())
     return (
         f"{counted(sum(events.count for events in carriers.values()), 'routing event')} at {some(list(places), 2)}, "
-        f"in {len(carriers):,} of {among} ({percent(len(carriers) / len(sweep.together))}): {some(list(carriers), 5)}."
+        f"in {len(carriers):,} of {samples(sweep, len(sweep.together))} ({percent(len(carriers) / len(sweep.together))}): {some(list(carriers), 5)}."
     )
 
 
@@ -105,7 +111,7 @@ def _parting(sweep: Sweep) -> str:
         reason = f"{'straight ' * (eventful is before)}after the routing event in {eventful.name}"
     else:
         reason = "as rounding adds up, with no event or fault before"
-    return f"The runs part at {sample.name}, {reason}. The figures stop there."
+    return f"The runs part at {sample.name}, {reason}."
 
 
 def warnings(sweep: Sweep, wrote_envelope: bool = False) -> list[str]:

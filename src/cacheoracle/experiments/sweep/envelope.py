@@ -124,7 +124,7 @@ def read_envelope(path: Path) -> Envelope:
     document = read_json(path)
     if not _is_envelope(document):
         raise CacheOracleError(f"{path} is not an envelope. Write one with `cacheoracle sweep --write-envelope`.")
-    if type(document.get("version")) is not int or document["version"] != VERSION:
+    if type(document.get("version")) is int and document["version"] != VERSION:
         raise CacheOracleError(
             f"{path} is an envelope of version {document.get('version')!r}, and this cacheoracle reads version "
             f"{VERSION}. Upgrade cacheoracle."
@@ -140,6 +140,8 @@ class _Damaged(Exception):
 
 
 def _decode(document: dict[str, Any]) -> Envelope:
+    if type(document.get("version")) is not int:
+        raise _Damaged(f"its version is {document.get('version')!r:.40}, not a whole number")
     entries = document.get("probes")
     if not isinstance(entries, list) or not entries:
         raise _Damaged("it lists no probes")
