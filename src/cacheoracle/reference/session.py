@@ -16,7 +16,7 @@ from cacheoracle.pin.environment import apply_switches, claim_switches, users_en
 from cacheoracle.pin.facts import checked_facts
 from cacheoracle.pin.hub import model_folder
 from cacheoracle.pin.plan import Plan, steps_of
-from cacheoracle.pin.policies import Policies
+from cacheoracle.pin.policies import RAW, Policies
 from cacheoracle.pin.settings import DEFAULT_PROMPT, Settings
 from cacheoracle.progress import progress
 from cacheoracle.reference import modules, shaping
@@ -45,7 +45,7 @@ class Output:
 
 
 class Reference:
-    """Checks the pin and loads the model. Without `evaluate`, the weights stay on disk until they are used."""
+    """Checks the pin and loads the model. Without `evaluate`, the weights stay on disk until the first forward."""
 
     def __init__(self, settings: Settings, evaluate: bool = True) -> None:
         self.settings = settings
@@ -60,8 +60,10 @@ class Reference:
                 if not self._has_modules:
                     raise CacheOracleError("--dtype casts the runtime's `model`, and this runtime has none. Drop it.")
                 modules.cast(self.model, str(settings.dtype))
-            if evaluate and self._has_modules:
-                mx.eval(self.model.parameters())
+        self._on_disk = self._has_modules
+        if evaluate:
+            with progress("Loading the model"):
+                self._read_weights()
         self.notes = list(self.runtime.notes)
         self.config = dict(self.runtime.config)
         self.vocabulary = modules.vocabulary_size(self.model if self._has_modules else None, self.config)
@@ -139,7 +141,7 @@ class Reference:
             cache[:] = before
             if accepted:
                 self.forward(drafts[:accepted], cache, phase="verify")
-        return Output(output.logits, output.hidden, "trim" if trimmed else "replay")
+        return Output(output.logits, output.hidden, rollback or ("trim" if trimmed else "replay"))
 
     def bank(self, cache: list[Any], policies: Policies | None = None) -> Bank:
         policies = policies or self.settings.bank_policy
@@ -174,13 +176,14 @@ class Reference:
         layers: Collection[int] = (),
         final: bool = False,
     ) -> Capture:
-        fresh = dict(leaves(self.empty_like_used()))
+        policies = policies or self.settings.policy
+        fresh = {} if policies == RAW else dict(leaves(self.empty_like_used()))
 
         def hold(name: str, entry: Any, policy: str) -> Any:
             return self.runtime.restore(self.runtime.snapshot(entry, policy), fresh.get(name), False)
 
         with self._guard("snapshot the cache of"):
-            taken = capture(cache, policies or self.settings.policy, stage, layers, hold, final)
+            taken = capture(cache, policies, stage, layers, hold, final)
         if output is not None:
             taken.add("logits", Part(output.logits))
             if output.hidden is None:
@@ -209,11 +212,18 @@ class Reference:
     def _has_modules(self) -> bool:
         return hasattr(self.model, "named_modules")
 
+    def _read_weights(self) -> None:
+        if self._on_disk:
+            with self._guard("load", "Check its files."):
+                mx.eval(self.model.parameters())
+            self._on_disk = False
+
     def _advance(
         self, ids: Sequence[int] | MxArray, cache: list[Any], phase: str | None
     ) -> tuple[MxArray, MxArray | None]:
         batch: MxArray = ids if isinstance(ids, mx.array) else mx.array([list(ids)], mx.int32)
         self.check_tokens(batch.flatten().tolist())
+        self._read_weights()
         self.runtime.phase = phase or ("decode" if batch.shape[1] == 1 else "prefill")
         with self._guard("run"):
             result = self.runtime.forward(batch, cache)

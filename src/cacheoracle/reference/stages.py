@@ -23,7 +23,7 @@ _TURN_TOKENS = 8
 
 def prefill(source: Settings | Reference, layers: Collection[int] = ()) -> Dump:
     """With `layers`, only those keep their bytes. Every array is hashed."""
-    reference = source if isinstance(source, Reference) else Reference(source)
+    reference = _opened(source)
     cache = _checked_cache(reference, layers)
     plan = Plan(tuple(reference.tokens), steps_of(len(reference.tokens), reference.settings.prefill_step))
     output = reference.prefill(plan.tokens, cache, plan.prefill_steps)
@@ -37,7 +37,7 @@ def run(source: Settings | Reference, path: Walk | Plan | None = None, layers: C
     """Follow a plan, or walk where the model's greedy choices lead and record that as the plan."""
     from cacheoracle.reference.reopen import reopen
 
-    life = _Life(source if isinstance(source, Reference) else Reference(source), path or Walk(), layers)
+    life = _Life(_opened(source), path or Walk(), layers)
     steps = [life.cold_prefill, life.verify, life.cold, life.warm]
     with progress("Running the stages", len(life.stages)) as advance:
         for step in steps[: len(life.stages)]:
@@ -166,6 +166,11 @@ class _Life:
 
     def _steps(self, tokens: Ids) -> Ids:
         return steps_of(len(tokens), self.reference.settings.prefill_step)
+
+
+def _opened(source: Settings | Reference) -> Reference:
+    """The weights are read last, so that a wrong layer or prompt is refused at once."""
+    return source if isinstance(source, Reference) else Reference(source, evaluate=False)
 
 
 def _checked_cache(reference: Reference, layers: Collection[int]) -> list[Any]:
