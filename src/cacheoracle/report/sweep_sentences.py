@@ -88,10 +88,11 @@ def _events(sweep: Sweep) -> str:
     carriers = {sample.name: sample.events for sample in sweep.together if sample.events}
     if not carriers:
         return f"No routing event in {among}."
+    rate = percent(len(carriers) / len(sweep.together))
     places = Counter(label_of(events.probe) for events in carriers.values())
     return (
         f"{counted(sum(events.count for events in carriers.values()), 'routing event')} at {some(list(places), 2)}, "
-        f"in {len(carriers):,} of {samples(sweep, len(sweep.together))} ({percent(len(carriers) / len(sweep.together))}): {some(list(carriers), 5)}."
+        f"in {len(carriers):,} of {samples(sweep, len(sweep.together))} ({rate}): {some(list(carriers), 5)}."
     )
 
 
