@@ -1,5 +1,6 @@
 """The invariance experiments for a reader, and as JSON."""
 
+from dataclasses import replace
 from typing import Any
 
 from cacheoracle.compare.comparison import Comparison
@@ -31,14 +32,13 @@ def render_invariance(result: Invariance) -> str:
         f"{verdict_word(_HEADLINES[result.exit_status])}  {safe(headline)}",
         table([(each.name, _STATUS[each.status], summary_of(each)) for each in result.experiments]),
     ]
-    if facts := result.provenance:
-        device = "Metal" if facts["device"] == "metal" else "the CPU"
-        model = "the built-in model" if facts["model"] == BUILT_IN else facts["model"]
-        dtype = f" in {facts['dtype']}" if "dtype" in facts else ""
-        blocks.append(wrapped(f"Ran {model}{dtype}, with {facts['runtime']} on {device}."))
+    if result.provenance:
+        blocks.append(wrapped(_origin(result.provenance)))
+    # Several failures often have one cause, and the report should fit a screen.
     failed = [each for each in result.experiments if each.failures]
-    # Several failures often have one cause, and the report should fit a screen: only the first shows its elements.
-    blocks += [_failure(each, in_full=each is failed[0]) for each in failed]
+    blocks += map(_failure, failed[:1])
+    if failed[1:]:
+        blocks.append(f"Name one alone for its details, as in `cacheoracle invariance {failed[1].name}`.")
     blocks += [wrapped(f"{each.name}: {each.reason}", rest="  ") for each in result.experiments if each.reason]
     unjudged = [
         f"{each.name} did not judge whether {check.name}. {check.detail}"
@@ -81,37 +81,50 @@ def _place(result: Result) -> str:
 
 def _position(found: Comparison) -> int | None:
     """In the sequence. The row differs from it in a ring, and in outputs that hold only the last rows."""
-    axis = found.pair.position_axis
-    return None if axis is None or not found.elements else position_of(found.pair.oracle, found.elements[0].index[axis])
+    pair = found.pair
+    if pair.position_axis is not None and found.elements:
+        return position_of(pair.oracle, found.elements[0].index[pair.position_axis])
+    return position_of(pair.oracle, min(pair.lengths)) if pair.lengths else None
 
 
-def _failure(experiment: Experiment, in_full: bool) -> str:
+def _origin(facts: dict[str, Any]) -> str:
+    model = facts["model"]
+    if model == BUILT_IN:  # a runtime of the user's own may bring its model with it
+        model = "the built-in model" if facts["runtime"] == "mlx-lm" else "the runtime's default model"
+    dtype = f" in {facts['dtype']}" if "dtype" in facts else ""
+    return f"Ran {model}{dtype}, with {facts['runtime']} on {'Metal' if facts['device'] == 'metal' else 'the CPU'}."
+
+
+def _failure(experiment: Experiment) -> str:
     check, *others = experiment.failures
     lines = [f"{experiment.name}: {experiment.question}", wrapped(f"Failed: {check.name}. {check.detail}", "  ")]
     if check.result is not None:
-        lines += _difference(check, check.result, in_full)
+        lines += _difference(check, check.result)
     if others:
-        lines.append(wrapped(f"Also failed: {some([each.name for each in others])}.", "  "))
+        more = f"; and {len(others) - 3} more" if others[3:] else ""
+        lines.append(wrapped(f"Also failed: {'; '.join(each.name for each in others[:3])}{more}.", "  "))
     if experiment.factors:
         lines += ["", f"  One factor at a time, for {experiment.facts['isolated']}:"]
         lines.append(table(map(_factor_row, experiment.factors), indent="    "))
     return "\n".join(lines)
 
 
-def _difference(check: Check, result: Result, in_full: bool) -> list[str]:
+def _difference(check: Check, result: Result) -> list[str]:
     native, oracle = check.sides or ("", "")
     lines = [wrapped(f"Native: {native}. Oracle: {oracle}.", "  ")]
-    if result.unequal:
+    if result.differing:
         count = f"{counted(result.differing, 'element')} in {len(result.unequal):,} of {result.compared:,} tensors"
         largest = max(outcome.comparison.max_error for outcome in result.outcomes)
-        lines.append(f"  {count} differ; largest error {largest:.3g}.")
-    lines += [wrapped(fault, "  ") for fault in sentences.context_faults(result)]
-    if in_full and result.first:
+        lines.append(f"  Unequal: {count}; largest error {largest:.3g}.")
+    lines += [wrapped(fault, "  ") for fault in sentences.context_faults(replace(result, missing=[]))]
+    if result.missing:
+        lines.append(wrapped(f"The native lacks {some([tensor.label for tensor in result.missing])}.", "  "))
+    if result.first:
         lines += ["", *(f"  {line}" for line in render_place(result.first).splitlines()), ""]
     for cause in result.causes:
         lines.append(wrapped(f"Cause: {sentences.cause_title(cause)}", "  ", "    "))
-        if in_full and cause.summary:
-            lines.append(wrapped(cause.summary, "    "))
+        if text := f"{cause.summary} {cause.advice}".strip():
+            lines.append(wrapped(text, "    "))
     if [cause.id for cause in result.causes] == ["rounding-noise"] and not result.criteria.accept_noise:
         lines.append("  To accept rounding noise, pass --tolerance noise.")
     return lines

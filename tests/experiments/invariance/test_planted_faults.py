@@ -63,6 +63,12 @@ def test_a_short_trim_shows_in_the_offset(invariance):
     assert "layers.1.offset is 13, not 12" in ran.out
 
 
+def test_what_follows_a_bad_rollback_is_no_further_cause(invariance):
+    experiment = only(invariance("rollback", "--json", fault="TrimsTooLittle"))
+    assert [cause["id"] for cause in experiment["causes"]] == ["stale-rows"]
+    assert (experiment["first"]["tensor"], experiment["first"]["position"]) == ("layers.1.keys", 12)
+
+
 def test_recurrent_state_that_keeps_rejected_drafts(invariance):
     experiment = only(invariance("rollback", "--json", family="qwen3_next", fault="RecurrentStateNotRolledBack"))
     assert (experiment["first"]["stage"], experiment["first"]["tensor"]) == ("verify", "layers.0.state.0")

@@ -32,7 +32,10 @@ class Checker:
 
     def judge(self, changed: Dump, baseline: Dump) -> Result:
         """Both runs must hold the same tensors: one that is missing is a difference."""
-        return judge(*in_common_windows(changed, baseline), replace(self.criteria, complete=True))
+        result = judge(*in_common_windows(changed, baseline), replace(self.criteria, complete=True))
+        # A later stage goes on with the same cache, so what differs there is downstream of the first.
+        earliest = [cause for cause in result.causes if cause.stage == result.causes[0].stage]
+        return replace(result, explanation=replace(result.explanation, causes=earliest))
 
     def compare(self, name: str, changed: Dump, baseline: Dump, sides: tuple[str, str]) -> Check:
         return self.record(name, self.judge(changed, baseline), sides)
