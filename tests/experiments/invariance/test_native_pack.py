@@ -57,6 +57,26 @@ def test_weights_without_digests_are_said_to_be_unchecked(pack):
     assert "did not judge whether the weights" in ran.out
 
 
+def test_version_1_of_what_the_engine_is_told(cli):
+    Path("requests.json").write_text("[[1, 2, 3], [4]]")
+    cli("invariance", "--engine", "cp {batches} told.json", "--requests", "requests.json")
+    told = json.loads(Path("told.json").read_text())
+    assert (told["format"], told["version"]) == ("cacheoracle-batches", 1)
+    assert [(batch["pad_token"], batch["decoded"]) for batch in told["batches"]] == [(0, [3, 2])] * 7
+    phases = [
+        [(Path(each["out"]).parent.name, each["tokens"]) for each in batch["requests"]] for batch in told["batches"]
+    ]
+    assert phases == [
+        [("A1", [1, 2, 3])],
+        [("A1", [4])],
+        [("A2", [1, 2, 3])],
+        [("A2", [4])],
+        [("B", [1, 2, 3]), ("B", [4])],
+        [("A3", [1, 2, 3])],
+        [("A3", [4])],
+    ]
+
+
 def test_a_tolerance(pack):
     assert pack("slight").status == 1
     ran = pack("slight", "--atol", 1e-4)
