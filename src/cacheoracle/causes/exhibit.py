@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Exhibit:
     def rows(self) -> int:
         return self.shape[ROW]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -55,17 +56,22 @@ class Exhibit:
         """The elements in a row, over all heads."""
         return self.shape[0] * self.shape[1] * self.shape[3]
 
-    @property
+    @cached_property
     def layer(self) -> int | None:
         return self.pair.oracle.layer
 
-    @property
+    @cached_property
     def block(self) -> str:
         """What the tensors of one layer share. A tensor outside the layers stands alone."""
         layered = split_name(self.name)
         return layered.prefix if layered else self.name
 
     @property
+    def part(self) -> str:
+        """What follows the layer in its name."""
+        return self.name.removeprefix(self.block)
+
+    @cached_property
     def role(self) -> str | None:
         """ "keys" or "values", for a whole tensor of them with a row for each position."""
         partial = self.name.endswith((".codes", ".scales", ".biases"))

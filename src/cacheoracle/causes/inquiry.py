@@ -37,6 +37,7 @@ class Inquiry:
         self.scene, self.noise, self._report = scene, noise, report
         self.allowances: dict[str, Allowance] = {}
         self.downstream: list[str] = []
+        self._differing = {name for name, each in scene.exhibits.items() if not each.equal}
         self._findings = self._surveys = 0
         self._damage = 0.0  # the largest error that a known cause has left
         self._keys_error: float | None = None
@@ -53,6 +54,7 @@ class Inquiry:
         subject = scene.exhibits[name]
         if subject.numeric:
             scene.floor.meet(subject)
+        if subject.numeric and name in self._differing:
             self.allowances[name] = scene.floor.allowance(subject)
         if subject.equal or name in scene.settled:
             if subject.equal and name not in scene.horizons:

@@ -16,6 +16,7 @@ from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.sources import Source
 
 _SIGNATURE = 128  # elements by which a tensor is recognised
+_NEIGHBOURS = 256  # on either side, which is more layers than any model has
 _NEAR = 0.6  # unrelated tensors are 1.4 apart
 
 
@@ -57,7 +58,7 @@ def layers(scene: Scene, reading: Reading) -> Finding | None:
     for witness in witnesses(scene, reading):
         subject = scene.exhibits[witness.exhibit.name]
         kin = [each for each in scene.exhibits.values() if _alike(each, subject)]
-        owners = _owners(kin)
+        owners = _owners(subject, kin)
         repeated = Counter(owner.name for owner in owners.values())
         copies = [each for each in kin if _copies(each, subject)]
         if copies and subject.found and not (subject.found.health_a and subject.found.health_a.all_zero):
@@ -73,22 +74,23 @@ def layers(scene: Scene, reading: Reading) -> Finding | None:
 
 
 def _alike(one: Exhibit, other: Exhibit) -> bool:
-    parts = (each.name.removeprefix(each.block) for each in (one, other))
-    return one.numeric and one.layer is not None and one.shape == other.shape and len(set(parts)) == 1
+    return one.shape == other.shape and one.part == other.part and one.numeric
 
 
-def _owners(kin: list[Exhibit]) -> dict[str, Exhibit]:
-    """For each native tensor, the one whose oracle it resembles."""
-    a, b = (np.stack([_signature(side) for side in sides]) for sides in zip(*((e.a, e.b) for e in kin), strict=True))
-    owners, sizes = {}, np.square(b).sum(1)
-    for at, each in enumerate(kin):
-        if each.equal:
-            owners[each.name] = each
-            continue
-        apart = (np.square(a[at]).sum() - 2 * b @ a[at] + sizes) / np.maximum(sizes, 1e-300)
-        nearest = int(apart.argmin())
-        if apart[nearest] < _NEAR**2:
-            owners[each.name] = kin[nearest] if apart[nearest] < apart[at] / 4 else each
+def _owners(subject: Exhibit, kin: list[Exhibit]) -> dict[str, Exhibit]:
+    """For each native tensor, the one whose oracle it has the hash of or, among the subject's neighbours, resembles."""
+    by_hash = {each.found.raw_b: each for each in kin if each.found and each.found.raw_b}
+    owners = {each.name: by_hash[each.found.raw_a] for each in kin if each.found and each.found.raw_a in by_hash}
+    owners |= {each.name: each for each in kin if each.equal}
+    near = kin[max(kin.index(subject) - _NEIGHBOURS, 0) :][: 2 * _NEIGHBOURS]
+    theirs = np.stack([_signature(each.b) for each in near])
+    sizes = np.maximum(np.square(theirs).sum(1), 1e-300)
+    for at, each in enumerate(near):
+        if each.name not in owners:
+            apart = np.square(theirs - _signature(each.a)).sum(1) / sizes
+            nearest = int(apart.argmin())
+            if apart[nearest] < _NEAR**2:
+                owners[each.name] = near[nearest] if apart[nearest] < apart[at] / 4 else each
     return owners
 
 
@@ -134,7 +136,7 @@ def _reordered(scene: Scene, witness: Reading, kin: list[Exhibit], owners: dict[
     givers = {each.block for each in moved.values()}
     for each in scene.exhibits.values():
         holder = moved.get(each.block)
-        mate = scene.exhibits.get(holder.block + each.name.removeprefix(each.block)) if holder else None
+        mate = scene.exhibits.get(holder.block + each.part) if holder else None
         if mate and mate.shape == each.shape and mate.numeric and not each.equal:
             repaired.append(_holding(each, mate))
         elif each.block in givers and not each.equal:

@@ -50,15 +50,21 @@ class Phases:
 
     @cached_property
     def gain(self) -> float:
+        """YaRN scales the rotary dims a little. A larger factor is no part of a rotation."""
         a, b = (float(np.square(side[..., self.frame.start : self.frame.stop]).sum()) for side in self._sides)
         gain = math.sqrt(a / b) if b else 1.0
-        return 1.0 if abs(gain - 1) < 0.015 else gain
+        return gain if 0.015 < abs(math.log(gain or 1)) < 0.45 else 1.0
 
     @cached_property
     def unexplained(self) -> float:
         """The squared error that no turn of these pairs can remove."""
         turned = self.frame.turned(self.sample.b, np.angle(self.products), self.gain)
         return float(np.square(self.sample.a - turned).sum())
+
+    @cached_property
+    def turned(self) -> bool:
+        """Whether the native is turned by more than noise."""
+        return bool(self.cost(np.zeros(1)) > 2 * self.unexplained)
 
     @property
     def slack(self) -> float:

@@ -41,8 +41,9 @@ def frequencies(phases: Phases, ropes: list[Rope]) -> Iterator[Hypothesis]:
     """Turns that grow in proportion to the position."""
     for rank, rope in enumerate(ropes):
         for hypothesis in _against(phases, rope):
-            yield replace(hypothesis, complexity=hypothesis.complexity + rank)
-    if not ropes:
+            if phases.gain == 1 or phases.turned or "attention_factor" in hypothesis.params:
+                yield replace(hypothesis, complexity=hypothesis.complexity + rank)
+    if not ropes and (phases.gain == 1 or phases.turned):
         yield from _without_config(phases)
 
 
@@ -126,7 +127,7 @@ def _without_config(phases: Phases) -> Iterator[Hypothesis]:
 def free_frequencies(phases: Phases, ropes: list[Rope]) -> Iterator[Hypothesis]:
     """No formula fits, but each pair still turns at a steady rate."""
     slopes, weights = phases.slopes, phases.weights
-    if phases.sample.positions.size < 6 or phases.slope_cost(0 * slopes) < 2 * phases.unexplained:
+    if phases.sample.positions.size < 6 or not phases.turned:
         return
     replay = _sloped(phases, slopes, phases.gain)
     certain = slopes[weights > weights.max() / 1e4]

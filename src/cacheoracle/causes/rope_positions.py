@@ -95,8 +95,9 @@ def _tables_for(first: Phases, onset: int) -> list[tuple[Array, int]]:
 def steady_turn(phases: Phases, onset: int) -> Iterator[Hypothesis]:
     """All rows from `onset` on are turned alike, as by an offset whose size the frequencies would tell."""
     after = phases.sample.positions >= onset
-    if np.count_nonzero(after) >= 4:
-        turns = np.angle(phases.products[after].sum(0))
+    turns = np.angle(phases.products[after].sum(0))
+    # Whatever the offset, the slowest pairs barely turn. A change of sign turns them all.
+    if np.count_nonzero(after) >= 4 and abs(turns[-1]) < min(0.3, np.abs(turns).max() / 8):
         text = f"shifts its positions from position {onset} on, by an amount that only the model's config can give"
         replay = turning(phases, lambda at: (at >= onset) * turns)
         yield Hypothesis("rope-offset", {"position": onset}, text, replay, FREE)

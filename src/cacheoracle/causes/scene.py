@@ -80,13 +80,16 @@ class Scene:
         return sorted(fitting, key=lambda each: each.role != "values") or [subject]
 
     def alike(self, reading: Reading) -> tuple[list[Reading], list[str]]:
-        """The readings of a layer, and apart from them the keys, if they are so much worse as to have their own fault."""
+        """The readings of a layer; apart from them its keys, if these are so much worse as to have their own fault."""
         subject = reading.exhibit
         layer = [
             reading if each.name == subject.name else self.reread(reading, each) for each in self.layer_of(subject)
         ]
         if len(layer) > 1 and layer[0].damage and layer[0].exhibit.role == "values":
-            worse = [each for each in layer if each.error > 3 * layer[0].error]
+            shared = 3 * np.maximum(layer[0].profile.by_row, reading.threshold)
+            worse = [
+                each for each in layer if np.count_nonzero(each.profile.by_row > shared) >= max(shared.size / 10, 3)
+            ]
             return [each for each in layer if each not in worse], [each.exhibit.name for each in worse]
         return layer, []
 
