@@ -19,13 +19,13 @@ def _norm(gain_in_backward):
         to_x = inverse * (scaled - unit * (scaled * unit).mean(-1, keepdims=True))
         return to_x.astype(output.dtype), (incoming * unit).sum(0).astype(output.dtype)
 
-    return lambda x, gain: norm(x, gain)
+    return norm
 
 
 def _with_backward(forward, backward):
     function = mx.custom_function(forward)
     function.vjp(backward)
-    return lambda x: function(x)
+    return function
 
 
 def _overwriting_the_handle(x, incoming, output):
@@ -85,6 +85,18 @@ def overflowing_softplus(x):
 
 def overflowing_softplus_in_float32(x):
     return mx.log1p(mx.exp(x.astype(mx.float32))).astype(x.dtype)
+
+
+def tied_softplus(x):
+    return mx.maximum(x, 0) + mx.log1p(mx.exp(-mx.abs(x)))
+
+
+def swiglu(gate, x):
+    return gate * mx.sigmoid(gate) * x
+
+
+def numpy_sin(x):
+    return np.sin(np.array(x))
 
 
 def lossy_log1p(x):

@@ -23,11 +23,18 @@ def test_power_fails_with_one_finding(cli):
 def test_the_dump_is_a_regression_for_a_native_kernel(cli):
     ran = cli("primitive", "tanh", "--dtype", "float16", "--dump", "--json")
     assert (ran.status, ran.json["passed"], ran.json["findings"]) == (0, True, [])
-    output = load_file("primitive/patterns.safetensors")["output.0"]
+    output = load_file(next(Path("primitive").glob("*.safetensors")))["output.0"]
     assert cli("diff", save("same", output_0=output), "primitive").status == 0
     assert cli("primitive", "tanh", "--native", "primitive").status == 0
     output[15000] = np.nextafter(output[15000], np.float16(1))
     assert cli("diff", save("other", output_0=output), "primitive", "--json").json["first"]["index"] == [15000]
+
+
+@pytest.mark.parametrize(("operation", "form"), [(["tanh"], "raw"), (["softmax", "--input", "2,4"], "npy")])
+def test_plain_files_read_back_as_a_native_dump(cli, operation, form):
+    assert cli("primitive", *operation, "--dtype", "float32", "--export", form).status == 0
+    ran = cli("primitive", operation[0], "--native", f"primitive/{form}", "--json")
+    assert (ran.status, [each["status"] for each in ran.json["contracts"][:3]]) == (0, ["holds"] * 3)
 
 
 def layer_norm_kernel(dtype, drop_gain=False):

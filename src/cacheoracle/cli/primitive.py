@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from cacheoracle.cli.dumping import export_option
 from cacheoracle.cli.modelling import dump_option
 from cacheoracle.cli.output import json_option, show
 
@@ -24,6 +25,7 @@ from cacheoracle.cli.output import json_option, show
     help="Check a native kernel's dump instead. Repeat it with further runs.",
 )
 @dump_option("primitive")
+@export_option
 @json_option
 def command(
     operation: str,
@@ -37,6 +39,7 @@ def command(
     step: float | None,
     natives: tuple[Path, ...],
     dump_path: Path | None,
+    exports: tuple[str, ...],
     as_json: bool,
 ) -> int:
     """Run one operation over every input that matters, and hold it to its contracts.
@@ -53,6 +56,7 @@ def command(
     from cacheoracle.report.text import safe
     from cacheoracle.tensors.dtypes import dtype_named
 
+    dump_path = dump_path or (Path("primitive") if exports else None)
     named = Named(operation, constants, backward, inverse, device)
     if natives:
         if inputs or dump_path or backward:
@@ -69,7 +73,7 @@ def command(
         shapes = [Input.parse(text) for text in inputs]
         audit = audit_operation(named, dtype_named(dtype or "bfloat16"), shapes, seed=seed, step=step)
         if dump_path:
-            write_dump(audit.dump, dump_path)
+            write_dump(audit.dump, dump_path, exports=tuple(dict.fromkeys(exports)))
     written = f"\n\nWrote {safe(dump_path)}. Compare a kernel's results with `cacheoracle diff`." if dump_path else ""
     show(
         as_json,

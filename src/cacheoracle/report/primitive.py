@@ -52,6 +52,8 @@ def render_audit(audit: Audit) -> str:
         scope = f"{counted(len(audit.cases), 'case')} of {first.dtype} {shapes}"
     subject = f"{audit.dump.label} as {audit.call}" if audit.native else audit.call
     outcome = counted(len(audit.failures), "finding") if audit.failures else "no finding"
+    if unchecked := sum(check.status == "not checked" for check in audit.checks):
+        scope += f"; {counted(unchecked, 'contract')} not checked"
     blocks = [
         f"{verdict_word('failed' if audit.failures else 'passed')}  {safe(f'{outcome} in {subject}, over {scope}')}"
     ]
@@ -81,7 +83,10 @@ def _finding(finding: Finding) -> str:
         if example.expected is not None and not math.isnan(example.expected):
             rows.append(("should be", "", f"{example.expected:+.7g}"))
         place = f"{example.case or ''} {list(example.readings[-1].index)}".strip()
-        lines += [f"  Smallest example, at {safe(place)}:", table(rows, indent="    ")]
+        lines += [
+            f"  {'Smallest example' if finding.span else 'For example'}, at {safe(place)}:",
+            table(rows, indent="    "),
+        ]
     return "\n".join(lines)
 
 

@@ -43,7 +43,7 @@ quantize""".split()  # noqa: SIM905
 SOUND += ["power 2", "power 0.5", "power 2 _", "clip -1 1", "logsumexp axis=-1", "cumsum axis=-1", "median axis=-1"]
 SOUND += ["rms_norm 1e-5", "layer_norm 1e-5", "LayerNorm 32", "Linear 16 8", "MaxPool2d 2", "MaxPool1d 3 1"]
 SOUND += ["AvgPool2d 2", "Conv1d 4 3 3", "RoPE 32", "Embedding 8 16", "quantize bits=8", "quantize mode=mxfp4"]
-SOUND += ["quantize mode=nvfp4", ":sound_norm"]
+SOUND += ["quantize mode=nvfp4", ":sound_norm", ":swiglu"]
 
 
 @pytest.mark.slow
@@ -68,7 +68,7 @@ def test_the_gradient_of_a_zeroth_power_is_one_finding(dtype):
 @pytest.mark.parametrize(
     ("call", "id", "subject", "words"),
     [
-        (":dropped_gain", "wrong-gradient", "gradient.0", "not the slope"),
+        (":dropped_gain", "wrong-gradient", "gradient.0", "if input.1 were all ones"),
         (":lost_factor", "wrong-gradient", "gradient.0", "a constant factor of 2 is lost"),
         (":slightly_off", "wrong-gradient", "gradient.0", "1.02 times"),
         (":ignores_incoming", "wrong-gradient", "gradient.0", "multiplication by the incoming gradient"),
@@ -78,6 +78,7 @@ def test_the_gradient_of_a_zeroth_power_is_one_finding(dtype):
         (":mutates_handle", "mutated-input", "input.0", "The backward changed"),
         (":mutates_buffer", "mutated-input", "input.0", "The backward changed"),
         (":mutating_forward", "mutated-input", "input.0", "The forward changed"),
+        (":tied_softplus", "wrong-gradient", "gradient.0", "a tie inside it"),
         (":lossy_log1p", "lost-result", "output.0", "normal number"),
     ],
 )
@@ -128,6 +129,15 @@ def test_a_backward_given_by_name():
     assert_sound(audit("sin", backward="planted_operations:sin_backward"))
     assert failures(audit("cos", backward="planted_operations:sin_backward")) == [("wrong-gradient", "gradient.0")]
     assert failures(audit("sin", backward="planted_operations:mutating_backward")) == [("mutated-input", "incoming")]
+
+
+def test_a_numpy_function_needs_its_backward_named():
+    assert [check.skipped for check in audit(":numpy_sin", "float32").checks if "--backward" in check.skipped]
+    assert_sound(audit(":numpy_sin", "float32", backward="planted_operations:sin_backward"))
+
+
+def test_the_arguments_of_a_custom_function_are_found():
+    assert audit(":sound_norm").dump.tensor("input.1", "ordinary").shape == (32,)
 
 
 def test_quantizers():

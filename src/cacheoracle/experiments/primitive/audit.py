@@ -108,7 +108,7 @@ def _cases(
 ) -> list[Case]:
     count = len(operation.array_names)
     if not (given or quantizes or operation.parameters) and layout.is_elementwise(operation, count):
-        return [Case("patterns", samples.elementwise_inputs(count, dtype, seed), True)]
+        return [Case(None, samples.elementwise_inputs(count, dtype, seed), True)]
     inputs = [*given, *layout.parameter_inputs(operation)] if given else layout.fitting_inputs(operation)
     if all(each.kind == "index" for each in inputs):
         raise CacheOracleError("Every input is an index, so there is no float to vary. Add one with --input.")

@@ -1,18 +1,17 @@
 """The backward's contract: it is the derivative of its own forward, times the incoming gradient."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from cacheoracle.experiments.primitive.cases import Case
 from cacheoracle.experiments.primitive.findings import Check
+from cacheoracle.experiments.primitive.mechanisms import explain
 from cacheoracle.experiments.primitive.slopes import (
-    Slopes,
     coordinates,
     directional_quotients,
-    elementwise_quotients,
     settle,
+    slopes_of,
 )
 from cacheoracle.experiments.primitive.truth import (
     Formula,
@@ -21,7 +20,6 @@ from cacheoracle.experiments.primitive.truth import (
     precision_of,
     smallest_normal,
     truth_of,
-    typical_size,
 )
 from cacheoracle.tensors.dtypes import Array
 
@@ -43,12 +41,13 @@ def check_gradient(check: Check, case: Case, number: int, evidence: Evidence) ->
     tensor, incoming = case.gradients[number], case.numbers(case.incoming)
     found = case.numbers(tensor).ravel()
     points = np.arange(found.size) if case.elementwise else coordinates(found.size)
-    slopes, typical = _slopes(case, number, evidence.formula, incoming, points)
+    slopes, typical = slopes_of(case, number, evidence.formula, incoming, points)
 
     most = largest(tensor.dtype) / 4  # a factor may come last, so a product near the limit can overflow honestly
     posed = evidence.output.posed & (np.abs(evidence.output.values) < most) & np.isfinite(incoming)
-    # A result that overflowed is a finding of its own, and the gradient behind it is no second one.
-    posed &= np.isfinite(case.numbers(case.outputs[0]))
+    # A result that overflowed or was lost is a finding of its own, and the gradient behind it is no second one.
+    results = case.numbers(case.outputs[0])
+    posed &= np.isfinite(results) & ~((results == 0) & evidence.output.nonzero & case.elementwise)
     posed = posed.ravel() if case.elementwise else np.full(points.size, posed.all())
     posed &= np.abs(slopes.value) < most / 4
     check.checked += int((posed & (slopes.smooth | slopes.kink)).sum())
@@ -79,12 +78,13 @@ def check_gradient(check: Check, case: Case, number: int, evidence: Evidence) ->
     decisive &= wrong
 
     kinks = posed & slopes.kink & ~broken
-    if not case.elementwise and wrong.any() and _tied(case.arguments[number])[points][wrong].all():
+    at_fault = any((each.id, each.subject) == ("wrong-gradient", tensor.name) for each in check.findings)
+    if not (case.elementwise or at_fault) and wrong.any() and _tied(case.arguments[number])[points][wrong].all():
         # Among three equal values, the median moves with none of them alone, though one of them gets its gradient.
         kinks, wrong, decisive = kinks | wrong, np.zeros_like(wrong), np.zeros_like(wrong)
     flag("kink", "A kink or a tie: there is no one slope, so any finite gradient is accepted.", kinks, note=True)
     flag("non-finite-at-kink", "The gradient is not finite at a kink.", broken & slopes.kink, note=True)
-    if not case.elementwise and kinks.any() and not broken.any() and not strained:
+    if not (case.elementwise or at_fault or decisive.any()) and kinks.any() and not broken.any() and not strained:
         _check_ties(check, case, number, evidence.formula, points[kinks], slack + relative * np.abs(found))
 
     # One mechanism is one finding: if it shows at an ordinary input, the extreme inputs are counted with it.
@@ -98,8 +98,11 @@ def check_gradient(check: Check, case: Case, number: int, evidence: Evidence) ->
         )
         broken = np.zeros_like(broken)
     if decisive.any():
-        factors = _factors(case, number, incoming, lambda array: array.ravel()[points][decisive])
-        reason = _mechanism(best[decisive], slopes.value[decisive], factors, 0.01 + relative / 4)
+        reason = (
+            ""
+            if at_fault
+            else explain(case, number, evidence.formula, points[decisive], best[decisive], slopes.value[decisive])
+        )
         flag("wrong-gradient", f"The gradient is not the slope of the forward{reason}.", wrong)
         wrong = np.zeros_like(wrong)
     summary = "The gradient overflows or loses its digits, but only where the inputs strain the dtype."
@@ -130,21 +133,6 @@ def _tied(x: Array) -> Array:
     return np.asarray(counts[level] > 1)
 
 
-def _slopes(case: Case, number: int, formula: Formula, incoming: Array, points: Array) -> tuple[Slopes, float]:
-    if case.elementwise:
-        quotients = elementwise_quotients(formula, case, number, incoming)
-    else:
-        quotients = directional_quotients(formula, case, number, incoming, list(points[:, None]))
-    rough = settle(quotients, 0.0)
-    known = np.where(rough.smooth | rough.kink, rough.value, np.nan)
-    typical = typical_size(known.reshape(incoming.shape) if case.elementwise else known, case)
-    if not case.elementwise:  # a slope that is zero throughout is still a sum of terms of about this size
-        inputs = float(np.abs(case.arguments[number]).max())
-        typical = max(typical, float(np.abs(incoming).mean()) / max(inputs, 1.0) / case.inputs[number].size)
-    typical = typical or 1.0
-    return settle(quotients, typical), typical
-
-
 def _rounding_slack(case: Case, found: Array, typical: float, wide: Truth | None, reference: Array | None) -> Array:
     """The error that honest rounding may leave in each element of a gradient."""
     slack = np.full(found.size, max(8 * case.dtype.epsilon, 1e-5) * typical + smallest_normal(case.dtype))
@@ -155,35 +143,6 @@ def _rounding_slack(case: Case, found: Array, typical: float, wide: Truth | None
             theirs = np.nan_to_num(np.abs(reference - wide.values).ravel(), nan=0, posinf=0)
             slack += 2 * (theirs if case.elementwise else theirs.max())
     return slack
-
-
-def _factors(case: Case, number: int, incoming: Array, pick: Callable[[Array], Array]) -> dict[str, Array]:
-    """The arrays that a backward may have failed to multiply by, at the failing elements."""
-    shape = case.inputs[number].shape
-    named = {"the incoming gradient": incoming} | {each.name: case.numbers(each) for each in case.inputs}
-    fitting = {name: array for name, array in named.items() if array.shape == shape[len(shape) - array.ndim :]}
-    return {name: pick(np.broadcast_to(array, shape)) for name, array in fitting.items()}
-
-
-def _mechanism(found: Array, slope: Array, factors: dict[str, Array], tolerance: float) -> str:
-    ratio = found / slope
-
-    def mostly(matches: Array) -> bool:
-        return bool(matches.mean() >= 0.9)
-
-    if mostly(found == 0):
-        return ": it is zero"
-    if found.size < 4:
-        return ""
-    middle = float(np.median(ratio))
-    if mostly(np.abs(ratio - middle) <= tolerance * min(abs(middle), abs(middle - 1) * 10)):
-        if abs(middle + 1) <= tolerance:
-            return ": its sign is wrong"
-        return f": it is {middle:.4g} times the slope, so a constant factor of {1 / middle:.4g} is lost"
-    for name, factor in factors.items():
-        if mostly(np.abs(ratio * factor - 1) <= tolerance):
-            return f": it lacks a multiplication by {name}"
-    return ""
 
 
 def _check_ties(check: Check, case: Case, number: int, formula: Formula, kinks: Array, slack: Array) -> None:

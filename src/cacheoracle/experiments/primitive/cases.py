@@ -42,7 +42,14 @@ class Case:
 
 def read_cases(dump: Dump) -> list[Case]:
     """A native kernel's cases, one per stage. Whether they are element-wise is for the operation to say."""
+    dump = replace(dump, tensors=list(map(_staged, dump.tensors)))
     return [_read_case(dump, stage) for stage in dump.stages]
+
+
+def _staged(tensor: Tensor) -> Tensor:
+    """A plain file has its case in its name: `ties-input.0.npy`."""
+    stage, _, name = tensor.name.rpartition("-")
+    return replace(tensor, stage=stage, name=name) if stage and tensor.stage is None else tensor
 
 
 def _read_case(dump: Dump, stage: str | None) -> Case:

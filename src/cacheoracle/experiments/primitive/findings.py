@@ -73,6 +73,8 @@ class Check:
             return
         beside = [each for each in case.inputs if each.shape == tensor.shape and each.name != tensor.name]
         sizes = sum((np.abs(numbers.ravel()[places]) for numbers in map(case.numbers, beside)), np.zeros(places.size))
+        if not case.elementwise:  # one element of an array is no simpler than another, so the plainest error is shown
+            sizes = -np.nan_to_num(np.abs(case.numbers(tensor).ravel() - expected.ravel())[places])
         place = int(places[np.argmin(sizes)])
         if tensor.name.startswith("gradient") and case.incoming and case.elementwise:
             beside.append(case.incoming)

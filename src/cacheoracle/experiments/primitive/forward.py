@@ -28,7 +28,7 @@ def check_range(check: Check, case: Case, truth: Truth) -> None:
     if case.elementwise:
         sizes = np.abs(case.arguments)
         # In x * sigmoid(x), say, it is the factor beside x that is subnormal.
-        subnormal = (size < 2 * tiny * np.maximum(1, sizes.max(axis=0))) | ((sizes < tiny) & (sizes > 0)).any(axis=0)
+        subnormal = (size < 2 * tiny * np.maximum(1, sizes).prod(axis=0)) | ((sizes < tiny) & (sizes > 0)).any(axis=0)
     else:
         vanished &= size > 4 * case.dtype.epsilon * truth.typical
         subnormal = size < 2 * tiny

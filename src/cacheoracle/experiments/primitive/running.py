@@ -33,8 +33,8 @@ def fill(case: Case, operation: Operation, seed: int, differentiate: bool) -> st
     incoming = case.incoming or incoming_gradient(case.outputs[0], seed)
     try:
         case.gradients, after = operation.backward(case.inputs, incoming)
-    except NoBackward:
-        return "MLX has no backward for it"
+    except NoBackward as reason:
+        return str(reason)
     case.incoming = incoming
     # MLX runs the forward again on the way, so the backward is blamed only for inputs that the forward spared.
     spared = [np.array_equal(before.bits(), now.bits()) for _, before, now in case.after] + [True]

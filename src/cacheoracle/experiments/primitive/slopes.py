@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cacheoracle.experiments.primitive.cases import Case
-from cacheoracle.experiments.primitive.truth import Formula, precision_of
+from cacheoracle.experiments.primitive.truth import Formula, precision_of, typical_size
 from cacheoracle.tensors.dtypes import Array
 
 STEPS = np.e / 2.0 ** np.array([8, 12, 16, 20, 24])  # a multiple of no likely period
@@ -40,6 +40,22 @@ class Slopes:
         allowed = (3 * AGREEMENT + relative) * np.abs(self.value) + 3 * self.floor + absolute
         agrees = [(np.abs(each - gradient) <= allowed).any(axis=(0, 1)) for each in (left, right, (left + right) / 2)]
         return np.asarray(self.smooth & np.isfinite(gradient) & np.isfinite(allowed) & ~np.any(agrees, axis=0))
+
+
+def slopes_of(case: Case, number: int, formula: Formula, incoming: Array, points: Array) -> tuple[Slopes, float]:
+    """At these flat places of one input, and the size of a typical slope."""
+    if case.elementwise:
+        quotients = elementwise_quotients(formula, case, number, incoming)
+    else:
+        quotients = directional_quotients(formula, case, number, incoming, list(points[:, None]))
+    rough = settle(quotients, 0.0)
+    known = np.where(rough.smooth | rough.kink, rough.value, np.nan)
+    typical = typical_size(known.reshape(incoming.shape) if case.elementwise else known, case)
+    if not case.elementwise:  # a slope that is zero throughout is still a sum of terms of about this size
+        inputs = float(np.abs(case.arguments[number]).max())
+        typical = max(typical, float(np.abs(incoming).mean()) / max(inputs, 1.0) / case.inputs[number].size)
+    typical = typical or 1.0
+    return settle(quotients, typical), typical
 
 
 def settle(quotients: Quotients, typical: float) -> Slopes:

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import gc
 import importlib
 import inspect
 import re
@@ -65,6 +66,10 @@ def parse_constants(texts: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
 
 def required_parameters(function: Function) -> list[str]:
     """The positional parameters without a default. MLX's own functions state them only in their docstrings."""
+    if isinstance(function, mx.custom_function):  # it shows the function that it wraps only to the garbage collector
+        function = next(
+            (each for each in gc.get_referents(function) if callable(each) and not isinstance(each, type)), function
+        )
     try:
         parameters = inspect.signature(function).parameters.values()
         kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD

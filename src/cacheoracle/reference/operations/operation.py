@@ -54,7 +54,7 @@ class Operation:
             with self._failures():
                 function = function(*self.positional, **self.keywords)
             self.positional, self.keywords = [], {}
-        self._function = function
+        self._function, self._leaves_mlx, self._wide = function, False, mx.float64
         trainable = tree_flatten(function.trainable_parameters()) if isinstance(function, nn.Module) else []
         self.parameters = {name: tuple(array.shape) for name, array in trainable}
 
@@ -148,7 +148,9 @@ class Operation:
         own = len(arrays) - len(self.parameters)
         if self.parameters:
             self._function.update(tree_unflatten(list(zip(self.parameters, arrays[own:], strict=True))))  # type: ignore[attr-defined]
-        return _arrays(self._function(*self._placed(arrays[:own]), **self.keywords))
+        result = self._function(*self._placed(arrays[:own]), **self.keywords)
+        self._leaves_mlx = isinstance(result, np.ndarray)
+        return _arrays(result)
 
     def _gradients(self, arrays: list[Any], incoming: Any) -> dict[int, Any]:
         floats = [at for at, array in enumerate(arrays) if mx.issubdtype(array.dtype, mx.floating)]
@@ -158,6 +160,9 @@ class Operation:
                 raise ValueError("the backward must return one gradient for each float input, in that input's shape")
             return dict(zip(floats, gradients, strict=True))
 
+        if self._leaves_mlx:
+            raise NoBackward("it computes in NumPy, so name its backward with --backward")
+
         def forward(*primals: Any) -> Any:
             given = dict(zip(floats, primals, strict=True))
             return self._call([given.get(at, array) for at, array in enumerate(arrays)])[0]
@@ -166,7 +171,7 @@ class Operation:
             gradients = mx.vjp(forward, [arrays[at] for at in floats], [incoming])[1]
         except (ValueError, RuntimeError) as error:
             if "vjp" in str(error).lower().partition("]")[0] and "implemented" in str(error).lower():
-                raise NoBackward(str(error)) from None
+                raise NoBackward("MLX has no backward for it") from None
             raise
         return dict(zip(floats, gradients, strict=True))
 
