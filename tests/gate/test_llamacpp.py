@@ -25,6 +25,7 @@ def test_a_correct_cache_passes_as_noise_and_a_wrong_rope_base_fails_by_name(pro
     pin("", NOISE)
     passed = project.passes()
     assert (passed["verdict"], passed["compared"]) == ("within-tolerance", 60)
+    assert any("llama.cpp's keys were read" in note for note in passed["notes"])
 
     pin("", "")
     project.fails("rounding-noise")

@@ -111,6 +111,9 @@ def test_a_measurement_fails_and_names_the_policy(port):
     port.fails("use the policy lazy")
     port.parity(reference='policy = "lazy"')
     port.passes()
+    port.parity(reference='policy = "deep"')
+    port.flip("layers.1.values", (0, 0, 0, 0))
+    assert port.fails("differ")["first"]["tensor"] == "layers.1.values"
 
 
 def test_a_probe_is_refused_on_either_side(port):

@@ -35,6 +35,12 @@ class Attempt:
     evidence: dict[str, str] = field(default_factory=dict)  # the text of each file
     report: str = ""  # what a reader needs beyond the summary
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on a pass: what was inferred, and what it could have missed
+
+    @property
+    def remarks(self) -> list[str]:
+        remarks = [f"Warning: {each}" for each in self.warnings] + [f"Note: {each}" for each in self.notes]
+        return list(map(self.redactor.text, remarks))
 
     @property
     def word(self) -> str:
@@ -42,7 +48,12 @@ class Attempt:
 
     def document(self) -> dict[str, Any]:
         head = {"name": self.gate.name, "kind": self.gate.kind, "completed": self.completed, "passed": self.passed}
-        rest = {"seconds": round(self.seconds, 3), "summary": self.summary, "warnings": self.warnings}
+        rest = {
+            "seconds": round(self.seconds, 3),
+            "summary": self.summary,
+            "warnings": self.warnings,
+            "notes": self.notes,
+        }
         document: dict[str, Any] = json.loads(to_json(head | rest | self.facts))
         return document
 

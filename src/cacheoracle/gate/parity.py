@@ -26,6 +26,7 @@ from cacheoracle.report.text import counted, some
 from cacheoracle.tensors.dump import Dump, Tensor
 
 SHOWN_FAULTS = 6
+KEPT_NOTES = 5  # the evidence has them all
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(plan|out|model)\}")
 
 
@@ -152,7 +153,8 @@ def _conclude(gate: ParityGate, attempt: Attempt, judged: Result, declared: list
     result, stale = apply_entries(judged, gate.accepted)
     faults += stale
     verdict: str = result.verdict
-    if measured := [each.comparison.pair for each in result.outcomes if each.verdict == "measurement"]:
+    measured = [each.comparison.pair for each in result.outcomes if each.verdict == "measurement"]
+    if measured and verdict != "different":  # a tolerance does not cover it, and a real difference goes first
         policy = "lazy" if measured[0].oracle.witness and measured[0].oracle.witness.policy == "deep" else "raw"
         side = "the pin" if measured[0].oracle.before_snapshot() is not measured[0].oracle else "the engine's dump"
         faults.append(f"A snapshot changed {measured[0].label}, which is no pass: use the policy {policy} in {side}.")
@@ -171,6 +173,8 @@ def _conclude(gate: ParityGate, attempt: Attempt, judged: Result, declared: list
     attempt.conclude(passed, _summary(gate, judged if passed else result, faults, passed))
     if passed:
         attempt.warnings = sentences.warnings(result)
+        limits = [sentences.cause_text(cause) for cause in result.causes] if gate.criteria.accept_noise else []
+        attempt.notes = [*limits, *result.notes][:KEPT_NOTES]
         return
     blocks = faults[1:SHOWN_FAULTS]
     if not result.passed:

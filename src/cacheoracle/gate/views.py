@@ -45,7 +45,7 @@ def render_run(run: Run, receipt: Path) -> str:
         head = f"  {attempt.word}  {safe(attempt.gate.name):{width}}  {attempt.seconds:5.1f} s  "
         text = wrapped(attempt.summary, head, " " * min(len(head), 40))
         lines.append(text.replace(attempt.word, _styled(attempt.passed, attempt.word), 1))
-        lines += [wrapped(warning, "      Warning: ") for warning in attempt.warnings]
+        lines += [wrapped(remark, " " * 10, " " * 12) for remark in attempt.remarks]
     for attempt in run.attempts:
         if attempt.report.strip():
             lines += [
@@ -62,7 +62,7 @@ def render_step_summary(run: Run) -> str:
     lines = [f"### cacheoracle gate: {escaped(run.receipt['summary'][0])}", ""]
     lines += ["| gate | result | time | summary |", "| --- | --- | ---: | --- |"]
     for attempt in run.attempts:
-        summary = " ".join([attempt.summary, *(f"Warning: {warning}" for warning in attempt.warnings)])
+        summary = " ".join([attempt.summary, *attempt.remarks])
         lines.append(
             f"| {escaped(attempt.gate.name)} | {attempt.word} | {attempt.seconds:.1f} s | {escaped(summary)} |"
         )
