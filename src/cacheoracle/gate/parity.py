@@ -27,6 +27,7 @@ from cacheoracle.tensors.dump import Dump, Tensor
 
 SHOWN_FAULTS = 6
 KEPT_NOTES = 5  # the evidence has them all
+_NO_FLAGS = "A gate declares these options in its own tables: [gate.native] for reading, and [gate.tolerance]."
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(plan|out|model)\}")
 
 
@@ -53,7 +54,7 @@ def check_parity(gate: ParityGate, attempt: Attempt, oracles: Oracles) -> None:
     except CacheOracleError as error:
         oracles.discard_if_damaged(oracle)
         if re.search(r"\s--[a-z]", str(error)):
-            attempt.report = "In a gate, the options that say how to read a dump are keys of its [gate.native] table."
+            attempt.report = _NO_FLAGS
         raise
     if _needs_bytes(apply_entries(result, gate.accepted)[0]) and (whole := oracles.bytes_behind(oracle, gate, attempt)):
         result = judge(native, whole, gate.criteria, gate.reading)
@@ -173,7 +174,7 @@ def _conclude(gate: ParityGate, attempt: Attempt, judged: Result, declared: list
     attempt.conclude(passed, _summary(gate, judged if passed else result, faults, passed))
     if passed:
         attempt.warnings = sentences.warnings(result)
-        limits = [sentences.cause_text(cause) for cause in result.causes] if gate.criteria.accept_noise else []
+        limits = [f"{cause.summary} {cause.advice}" for cause in result.causes if gate.criteria.accept_noise]
         attempt.notes = [*limits, *result.notes][:KEPT_NOTES]
         return
     blocks = faults[1:SHOWN_FAULTS]
@@ -181,6 +182,8 @@ def _conclude(gate: ParityGate, attempt: Attempt, judged: Result, declared: list
         from cacheoracle.report.terminal import render
 
         blocks.append(click.unstyle(render(result)))
+    if any(cause.flag for cause in result.causes):
+        blocks.append(_NO_FLAGS)
     attempt.report = "\n\n".join(blocks)
 
 
