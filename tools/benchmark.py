@@ -2,7 +2,7 @@
 
     python tools/benchmark.py [PART]... [--scratch FOLDER]
 
-The `memory` part needs 21 GiB of disk. `others` needs h5diff and h5import, and `prefill` downloads SmolLM2.
+The `memory` part needs 21 GiB of disk. `others` needs h5diff and h5import, and `prefill` and `gate` download SmolLM2.
 """
 
 import argparse
@@ -183,7 +183,22 @@ mx.eval(model(mx.array([tokens]), cache=cache), [layer.state for layer in cache]
     yield ratio("`prefill --dump` on SmolLM2-135M", ours, theirs, name, "1.1")
 
 
-PARTS = {part.__name__: part for part in (speed, others, memory, tensors, small, prefill)}
+def gate(scratch: Path) -> Iterator[Row]:
+    def run(*arguments: object) -> None:
+        subprocess.run([CACHEORACLE, *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
+
+    run("init", MODEL, "--prompt", PROMPT)
+    run("prefill", "--dump", "saved", "--export", "raw")
+    engine = "cp saved/raw/* {out}"
+    with (scratch / "cacheoracle.toml").open("a") as pin:
+        pin.write(f'\n[[gate]]\nname = "parity"\nengine = "{engine}"\n')
+    (scratch / "out").mkdir()
+    ours, alone = side_by_side(Command([CACHEORACLE, "gate"]), Command(["bash", "-c", engine.format(out="out")]))
+    more = f"**{ours.seconds - alone.seconds:.2f} s** more than its engine's command"
+    yield "an unchanged parity gate on SmolLM2-135M", f"{ours.seconds:.2f} s, {ours.mebibytes:.0f} MiB", more, "1 s"
+
+
+PARTS = {part.__name__: part for part in (speed, others, memory, tensors, small, prefill, gate)}
 
 
 def main() -> None:
