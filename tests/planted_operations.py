@@ -107,6 +107,15 @@ def naive_softmax(x):
     return mx.exp(x) / mx.exp(x).sum(-1, keepdims=True)
 
 
+def naive_softmax_in_float32(x):
+    return naive_softmax(x.astype(mx.float32)).astype(x.dtype)
+
+
+def gated_in_float32(x):
+    """Its float64 result has only the digits of float32, and does not show it."""
+    return mx.sin(x.astype(mx.float32)) * mx.tanh(x)
+
+
 def unsteady(x):
     return x * (1 if os.getpid() == int(os.environ["FIRST_PROCESS"]) else -1)
 

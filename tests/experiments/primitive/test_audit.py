@@ -30,7 +30,7 @@ def assert_sound(result):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("call", ["tan", "floor", "divide", ":sound_chain"])
+@pytest.mark.parametrize("call", ["tan", "floor", "divide", ":sound_chain", ":gated_in_float32"])
 def test_sound_operations_pass(call, dtype):
     assert_sound(audit(call, dtype))
 
@@ -104,8 +104,9 @@ def test_a_softplus_that_overflows(call, dtype, limit):
     assert float(finding.example.readings[0].value) == pytest.approx(limit, rel=0.01)
 
 
-def test_an_array_operation_that_overflows():
-    assert ("overflow", "output.0") in failures(audit(":naive_softmax", inputs=["2,8"]))
+@pytest.mark.parametrize("call", [":naive_softmax", ":naive_softmax_in_float32"])
+def test_an_array_operation_that_overflows(call):
+    assert failures(audit(call, inputs=["2,8"])) == [("overflow", "output.0")]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ def test_an_array_operation_that_overflows():
     [("relu", [], "kink"), ("MaxPool1d 2", ["1,8,2"], "kink"), ("sigmoid", [], "lost-subnormal")],
 )
 def test_notes_are_no_failures(call, inputs, note):
-    result = audit(call, inputs=inputs)
+    result = audit(call, "float16", inputs)
     assert_sound(result)
     assert note in [finding.id for finding in result.notes]
 

@@ -135,7 +135,7 @@ def _check_numbers(checks: Checks, case: Case, operation: Operation, reference: 
         if wide == case.dtype and not reference:
             checks["range"].skipped = "the operation does not run in float64, so the true values are unknown"
         else:
-            check_range(checks["range"], case, truth)
+            check_range(checks["range"], case, operation.wide_forward, truth)
         if reference:
             check_output(checks["output"], case, truth, case.numbers(reference.outputs[0]))
         for number in case.gradients:

@@ -4,13 +4,13 @@ import numpy as np
 
 from cacheoracle.experiments.primitive.cases import Case
 from cacheoracle.experiments.primitive.findings import Check
-from cacheoracle.experiments.primitive.truth import Truth, largest, smallest_normal
+from cacheoracle.experiments.primitive.truth import Formula, Truth, largest, smallest_normal
 from cacheoracle.tensors.dtypes import Array
 
 _OVERFLOW = "The result is not finite, though the inputs are finite and the true result is representable."
 
 
-def check_range(check: Check, case: Case, truth: Truth) -> None:
+def check_range(check: Check, case: Case, formula: Formula, truth: Truth) -> None:
     output = case.outputs[0]
     if not output.dtype.is_float:
         check.skipped = "the result is not a float"
@@ -21,7 +21,9 @@ def check_range(check: Check, case: Case, truth: Truth) -> None:
     overflows = representable & ~np.isfinite(found)
     if case.elementwise and len(case.inputs) == 1:
         overflows |= _beyond_a_cliff(case.arguments[0], found, truth, largest(output.dtype))
-    check.flag("overflow", _OVERFLOW, case, output, overflows, truth.values)
+    elif not case.elementwise and _scaled_over_a_cliff(formula, case.arguments, truth, largest(output.dtype)):
+        overflows |= ~np.isfinite(found)
+    check.flag("overflow", _OVERFLOW, case, output, overflows, np.where(representable, truth.values, np.nan))
 
     tiny = smallest_normal(output.dtype)
     vanished = representable & (found == 0) & truth.nonzero & (size >= tiny * output.dtype.epsilon)
@@ -67,3 +69,18 @@ def _beyond_a_cliff(x: Array, found: Array, truth: Truth, most: float) -> Array:
             reach = points[last] + np.log(most / 16 / sizes[last]) / growth if growth > 0 else np.inf
             beyond |= outward & (side > points[last]) & (side < reach) & np.isinf(found) & np.isinf(truth.values)
     return beyond
+
+
+def _scaled_over_a_cliff(formula: Formula, arguments: list[Array], truth: Truth, most: float) -> bool:
+    """The same for an array, by shrinking its first input. Near small values, it would be the edge of a domain."""
+    if np.isfinite(truth.values).all() or not truth.posed.all() or arguments[0].dtype.kind != "f":
+        return False
+    factor, steps = 0.9, 1
+    while np.abs(arguments[0]).max() * factor**steps > 16:
+        near, nearer = (
+            np.abs(formula([arguments[0] * factor**each, *arguments[1:]])).max() for each in (steps, steps + 1)
+        )
+        if np.isfinite(near):
+            return bool(near * (near / nearer) ** steps < most / 16)
+        steps += 1
+    return False

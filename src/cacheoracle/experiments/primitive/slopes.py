@@ -10,7 +10,7 @@ import numpy as np
 
 from cacheoracle.experiments.primitive.cases import Case
 from cacheoracle.experiments.primitive.truth import Formula, precision_of, typical_size
-from cacheoracle.tensors.dtypes import Array
+from cacheoracle.tensors.dtypes import FLOAT32, FLOAT64, Array
 
 STEPS = np.e / 2.0 ** np.array([8, 12, 16, 20, 24])  # a multiple of no likely period
 AGREEMENT = 1e-3
@@ -86,14 +86,14 @@ def elementwise_quotients(formula: Formula, case: Case, number: int, incoming: A
     arguments = case.arguments
     x, centre = arguments[number], formula(arguments)
     left, right, rounding = np.empty((3, 2, STEPS.size, x.size))
-    epsilon = _epsilon(formula([each + np.pi / 1e3 for each in arguments]))
+    epsilon = _epsilon(formula, arguments)
     scales = np.array([np.abs(x), np.ones(x.shape)])
     for ladder, scale in enumerate(scales):
         for rung, step in enumerate(STEPS):
             for side, moved in ((left, x - step * scale), (right, x + step * scale)):
                 there = formula([moved if at == number else each for at, each in enumerate(arguments)])
                 side[ladder, rung] = (incoming * (there - centre) / (moved - x)).ravel()
-            rounding[ladder, rung] = (epsilon * np.abs(incoming * centre) / (step * scale)).ravel()
+            rounding[ladder, rung] = _rounding(epsilon, np.abs(x), np.abs(incoming * centre), step * scale).ravel()
     return Quotients(left, right, rounding, scales.reshape(2, 1, -1))
 
 
@@ -106,7 +106,7 @@ def directional_quotients(
     scale = float(np.sqrt(np.mean(x**2))) or 1.0
     scales = [scale, 1.0] if scale > 4 else [scale]
     left, right, rounding = np.empty((3, len(scales), STEPS.size, len(directions)))
-    epsilon = _epsilon(formula([each + np.pi / 1e3 if each.dtype.kind == "f" else each for each in arguments]))
+    epsilon = _epsilon(formula, arguments)
     for ladder, rung, point in np.ndindex(left.shape):
         step = STEPS[rung] * scales[ladder]
         for side, signed in ((left, -step), (right, step)):
@@ -114,7 +114,7 @@ def directional_quotients(
             moved.flat[directions[point]] += signed
             change = formula([moved if at == number else each for at, each in enumerate(arguments)]) - centre
             side[ladder, rung, point] = np.sum(incoming * change) / signed
-        rounding[ladder, rung, point] = epsilon * np.abs(incoming * centre).max() / step
+        rounding[ladder, rung, point] = _rounding(epsilon, np.abs(x).max(), np.abs(incoming * centre).max(), step)
     return Quotients(left, right, rounding, np.ones(()))
 
 
@@ -125,7 +125,22 @@ def coordinates(size: int) -> Array:
     return np.unique([0, size - 1, *np.random.default_rng(0).choice(size, MOST_COORDINATES - 2, replace=False)])
 
 
-def _epsilon(results: Array) -> float:
-    """Of the arithmetic behind these results. A few plain values, such as signs, say nothing of it."""
-    plain = np.unique(results).size < min(results.size, 8) or np.array_equal(results, np.round(results), equal_nan=True)
-    return np.finfo(float).eps.item() if plain else precision_of(results).epsilon
+def _rounding(epsilon: float, x: Array, result: Array, step: Array) -> Array:
+    """Its share of a quotient. A step that the input's own rounding blurs is of no use at all."""
+    return np.where(epsilon * x > AGREEMENT * step, np.inf, epsilon * result / step)
+
+
+def _epsilon(formula: Formula, arguments: list[Array]) -> float:
+    """Of the formula's arithmetic. It may narrow its inputs, and MLX 0.32.2 computes a float64 `exp` in float32."""
+    rng = np.random.default_rng(0)
+    generic = [rng.uniform(0.1, 0.9, each.shape) if each.dtype.kind == "f" else each for each in arguments]
+    results = formula(generic)
+    if np.array_equal(results, np.round(results), equal_nan=True):  # whole numbers say nothing of it
+        return FLOAT64.epsilon
+    roughness = []
+    for shift in 2.0**-21 * np.array([1.1, 1.3, 1.7]):  # too short for a curve to bend, but not for rounding to show
+        below, above = (
+            formula([each + by if each.dtype.kind == "f" else each for each in generic]) for by in (-shift, shift)
+        )
+        roughness.append(np.abs(below + above - 2 * results) > 1e-9 * np.abs(results))
+    return max(precision_of(results).epsilon, FLOAT32.epsilon if np.mean(roughness) > 0.1 else 0.0)
