@@ -11,22 +11,22 @@ from cacheoracle._version import __version__
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.report.text import safe
 
-COMMANDS = (
-    "init",
-    "prefill",
-    "run",
-    "diff",
-    "probe",
-    "inspect",
-    "verify",
-    "invariance",
-    "trace",
-    "sweep",
-    "primitive",
-    "gate",
-    "doctor",
-    "demo",
-)
+COMMANDS = {
+    "init": "Pin the reference in cacheoracle.toml.",
+    "prefill": "Run the reference on a prompt; hash and dump its cache.",
+    "run": "The same through rollback, decoding, restoring and reopening.",
+    "diff": "Say where and why two dumps differ.",
+    "probe": "Show what each snapshot policy does to a dump's bits.",
+    "inspect": "List a dump.",
+    "verify": "Check the hashes of a dump or a receipt.",
+    "invariance": "Compare the model with itself.",
+    "trace": "Record the tensors between the caches.",
+    "sweep": "Compare two series of dumps.",
+    "primitive": "Hold one operation to its contracts, over every input.",
+    "gate": "Run the gates of cacheoracle.toml, and write a receipt.",
+    "doctor": "Measure what snapshots and exports alter on this device.",
+    "demo": "Show a false alarm, a pass and a real defect.",
+}
 ERROR_STATUS = 2
 INTERRUPTED_STATUS = 130
 CLOSED_PIPE_STATUS = 141
@@ -41,6 +41,10 @@ class _Commands(click.Group):
             return None
         command: click.Command = importlib.import_module(f"cacheoracle.cli.{cmd_name}").command
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> object:
         try:

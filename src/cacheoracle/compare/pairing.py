@@ -25,8 +25,9 @@ def pair_up(native: Dump, oracle: Dump, options: ReadOptions) -> Pairing:
     stages = {stage: _counterpart_stage(stage, native, oracle, options) for stage in native.stages}
     wanted = {(tensor.stage, tensor.name) for tensor in oracle.tensors}
     offered: dict[tuple[str | None, str], Tensor] = {}
-    unnumbered = _by_name_without_ordinal(oracle)
-    for tensor in native.tensors:
+    unnumbered, known_stages = _by_name_without_ordinal(oracle), set(oracle.stages)
+    # A stage that the oracle lacks is reported first: it is the likelier mistake.
+    for tensor in sorted(native.tensors, key=lambda tensor: stages[tensor.stage] in known_stages):
         key = stages[tensor.stage], tensor.name
         if key not in wanted:  # a folder of probes numbers its files to keep their order, and a recorder need not
             bare = _ORDINAL.sub("", tensor.name)
