@@ -78,10 +78,11 @@ def check(seed):
     assert len({cause.id for cause in result.causes}) == len(result.causes)
     assert all(cause.summary and cause.advice for cause in result.causes)
     assert json.loads(to_json(result_document(result)))["verdict"] == result.verdict
-    if result.passed:
-        assert all(each.comparison.relative_error in (None, pytest.approx(0, abs=0.5)) for each in result.outcomes), (
-            seed
-        )
+    # Codes and scales may be far apart and still stand for the same values.
+    for found in (
+        each.comparison for each in result.outcomes if result.passed and ".keys." not in each.comparison.pair.name
+    ):
+        assert found.relative_error in (None, pytest.approx(0, abs=0.5)), seed
 
 
 def test_random_dumps():
@@ -125,6 +126,8 @@ def test_a_later_stage_inherits_the_damage_of_an_earlier_one():
     for name in list(native)[2:]:
         native[name][:, :, 11] = cache(seed=5)[name][:, :, 0]
 
+        native[name][:, :, 20:] = noisy({name: oracle[name]}, 0.2)[name][:, :, 20:]
+
     def staged(arrays):
         first = dump({name: x[:, :, :20] for name, x in arrays.items()}, stage="cold-prefill")
         return Dump("stages", first.tensors + dump(arrays, stage="warm").tensors)
@@ -138,3 +141,10 @@ def test_recurrent_state_and_integers_are_unknown():
     result = diff({"layers.0.state": state * np.float32(1.5)}, {"layers.0.state": state})
     assert (named(result), "1.5 times" in result.causes[0].summary) == ([("unknown", "pattern")], True)
     assert named(diff({"ids": np.arange(5)}, {"ids": np.arange(5)[::-1]})) == [("unknown", "pattern")]
+
+
+@pytest.mark.parametrize(("order", "name"), [((1, 2, 0), "layer-order"), ((2, 2, 2), "duplicate-layers")])
+def test_hashes_show_whose_data_a_layer_holds(order, name):
+    oracle = cache()
+    native = {key: oracle[f"layers.{order[int(key[7])]}{key[8:]}"] for key in oracle}
+    assert named(diff(native, hashed(oracle))) == [(name, "pattern")]

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from causes_cases import copied, diff, named, noisy
+from causes_cases import BF16, copied, diff, named, noisy
 
 from cacheoracle.causes.events import find_events
 
@@ -74,3 +74,19 @@ def test_router_scores_prove_a_tie_by_its_margin(choice):
 def test_another_expert_at_a_wide_margin_is_no_tie():
     (cause,) = routed(0.05).causes
     assert (cause.id, "no tie" in cause.summary) == ("unknown", True)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, BF16])
+@pytest.mark.parametrize("ties", [1, 3])
+def test_ties_in_a_real_max_pool(dtype, ties):
+    rng = np.random.default_rng(ties)
+    x, upstream = rng.standard_normal((6, 32, 4)).astype(dtype), rng.standard_normal((6, 32, 1)).astype(dtype)
+    x[2, :ties, 1:3] = 5
+
+    def step(winners):
+        gradient = ((np.arange(4) == winners[..., None]) * upstream.astype(np.float64)).astype(dtype)
+        return {"1.fwd.pool": x.max(-1), "2.agrad.pool": gradient.reshape(6, -1)}
+
+    result = diff(step(x.argmax(-1)), step(3 - x[..., ::-1].argmax(-1)))
+    assert [cause.id for cause in result.causes] == ["routing-event"]
+    assert find_events(result.outcomes[1].comparison).count == ties

@@ -58,6 +58,12 @@ def test_one_step_in_one_element_is_noise_but_many_steps_are_not():
         assert diff(native, oracle).exit_status == status
 
 
+def test_a_flipped_exponent_bit_is_no_noise_even_in_a_tiny_value():
+    native = copied(oracle := cache())
+    oracle["layers.1.keys"][0, 1, 5, 5], native["layers.1.keys"][0, 1, 5, 5] = 2**-13, 2**-12
+    assert named(diff(native, oracle)) == [("unknown", "pattern")]
+
+
 def test_short_mantissas_of_a_mask_do_not_loosen_float32():
     mask = np.tri(32, dtype=np.float32)
     assert diff({"mask": mask + np.float32(2**-7) * mask[::-1]}, {"mask": mask}).exit_status == 1

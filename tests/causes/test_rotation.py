@@ -68,3 +68,14 @@ def test_other_changes_of_the_keys_are_no_rotation(change):
 def test_each_kind_of_layer_has_its_own_base():
     config = {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window_pattern": 6}
     assert [ropes_of(config, layer)[0].base for layer in (0, 4, 5)] == [1e4, 1e4, 1e6]
+
+
+@pytest.mark.parametrize("base", [1e4, 1e6])
+def test_float32_angles_at_long_positions_are_noise(base):
+    keys = np.random.default_rng(0).standard_normal((1, 1, 8192, 64), np.float32)
+    turns = np.exp(1j * np.arange(8192)[:, None] * base ** (-np.arange(32) / 32))
+    points = (keys[..., :32] + 1j * keys[..., 32:]) * turns
+    exact = np.concatenate([points.real, points.imag], -1).astype(np.float32)
+    oracle = np.array(initialize_rope(64, base, False)(mx.array(keys)))
+    result = diff({"layers.0.keys": exact}, {"layers.0.keys": oracle}, config={"rope_theta": base})
+    assert named(result) == [("rounding-noise", "pattern")]

@@ -10,14 +10,15 @@ import numpy as np
 from cacheoracle.causes.exhibit import Exhibit, middle
 from cacheoracle.causes.floor import Allowance
 from cacheoracle.causes.profile import Profile
+from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.dtypes import Array
 
 Kind = Literal["whole", "rows", "step", "head", "dim", "gain", "elements", "unseen"]
 
 GROSS = 0.1  # an error that misplaced data would exceed
-PEAK_SIGMAS = 12
 _FEW = 16  # a slice with fewer elements than this says little about its own noise
 _MOST_PEAKS = 32
+_LARGEST = 1e130
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class Reading:
     @cached_property
     def damage(self) -> Kind | None:
         """The widest kind of damage that it shows, if any."""
-        if not self.error <= self.allowance.limit:
+        if not self.error <= self.allowance.limit or self._unmeasurable:
             return "whole"
         if self.allowance.inherited:
             return None
@@ -55,7 +56,7 @@ class Reading:
         limit = max(allowance.amplified, (5 + min(allowance.depth, 14) / 2) * typical)
         if self.exhibit.role is None:
             limit = max(limit, 2 * allowance.limit)
-        limits = np.full(profile.rows.size, limit * max(1, _FEW / self.exhibit.width) ** 0.5)
+        limits = np.full(profile.rows.size, limit * (1 + 8 / self.exhibit.width))
         if allowance.history is not None:
             positions, errors = allowance.history
             limits = np.maximum(limits, 4 * np.interp(self.exhibit.first + profile.rows, positions, errors))
@@ -74,11 +75,24 @@ class Reading:
         in_channel = (profile.channel_error.ravel()[profile.peak_column] - squares).clip(0)
         spread = np.sqrt(np.maximum(in_row, in_channel / max(profile.rows.size - 1, 1)))
         spread = np.minimum(spread, 4 * allowance.limit * profile.scale)
-        allowed = PEAK_SIGMAS * spread + 2 * allowance.limit * profile.peak_oracle
-        allowed += allowance.epsilon * profile.scale * (0.25 if self.exhibit.role else 4)
+        # Activations and gradients have heavier tails than keys and values, which come from a normed input.
+        sigmas, epsilons = (12, 0.25) if self.exhibit.role else (48, 4)
+        allowed = (
+            sigmas * spread + 2 * allowance.limit * profile.peak_oracle + epsilons * allowance.epsilon * profile.scale
+        )
         excess = profile.peak_error - allowed
         suspects = np.flatnonzero(excess > 0)[:_MOST_PEAKS].tolist()
-        return [at for at in suspects if excess[at] > 2 * allowance.epsilon * self._partner(at)]
+        standing = {at for at in suspects if excess[at] > 2 * allowance.epsilon * self._partner(at)}
+        return sorted(standing | {int(profile.rows.searchsorted(row)) for row in self._flipped_rows()})
+
+    @cached_property
+    def punctual(self) -> bool:
+        """Whether single elements account for the damage."""
+        profile, peaks = self.profile, self.peaks
+        if not peaks or np.count_nonzero(self.bad_rows) > len(peaks):
+            return False
+        share = float(np.square(profile.peak_error[peaks]).sum() / profile.row_error[peaks].sum())
+        return self.damage == "elements" or (share > 0.7 and self.exhibit.width >= 8)
 
     @property
     def misses_errors(self) -> bool:
@@ -98,6 +112,16 @@ class Reading:
         """Above this a row is more likely damaged than not, once the tensor is known to be."""
         return 2.2 * self.allowance.floor
 
+    @property
+    def _unmeasurable(self) -> bool:
+        """Errors whose squares float64 cannot hold, and scales that overflow, are never taken for noise."""
+        found, parts = self.exhibit.found, self.exhibit.parts
+        if found is None:
+            return False
+        if parts and _has_non_finite(found) and not any(map(_has_non_finite, parts)):
+            return True
+        return found.max_error > _LARGEST or (found.max_error > 0 and self.profile.scale < 1 / _LARGEST)
+
     def _structure(self) -> Kind | None:
         profile, floor = self.profile, self.allowance.floor
         if self.exhibit.width >= _FEW and step_in(profile.by_row, 1.5 * floor) is not None:
@@ -109,9 +133,28 @@ class Reading:
         if profile.rows.size >= _FEW and channels.max() > max(5 * floor, 10 * middle(channels)):
             return "dim"
         # Noise is as often above a value as below it, but a rounded constant can move all values by half an epsilon.
-        least = max(0.6 * self.allowance.epsilon, 0.75 * floor, 0.8 * profile.error)
+        epsilons = 0.4 if abs(profile.gain) > 0.93 * profile.error else 0.6
+        least = max(epsilons * self.allowance.epsilon, 0.75 * floor, 0.8 * profile.error)
         enough = self.exhibit.size >= 8 * _FEW and profile.rows.size >= 8
         return "gain" if enough and abs(profile.gain) > least else None
+
+    def _flipped_rows(self) -> list[int]:
+        """Where only a few elements differ, one high bit alone is no rounding, however small the value."""
+        found = self.exhibit.found
+        if found is None or found.differing != len(found.elements) or self.exhibit.quantized_bits:
+            return []
+        dtype = found.pair.dtype
+        least = 8 << dtype.mantissa - min(each.mantissa for each in self.profile.precisions)
+        normal = range(1 << dtype.mantissa, dtype.first_non_finite)
+        return [
+            self.exhibit.row_of(each.index)
+            for each in found.elements
+            if self.exhibit.row_of(each.index) in self.profile.rows
+            and (each.a ^ each.b).bit_count() == 1
+            and each.a ^ each.b >= least
+            and each.b % dtype.sign_bit in normal
+            and each.a % dtype.sign_bit in normal
+        ]
 
     def _partner(self, at: int) -> float:
         """The largest value whose rounding an element may share: that of its rotary pair, or of its quantized group."""
@@ -127,6 +170,10 @@ class Reading:
             {dim ^ 1, *(dim + sign * dims // part for sign in (1, -1) for part in (2, 4, 5, 8))} if rotary else ()
         )
         return max((abs(float(b[d])) for d in partners if 0 <= d < dims and math.isfinite(a[d] + b[d])), default=0.0)
+
+
+def _has_non_finite(found: Comparison) -> bool:
+    return any(health and health.nans + health.infinities for health in (found.health_a, found.health_b))
 
 
 def step_in(errors: Array, least: float) -> int | None:

@@ -42,10 +42,13 @@ def _explain(evidence: Evidence) -> Explanation:
         scene = Scene(evidence, _exhibits(evidence, stage, comparisons), layers, budget, measured)
         if evidence.tokens:
             horizons = dict.fromkeys(scene.exhibits, evidence.tokens.position) | horizons
+        if horizons:  # what has no row for each position depends on all of them
+            horizons |= {name: 0 for name, each in scene.exhibits.items() if not each.role}
         scene.horizons, scene.other_history = horizons, bool(horizons)
         inquiry = Inquiry(scene, noise, causes.append)
         inquiry.run()
-        downstream += len(inquiry.downstream)
+        downstream += len(set(inquiry.downstream) - {cause.tensor for cause in causes if cause.stage == stage})
+        horizons = inquiry.origins | horizons
         for name, allowance in inquiry.allowances.items():
             for stored in [part.pair.name for part in scene.exhibits[name].parts] or [name]:
                 explanation.floors[stage, stored], explanation.limits[stage, stored] = allowance.floor, allowance.limit

@@ -11,11 +11,11 @@ from cacheoracle.tensors.dtypes import BFLOAT16, Array, DType
 
 _FIRST_LAYER = 0.4  # two correct engines part by this many epsilons in the first layer
 _LONG_SUMS = 64  # float32 and float64 lose more in their sums than in storing them
-_ANGLE_ERROR = 2.0**-22  # radians for each position, where angles are computed in float32
+_ANGLE_ERROR = 2.0**-23  # radians for each position, where angles are computed in float32
 _CODE_RANGE = 5.0  # the codes of a group span about this many times its root mean square
 _GROWTH = 3.0  # from one layer to the next
 _CEILING = 5.0  # times the estimate
-_AMPLIFIED = 40  # epsilons
+_AMPLIFIED = 15  # times the floor
 _MOST = 0.5  # unrelated tensors are 1.4 apart, so no noise may come near that
 _PROBES_PER_LAYER = 4
 
@@ -36,7 +36,7 @@ class Allowance:
     @property
     def amplified(self) -> float:
         """The error of one row. A token on the brink of becoming an attention sink multiplies its noise."""
-        return min(self.floor * (2.5 + 1.8 * max(self.depth - 1, 0)), max(_AMPLIFIED * self.epsilon, 2.5 * self.floor))
+        return self.floor * min(2.5 + 1.8 * max(self.depth - 1, 0), _AMPLIFIED)
 
     def loosened(self, factor: float) -> "Allowance":
         return replace(self, floor=self.floor * factor, limit=min(self.limit * factor, _MOST))
@@ -46,7 +46,7 @@ def epsilon_of(dtype: DType) -> float:
     return dtype.epsilon * (_LONG_SUMS if dtype.size >= 4 else 1)
 
 
-def estimate(epsilon: float, depth: int) -> float:
+def estimate(epsilon: float, depth: float) -> float:
     """Each layer adds two independent roundings of the size of the first."""
     return _FIRST_LAYER * epsilon * math.sqrt(1 + 2 * depth)
 
@@ -57,6 +57,9 @@ class Floor:
 
     epsilon: float
     layers: int  # in the model's trunk
+    angle_error: float  # at the last position
+    _step: float = 0.0  # between the codes of a quantized cache
+    _same_codes: bool = False  # both sides quantize, and in the same way
     _exact_through: int | None = None  # the last layer up to which all is equal in its bits
     _noisy: int = 0  # tensors so far
     _seen: dict[int, float] = field(default_factory=dict)  # the largest error of each layer's keys and values
@@ -69,38 +72,40 @@ class Floor:
         sides = (side for each in layered for side in (each.pair.native, each.pair.oracle))
         stored = min(max((side.dtype.epsilon for side in sides), default=0.0), BFLOAT16.epsilon)
         positions = max((each.first + each.rows for each in layered if each.role), default=0)
-        return cls(max(stored, positions * _ANGLE_ERROR), layers)
+        return cls(stored, layers, positions * _ANGLE_ERROR)
 
     def meet(self, exhibit: Exhibit, profile: Profile | None = None) -> None:
         """Whatever is computed from a coarsely rounded tensor is as coarse."""
         dtypes = profile.precisions if profile else (exhibit.a.dtype, exhibit.b.dtype)
-        step = _CODE_RANGE / 2**exhibit.quantized_bits if exhibit.quantized_bits else 0.0
-        self.epsilon = max(self.epsilon, *map(epsilon_of, dtypes), step)
+        self.epsilon = max(self.epsilon, *map(epsilon_of, dtypes))
+        if exhibit.quantized_bits:
+            self._same_codes = exhibit.code_bits > 0
+            self._step = max(self._step, _CODE_RANGE / 2**exhibit.quantized_bits)
 
     def allowance(self, exhibit: Exhibit) -> Allowance:
         layer = self._layer(exhibit)
         depth = self._noisy // _PROBES_PER_LAYER + 1 if layer is None else layer + (exhibit.role is None)
         if layer is not None and self._exact_through is not None:
             depth = min(depth, max(layer - self._exact_through, 0) + (exhibit.role is None))
-        floor = estimate(self.epsilon, depth)
-        limit = floor * _CEILING
-        history = None
-        if exhibit.role and layer is not None:
-            earlier = [self._seen[at] for at in (layer - 1, layer - 2, layer - 3) if at in self._seen]
-            if depth == 0:
-                limit = floor * 2.5
-            elif earlier:
-                limit = min(max(_GROWTH * max(earlier), 2 * floor), limit)
-            history = self._rows.get(layer - 1)
-        allowance = Allowance(self.epsilon, depth, min(floor, _MOST / 2), limit, not self._noisy, history)
-        if exhibit.positional:  # among few rows, one amplified row weighs on the whole
+        allowance = self._estimated(depth, rotated=depth > 0 or exhibit.role == "keys")
+        floor = allowance.floor
+        limit, history = allowance.limit, self._rows.get(layer - 1) if layer else None
+        earlier = [self._seen[at] for at in (layer - 1, layer - 2, layer - 3) if at in self._seen] if layer else []
+        output = exhibit.layer is None
+        if exhibit.role and depth == 0:
+            limit = 2.5 * floor
+        elif earlier and (exhibit.role or output):
+            limit = min(max(_GROWTH * max(earlier), 2 * floor), limit)
+        # Among few rows, one amplified row weighs on the whole. For an output, the last layer has shown which they are.
+        if exhibit.positional and output and history:
+            limit = max(limit, _GROWTH * float(history[1][-exhibit.rows :].max()))
+        elif exhibit.positional:
             limit = max(limit, 1.25 * allowance.amplified / math.sqrt(exhibit.rows + 1))
-        return replace(allowance, limit=min(limit, _MOST))
+        return replace(allowance, limit=min(limit, _MOST), history=history)
 
     def loosest(self) -> Allowance:
         """For a tensor that may hold any layer's data."""
-        floor = estimate(self.epsilon, self.layers)
-        return Allowance(self.epsilon, self.layers, min(floor, _MOST / 2), min(floor * _CEILING, _MOST))
+        return self._estimated(self.layers, rotated=True)
 
     def record(self, exhibit: Exhibit, error: float, profile: Profile | None = None) -> None:
         """A clean tensor's error."""
@@ -117,6 +122,15 @@ class Floor:
             if layer in self._rows and np.array_equal(self._rows[layer][0], positions):
                 errors = np.maximum(errors, self._rows[layer][1])
             self._rows = {at: rows for at, rows in self._rows.items() if at == layer - 1} | {layer: (positions, errors)}
+
+    def _estimated(self, depth: int, *, rotated: bool) -> Allowance:
+        """Quantization touches the cache alone and not the residual stream, so its error grows more slowly."""
+        quantization = estimate(self._step, depth / 4)
+        if self._same_codes:  # then they part only where noise carries a value over to the next code
+            quantization = min(quantization, 2 * math.sqrt(estimate(BFLOAT16.epsilon, depth) * self._step))
+        epsilon = max(self.epsilon, self.angle_error * rotated)
+        floor = min(math.hypot(estimate(epsilon, depth), quantization), _MOST / 2)
+        return Allowance(max(epsilon, self._step), depth, floor, min(floor * _CEILING, _MOST), not self._noisy)
 
     def _layer(self, exhibit: Exhibit) -> int | None:
         if exhibit.layer is not None:

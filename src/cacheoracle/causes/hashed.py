@@ -1,5 +1,8 @@
 """What can be said of tensors that differ when one side holds only their hashes."""
 
+from collections import Counter
+
+from cacheoracle.causes.bits import HARMLESS
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.unknown import only_hashed
 from cacheoracle.compare.comparison import Comparison
@@ -11,6 +14,7 @@ _MOST_HASHED = 1 << 27  # elements, to learn the value hash of the side that has
 def from_hashes(comparisons: list[Comparison]) -> list[Cause]:
     """The causes that hashes show, up to the first difference that they cannot explain."""
     owners = {(each.pair.stage, each.raw_b): each.pair.name for each in comparisons}
+    copies = Counter((each.pair.stage, each.raw_a) for each in comparisons)
     causes, last_equal, budget = [], None, _MOST_HASHED
     for found in comparisons:
         pair = found.pair
@@ -18,14 +22,16 @@ def from_hashes(comparisons: list[Comparison]) -> list[Cause]:
             last_equal = found
         elif not pair.has_bytes:
             budget -= pair.oracle.size
-            cause = _misnamed(found, owners) or (_same_values(found) if budget >= 0 else None)
+            cause = _misnamed(found, owners, copies[pair.stage, found.raw_a]) or (
+                _same_values(found) if budget >= 0 else None
+            )
             causes.append(cause or only_hashed(found, last_equal))
-            if cause is None or cause.id in ("kv-swap", "layer-order"):
+            if cause is None or cause.id not in HARMLESS:
                 break
     return causes
 
 
-def _misnamed(found: Comparison, owners: dict[tuple[str | None, str], str]) -> Cause | None:
+def _misnamed(found: Comparison, owners: dict[tuple[str | None, str], str], copies: int) -> Cause | None:
     pair = found.pair
     owner = owners.get((pair.stage, found.raw_a), pair.name)
     ours, theirs = split_name(pair.name), split_name(owner)
@@ -34,7 +40,7 @@ def _misnamed(found: Comparison, owners: dict[tuple[str | None, str], str]) -> C
     if ours.prefix == theirs.prefix and {ours.role, theirs.role} == {"keys", "values"}:
         name = "kv-swap"
     elif ours.part == theirs.part:
-        name = "layer-order"
+        name = "duplicate-layers" if copies > 1 else "layer-order"
     else:
         return None
     summary = f"The native's {pair.name} has the hash of the oracle's {owner}."

@@ -122,15 +122,19 @@ def _shifted(scene: Scene, subject: Exhibit, reading: Reading, row: int, shift: 
     position, known = subject.first + row, scene.evidence.native.tokens and scene.evidence.oracle.tokens
     stale = shift > 0 and bool(row > 1 or known)
     if shift < 0:
-        summary = f"The native lacks {counted(-shift, 'token')} at position {position}; the rest follow, shifted."
+        summary = f"The native lacks {counted(-shift, 'row')} at position {position}; the rest follow, shifted."
     else:
         doubled = row > 0 and distance(read_numbers(a, (row, row + 1)), read_numbers(a, (row - 1, row))) < GROSS
         what = "has its first token twice" if doubled and position == shift == 1 else None
         what = what or f"has {counted(shift, 'extra row')} at position {position}"
         summary = f"The native {what}; without that, the layer's other rows line up."
     advice = "Trim rejected draft tokens from every layer before the next step." if stale else _TOKEN_ADVICE
-    facts = {"proof": "fit", "params": {"position": position, "rows": shift}, "residual": after.error}
-    return _finding(scene, subject, row, "stale-rows" if stale else "token-mismatch", summary, advice, **facts)
+    name = "stale-rows" if stale else "token-mismatch"
+    facts: dict[str, Any] = {"proof": "fit", "params": {"position": position, "rows": shift}, "residual": after.error}
+    if shift < 0 and known:
+        name, advice = "unwritten-rows", "Both sides ran the same tokens, so look at what the cache evicts or trims."
+        facts["flag"] = f"--positions {-shift}:{b.shape[ROW]}" if row == 0 else None
+    return _finding(scene, subject, row, name, summary, advice, **facts)
 
 
 def unwritten_rows(scene: Scene, reading: Reading) -> Finding | None:

@@ -37,6 +37,7 @@ class Inquiry:
         self.scene, self.noise, self._report = scene, noise, report
         self.allowances: dict[str, Allowance] = {}
         self.downstream: list[str] = []
+        self.origins: dict[str, int] = {}  # the tensors in which causes arose, and from which position
         self._differing = {name for name, each in scene.exhibits.items() if not each.equal}
         self._findings = self._surveys = 0
         self._damage = 0.0  # the largest error that a known cause has left
@@ -52,7 +53,7 @@ class Inquiry:
         """Whether a finding has changed the tensor, so that it must be examined again."""
         scene = self.scene
         subject = scene.exhibits[name]
-        if subject.numeric:
+        if subject.numeric and not (subject.equal and subject.layer is None):
             scene.floor.meet(subject)
         if subject.numeric and name in self._differing:
             self.allowances[name] = scene.floor.allowance(subject)
@@ -101,7 +102,8 @@ class Inquiry:
         return False
 
     def _explained(self, reading: Reading) -> Finding:
-        finding = self._first(REPLAYS, reading)
+        stray = reading.punctual and len(reading.peaks) <= 2  # no replay moves so little
+        finding = None if stray else self._first(REPLAYS, reading)
         if finding is None:
             layer, worse = self.scene.alike(reading)
             reading = layer[0] if worse else reading  # what the layer's tensors share arose first
@@ -139,7 +141,8 @@ class Inquiry:
         if subject.role != "keys" or reading.error < 1.2 * min(reading.allowance.floor, self._keys_error or 1):
             return False
         found = subject.found
-        if reading.error < reading.allowance.floor / 2 or (found and (found.differing or 0) <= 8):
+        least = max(reading.allowance.floor / 2, 2 * self.scene.floor.angle_error)
+        if reading.error < least or (found and found.differing == len(found.elements)):
             return False
         return subject.rows > 3 and self.scene.budget.spend("searches", 1)
 
@@ -201,6 +204,7 @@ class Inquiry:
             scene.other_history |= finding.cause.id in history.OTHER_ROWS
             if finding.cause.id not in bits.HARMLESS:
                 self._findings += 1
+                self.origins |= dict.fromkeys(finding.settled, finding.cause.params.get("position", 0))
                 scene.leniency = 1.5  # nothing can pass any more, and a second cause needs firmer ground
         scene.exhibits.update((each.name, each) for each in finding.repaired)
         scene.settled.update(finding.settled)

@@ -15,6 +15,7 @@ from cacheoracle.causes.scene import Finding, Scene, glimpse
 from cacheoracle.causes.search import nearest_rows
 from cacheoracle.causes.views import Heads, Unpadded
 from cacheoracle.formats.representation import alternatives
+from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.names import KV_AXES
 from cacheoracle.tensors.sources import Source
@@ -22,6 +23,7 @@ from cacheoracle.tensors.views import Reshaped, RowMapped, Rows, Transposed
 
 Proposal = tuple[Undo, Cause]
 _MOST_HEADS = 512
+_UNRELATED = 0.7
 
 
 def misplaced(scene: Scene, reading: Reading) -> Finding | None:
@@ -85,6 +87,9 @@ def _axis_order(scene: Scene, witness: Reading) -> Iterator[Proposal]:
             view = Transposed(stored, np.argsort(order).tolist())
             return each.replayed(a=view if plain else Reshaped(view, each.shape))
 
+        undone = undo(scene.exhibits[subject.name])
+        if undone is None or distance(*(_corner(side) for side in (undone.a, undone.b))) > _UNRELATED:
+            continue
         cause = Cause(
             "axis-order",
             "fit",
@@ -94,6 +99,12 @@ def _axis_order(scene: Scene, witness: Reading) -> Iterator[Proposal]:
             flag=f"--axes {','.join(memory)}" if subject.role else None,
         )
         yield undo, cause
+
+
+def _corner(source: Source) -> Array:
+    """Rows of a transposed view are scattered all over the file, so a wrong order is dismissed on a few elements."""
+    box = tuple(slice(0, min(size, most)) for size, most in zip(source.shape, (1, 2, 4, 8), strict=True))
+    return values(np.ascontiguousarray(source.read(box)), source.dtype)
 
 
 def _stride_ignored(scene: Scene, witness: Reading) -> Iterator[Proposal]:
@@ -109,6 +120,8 @@ def _stride_ignored(scene: Scene, witness: Reading) -> Iterator[Proposal]:
             continue
         a, b = (Reshaped(side, (1, 1, count, unit)) for side in (subject.a, subject.b))
         probe = read_numbers(b, (slab, slab + min(slab, 1 if unit > 1 else 16)))
+        if distance(read_numbers(a, (slab, slab + probe.shape[1])), probe) < GROSS:
+            continue
         found = nearest_rows(a, probe, slab + 1, count if unit > 1 else count // 8)
         found = [pitch for pitch in found if _slabs_match(a, b, slab, pitch, witness.allowance.limit)]
         # A buffer longer than the whole tensor shows nothing but its first head and its padding.

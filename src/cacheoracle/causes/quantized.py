@@ -9,7 +9,7 @@ from cacheoracle.causes.exhibit import Exhibit, distance, folded, middle
 from cacheoracle.causes.findings import Cause, Proof
 from cacheoracle.causes.scene import Finding, Scene, glimpse
 from cacheoracle.tensors.bits import values
-from cacheoracle.tensors.dtypes import FLOAT32, UINT32, Array
+from cacheoracle.tensors.dtypes import FLOAT32, FLOAT64, UINT32, Array
 from cacheoracle.tensors.sources import Box, Source
 from cacheoracle.tensors.views import unpacked
 
@@ -48,7 +48,12 @@ def _joined(name: str, parts: list[Exhibit]) -> Exhibit | None:
     if not others or not others[0].name.endswith(".scales") or not codes.size or not codes.positional:
         return None
     fitting = all(each.numeric and each.shape == (*codes.shape[:3], others[0].shape[3]) for each in others)
-    if not fitting or codes.b.dtype.size != 1 or codes.shape[3] % others[0].shape[3]:
+    if (
+        not fitting
+        or any(FLOAT64 in (each.a.dtype, each.b.dtype) for each in others)
+        or codes.b.dtype.size != 1
+        or codes.shape[3] % others[0].shape[3]
+    ):
         return None
     packed = codes.pair.oracle.dtype == UINT32
     bits = int(codes.pair.oracle.details.get("bits") or codes.pair.native.details.get("bits") or 8) if packed else 8

@@ -62,9 +62,10 @@ def _shift_angles(shift: Callable[[Array], Array], table: Array, at: Array) -> A
 def _offsets_of(products: Array, table: Array, farthest: int) -> Array:
     """For each row, the whole number of positions that best explains its turns."""
     best, scores = np.zeros(len(products), np.int64), np.full(len(products), -np.inf)
-    for start in range(-farthest, farthest + 1, 2048):
-        tried = np.arange(start, min(start + 2048, farthest + 1))
-        agreement = (products @ np.exp(-1j * table[:, None] * tried)).real
+    steps = np.arange(min(2 * farthest + 1, 1024))
+    turns = np.exp(-1j * table[:, None] * steps)
+    for start in range(-farthest, farthest + 1, steps.size):
+        tried, agreement = start + steps, (products * np.exp(-1j * table * start) @ turns).real
         better = agreement.max(1) > scores
         best[better], scores[better] = tried[agreement.argmax(1)][better], agreement.max(1)[better]
     return np.where(np.abs(products).any(1), best, 0)

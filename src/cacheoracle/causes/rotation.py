@@ -77,7 +77,7 @@ def _tiers(scene: Scene, reading: Reading, sample: Sample, onset: int) -> Iterat
     dims, config, layer = sample.a.shape[2], scene.config, reading.exhibit.layer
     spans, ropes = rotary_spans(dims, config, layer), ropes_of(config, layer)
     frames = _frames(sample, spans, reading.allowance.limit)
-    stated = configured_span(dims, config, layer) or ((0, dims) if ropes else None)
+    stated = configured_span(dims, config, layer) or ((0, dims) if ropes and (0, dims) in spans else None)
     for known in [ropes, []][not ropes :]:
         fitting = [each for each in frames if not known or (each.frame.start, each.frame.stop) == stated] or frames
         fitting = fitting[:_MOST_FRAMES]

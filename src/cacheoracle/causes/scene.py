@@ -17,7 +17,7 @@ from cacheoracle.causes.profile import Profile, survey
 SURVEYED_ELEMENTS = 1 << 25  # shared among the tensors that differ; beyond it they are sampled
 MOST_ROWS = 1 << 19  # in one profile, which keeps a few numbers for each
 GLIMPSE_ELEMENTS = 1 << 14
-_LEAST_SAMPLE = 1 << 15
+_LEAST_SAMPLE, _MOST_SAMPLE = 1 << 15, 1 << 22
 _SPARSE_SAMPLE = 1 << 18
 
 
@@ -126,7 +126,7 @@ class Scene:
 
     def spans(self, exhibit: Exhibit, around: Iterable[int] = ()) -> list[Span]:
         """All rows if they are affordable; else a sample, with the rows where the comparison saw something."""
-        found, elements = exhibit.found, self.budget.sample
+        found, elements = exhibit.found, min(self.budget.sample, _MOST_SAMPLE)
         if found and found.differing == len(found.elements):
             elements = min(elements, _SPARSE_SAMPLE)
         listed = [exhibit.row_of(each.index) for each in found.elements] if found else []

@@ -12,29 +12,19 @@ from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
 
 _MOST_NAMED = 6
-_MOST_STRAY = 8
 
 
 def unknown(scene: Scene, reading: Reading) -> Finding:
     subject, profile = reading.exhibit, reading.profile
     layer, worse = scene.alike(reading)
     sound = [each.exhibit for each in layer if each.damage is None and each.error < reading.error / 3]
-    punctual = _punctual(reading)
+    punctual = reading.punctual
     what = _elements(reading) if punctual else _shape(reading)
     finding = unexplained(scene, subject, what, sound[0] if sound else None, punctual)
     position = subject.first + int(profile.rows[reading.peaks[0]]) if punctual else 0
     settled = [subject.name] if punctual else [each.exhibit.name for each in layer]
     spoiled = scene.downstream(subject, position) | dict.fromkeys(() if punctual else worse, 0)
     return Finding(finding.cause, spoiled=spoiled, settled=settled)
-
-
-def _punctual(reading: Reading) -> bool:
-    """A few single elements account for the damage."""
-    profile, peaks = reading.profile, reading.peaks
-    if not 0 < len(peaks) <= _MOST_STRAY or np.count_nonzero(reading.bad_rows) > len(peaks):
-        return False
-    share = float(np.square(profile.peak_error[peaks]).sum() / profile.row_error[peaks].sum())
-    return reading.damage == "elements" or share > 0.5
 
 
 def unexplained(

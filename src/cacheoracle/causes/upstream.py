@@ -17,7 +17,7 @@ _EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
 
 def by_position(scene: Scene, reading: Reading) -> Finding | None:
     subject = reading.exhibit
-    if not subject.positional or subject.layer is None or reading.damage in ("elements", "dim") or _spiky(reading):
+    if not subject.positional or subject.layer is None or reading.damage == "dim" or reading.punctual:
         return None
     reading = scene.with_onset(reading, reading.threshold)
     layer, worse = scene.alike(reading)
@@ -37,13 +37,6 @@ def by_position(scene: Scene, reading: Reading) -> Finding | None:
     position = min(cause.params.get("position", 0), int(positions[onset]))
     spoiled = scene.downstream(subject, position) | dict.fromkeys(worse, position)
     return Finding(replace(cause, **subject.place()), spoiled=spoiled, settled=[each.exhibit.name for each in layer])
-
-
-def _spiky(reading: Reading) -> bool:
-    """The error of the wrong rows lies in single elements."""
-    profile, bad = reading.profile, reading.bad_rows
-    wide = reading.exhibit.width >= 16
-    return wide and bool(np.square(profile.peak_error[bad]).sum() > 0.7 * profile.row_error[bad].sum())
 
 
 def _causal_leak(reading: Reading, errors: Array, threshold: float) -> Cause | None:
@@ -119,8 +112,8 @@ def isolated_events(scene: Scene, reading: Reading) -> Finding | None:
     events = events_in(subject)
     if events is None or events.relative_error > max(reading.allowance.limit, reading.error / 10):
         return None
-    # A tie needs noise to tip it, or it needs to be exact, which moves a value whole.
-    tipped = not reading.allowance.exact_so_far or events.relative_error > 0
+    # A tie needs noise to tip it, unless it is exact: then only the gradients show who won.
+    tipped = not reading.allowance.exact_so_far or events.relative_error > 0 or "grad" in subject.name
     lone = events.count - events.pairs - events.rows
     if not (events.pairs or events.rows or (tipped and (lone > 1 or _gated(reading)))) or subject.name == "logits":
         return None
@@ -131,7 +124,7 @@ def isolated_events(scene: Scene, reading: Reading) -> Finding | None:
         "pattern",
         {} if first.position is None else {"position": first.position},
         summary=f"{subject.name} has {counted(events.count, 'isolated difference')}, the first {shape} of "
-        f"{abs(first.error):.3g} at {list(first.index)}; the rest is within {events.max_error:.2g}.",
+        f"{abs(first.error):.3g} at {list(first.index)}; no other exceeds {events.max_error:.2g}.",
         advice="A tie in pooling or routing was broken the other way: compare the inputs of that choice at this place.",
         residual=events.relative_error,
         details={"events": events.count, "index": list(first.index), "error_without_events": events.relative_error},
