@@ -138,9 +138,9 @@ def _epsilon(formula: Formula, arguments: list[Array]) -> float:
     if np.array_equal(results, np.round(results), equal_nan=True):  # whole numbers say nothing of it
         return FLOAT64.epsilon
     roughness = []
-    for shift in 2.0**-21 * np.array([1.1, 1.3, 1.7]):  # too short for a curve to bend, but not for rounding to show
-        below, above = (
-            formula([each + by if each.dtype.kind == "f" else each for each in generic]) for by in (-shift, shift)
-        )
+    for _ in range(8):
+        # Too short for a curve to bend, but not for rounding to show.
+        shifts = [rng.uniform(-1e-6, 1e-6, each.shape) if each.dtype.kind == "f" else 0 for each in generic]
+        below, above = (formula([x + sign * by for x, by in zip(generic, shifts, strict=True)]) for sign in (-1, 1))
         roughness.append(np.abs(below + above - 2 * results) > 1e-9 * np.abs(results))
     return max(precision_of(results).epsilon, FLOAT32.epsilon if np.mean(roughness) > 0.1 else 0.0)
