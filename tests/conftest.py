@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import settings
 
-from cacheoracle.cli import run
+from cacheoracle.cli import execute
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -33,7 +33,7 @@ def cli(tmp_path, monkeypatch, capsys):
 
     def call(*arguments):
         capsys.readouterr()
-        status = run([str(argument) for argument in arguments])
+        status = execute([str(argument) for argument in arguments])
         return Ran(status, *capsys.readouterr())
 
     return call

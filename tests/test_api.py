@@ -69,6 +69,6 @@ def test_misuse_is_a_clear_error(cache, call, message):
 
 def test_the_api_and_the_help_import_no_mlx():
     script = "import sys, cacheoracle.api, cacheoracle.cli as cli\n"
-    script += "for name in cli.COMMANDS: assert cli.run([name, '--help']) == 0\nsys.exit('mlx' in sys.modules)"
+    script += "for name in cli.COMMANDS: assert cli.execute([name, '--help']) == 0\nsys.exit('mlx' in sys.modules)"
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (ran.returncode, ran.stderr) == (0, "")

@@ -46,7 +46,7 @@ def test_a_report_never_takes_the_place_of_something_else(cli, sides, options, m
 
 def test_a_plain_diff_imports_nothing_heavy(sides, tmp_path):
     code = (
-        "import json, sys; from cacheoracle.cli import run; run(['diff', 'native', 'oracle']); "
+        "import json, sys; from cacheoracle.cli import execute; execute(['diff', 'native', 'oracle']); "
         "print(json.dumps(list(sys.modules)))"
     )
     ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from cacheoracle.cli import run
+from cacheoracle.cli import execute
 
 # The command and a child that ignores SIGTERM both hold a lock, which is free only once both are gone.
 HOLDER = """
@@ -105,7 +105,7 @@ def run_until_killed(step):
 
     try:
         sys.addaudithook(watch)
-        run(["gate"])
+        execute(["gate"])
     finally:
         os._exit(0)
 

@@ -63,7 +63,7 @@ def cli() -> None:
     """
 
 
-def run(arguments: list[str]) -> int:
+def execute(arguments: list[str]) -> int:
     """Run one command and return its exit status. A crash gives 2 as well: 1 would pass for a verdict."""
     try:
         return int(cli.main(arguments, prog_name="cacheoracle", standalone_mode=False) or 0)
@@ -88,7 +88,7 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     progress.enable()
-    sys.exit(run(sys.argv[1:]))
+    sys.exit(execute(sys.argv[1:]))
 
 
 def _unforeseen(error: Exception) -> str:

@@ -10,8 +10,9 @@ from cacheoracle.cli.output import show
 from cacheoracle.formats.export import EXPORTS
 from cacheoracle.formats.own import check_replaceable, measure, write_dump
 from cacheoracle.report.listing import dump_document, render_origin, render_tensors, summary
-from cacheoracle.report.text import counted, safe, wrapped
+from cacheoracle.report.text import safe, wrapped
 from cacheoracle.tensors.dump import Dump
+from cacheoracle.words import counted
 
 export_option = click.option(
     "--export",

@@ -12,7 +12,8 @@ from cacheoracle.files import read_text, write_text
 from cacheoracle.pin.file import PIN_NAME, locate_pin, parse_toml, read_pin
 from cacheoracle.pin.overlay import overlay
 from cacheoracle.pin.settings import DEFAULT_PROMPT, Settings
-from cacheoracle.report.text import counted, safe, table
+from cacheoracle.report.text import safe, table
+from cacheoracle.words import counted
 from cacheoracle.writers import WRITERS, install_writer
 
 

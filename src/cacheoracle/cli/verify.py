@@ -13,7 +13,8 @@ from cacheoracle.gate.receipts import NOTE, is_record, notes_on, records_in, ver
 from cacheoracle.report.listing import dump_concerns, summary
 from cacheoracle.report.sentences import health_warnings
 from cacheoracle.report.terminal import remarks
-from cacheoracle.report.text import counted, safe, wrapped
+from cacheoracle.report.text import safe, wrapped
+from cacheoracle.words import counted
 
 _VERIFIED = click.style("VERIFIED", fg="green", bold=True)
 

@@ -73,7 +73,7 @@ def patterns_of(dtype: DType) -> Array:
     if dtype.size == 2:
         return np.arange(1 << 16, dtype="<u2").reshape(1, 2, -1, 128)
     mantissas = np.array([0, 1, 0x7FFF, 0x8000, 0x3FFFFF, 0x400000, 0x400001, 0x7FFFFF], "<u4")
-    return ((np.arange(512, dtype="<u4") << 23)[:, None] | mantissas).reshape(1, 2, -1, 128)
+    return np.asarray((np.arange(512, dtype="<u4") << 23)[:, None] | mantissas).reshape(1, 2, -1, 128)
 
 
 def _banked(policy: str, bits: Array, dtype: DType) -> Array:

@@ -22,8 +22,8 @@ from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.hub import model_folder
 from cacheoracle.report import sentences
 from cacheoracle.report.document import result_document
-from cacheoracle.report.text import counted, some
 from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.words import counted, some
 
 SHOWN_FAULTS = 6
 KEPT_NOTES = 5  # the evidence has them all

@@ -58,10 +58,14 @@ def last_output(modules: Sequence[Any]) -> Iterator[list[MxArray]]:
             object.__setattr__(module, "__class__", kind)
 
 
+def parameters_of(module: Any) -> list[tuple[str, MxArray]]:
+    return list(tree_flatten(module.parameters()))
+
+
 def model_dtype(model: Any) -> str | None:
     """The float dtype that most of the parameters have."""
     sizes: Counter[str] = Counter()
-    for _, array in tree_flatten(model.parameters()):
+    for _, array in parameters_of(model):
         if (name := dtype_of(array).name) in MODEL_DTYPES:
             sizes[name] += array.size
     return max(sizes, key=sizes.__getitem__, default=None)
@@ -72,7 +76,7 @@ def cast(model: Any, dtype: str) -> None:
     wanted = getattr(model, "cast_predicate", lambda name: True)
     weights = [
         (name, array.astype(getattr(mx, dtype)))
-        for name, array in tree_flatten(model.parameters())
+        for name, array in parameters_of(model)
         if mx.issubdtype(array.dtype, mx.floating) and wanted(name)
     ]
     model.load_weights(weights, strict=False)

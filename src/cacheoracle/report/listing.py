@@ -8,8 +8,9 @@ from cacheoracle.judge.health import Concern, concerns_of
 from cacheoracle.report.document import SCHEMA
 from cacheoracle.report.sentences import health_warnings
 from cacheoracle.report.terminal import remarks
-from cacheoracle.report.text import byte_size, counted, safe, table, wrapped
+from cacheoracle.report.text import byte_size, safe, table, wrapped
 from cacheoracle.tensors.dump import Dump, State, Tensor
+from cacheoracle.words import counted
 
 HASH_DIGITS = 16
 COMPACT_ROWS = 12

@@ -8,7 +8,8 @@ import click
 
 from cacheoracle.experiments.primitive.findings import Audit, Check, Finding
 from cacheoracle.report.terminal import verdict_word
-from cacheoracle.report.text import counted, safe, table, wrapped
+from cacheoracle.report.text import safe, table, wrapped
+from cacheoracle.words import counted
 
 _PROMISES = {
     "output": "results are the true ones, to rounding",

@@ -6,9 +6,9 @@ from cacheoracle.causes.findings import Cause
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.health import Concern
 from cacheoracle.judge.result import Criteria, Outcome, Result
-from cacheoracle.report.text import counted, some
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES
+from cacheoracle.words import counted, some
 
 MOST_FACTS = 40
 _PROOFS = {

@@ -14,7 +14,8 @@ from cacheoracle.experiments.sweep.tally import Row
 from cacheoracle.report import sweep_sentences as words
 from cacheoracle.report.sentences import clipped
 from cacheoracle.report.terminal import remarks, verdict_word
-from cacheoracle.report.text import counted, safe, table, wrapped
+from cacheoracle.report.text import safe, table, wrapped
+from cacheoracle.words import counted
 
 SHOWN_PROBES = 13
 

@@ -30,16 +30,6 @@ def table(rows: Iterable[Sequence[object]], right: Iterable[int] = (), indent: s
     return "\n".join((indent + line).rstrip() for line in lines)
 
 
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def some(items: Sequence[object], most: int = 3) -> str:
-    """A list cut to its first few."""
-    shown = ", ".join(str(item) for item in items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
-
-
 def byte_size(count: float) -> str:
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if count < 1024 or unit == "GiB":

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from cacheoracle.report.listing import dump_document
 from cacheoracle.report.terminal import remarks, verdict_word
-from cacheoracle.report.text import counted, safe, some, table, wrapped
+from cacheoracle.report.text import safe, table, wrapped
 from cacheoracle.tensors.bits import describe
 from cacheoracle.tensors.dump import Tensor
+from cacheoracle.words import counted, some
 
 if TYPE_CHECKING:  # they import MLX
     from cacheoracle.experiments.trace.origin import Origin

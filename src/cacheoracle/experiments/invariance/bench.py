@@ -13,8 +13,8 @@ from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.policies import RAW
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.provenance import notes_on
-from cacheoracle.report.text import counted
 from cacheoracle.tensors.dump import Dump
+from cacheoracle.words import counted
 
 if TYPE_CHECKING:
     from cacheoracle.reference.session import Reference

@@ -9,9 +9,9 @@ from cacheoracle.experiments.invariance.results import Check, Experiment
 from cacheoracle.experiments.invariance.rows import in_common_windows
 from cacheoracle.judge.result import Criteria, Result
 from cacheoracle.judge.verdict import judge
-from cacheoracle.report.text import counted
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.health import Health, health_of
+from cacheoracle.words import counted
 
 
 @dataclass(frozen=True)

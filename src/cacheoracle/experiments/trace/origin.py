@@ -4,11 +4,10 @@ import difflib
 from dataclasses import dataclass
 from typing import Any
 
-from mlx.utils import tree_flatten
-
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.trace.probes import forwards, layers_to_probe
 from cacheoracle.reference.capture import live_arrays
+from cacheoracle.reference.modules import parameters_of
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
 from cacheoracle.reference.tracing.feeds import Index, element
@@ -82,13 +81,9 @@ def origin(reference: Reference, name: str, index: Index) -> Origin:
 
 def _taped(reference: Reference, name: str, until: int | None) -> tuple[Tape, Result]:
     layers = layers_to_probe(reference)
-    parameters = {
-        f"{prefix}.{path}": array
-        for prefix, layer in layers.items()
-        for path, array in tree_flatten(layer.parameters())
-    }
+    parameters = {f"{prefix}.{path}": array for prefix, layer in layers.items() for path, array in parameters_of(layer)}
     inside = set(map(id, parameters.values()))
-    parameters |= {path: array for path, array in tree_flatten(reference.model.parameters()) if id(array) not in inside}
+    parameters |= {path: array for path, array in parameters_of(reference.model) if id(array) not in inside}
     tape, cache = Tape(parameters, until), reference.make_cache()
     with tape.running(), probing(reference.model, cache, layers, mark=tape.place) as probes:
         tape.site = lambda: probes.site

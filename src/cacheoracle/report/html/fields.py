@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from cacheoracle.compare.comparison import Element
-from cacheoracle.report.text import counted
 from cacheoracle.tensors.bits import describe
 from cacheoracle.tensors.dtypes import DType
+from cacheoracle.words import counted
 
 
 @dataclass(frozen=True)

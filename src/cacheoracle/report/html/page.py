@@ -7,7 +7,8 @@ from markupsafe import Markup
 
 from cacheoracle._version import __version__
 from cacheoracle.report.sentences import clipped, percent
-from cacheoracle.report.text import counted, safe
+from cacheoracle.report.text import safe
+from cacheoracle.words import counted
 
 _MOST_CHARACTERS = 1200
 _MOST_NAME_CHARACTERS = 100

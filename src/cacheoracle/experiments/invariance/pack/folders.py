@@ -9,9 +9,9 @@ from cacheoracle.experiments.invariance.pack.batches import PHASES, Digests, Run
 from cacheoracle.files import read_json
 from cacheoracle.formats.load import load
 from cacheoracle.formats.options import ReadOptions
-from cacheoracle.report.text import some
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import natural_key
+from cacheoracle.words import some
 
 WEIGHTS = "weights.json"
 _WHOLE_PHASE = "its request"
