@@ -87,6 +87,7 @@ def test_ties_in_a_real_max_pool(dtype, ties):
         gradient = ((np.arange(4) == winners[..., None]) * upstream.astype(np.float64)).astype(dtype)
         return {"1.fwd.pool": x.max(-1), "2.agrad.pool": gradient.reshape(6, -1)}
 
-    result = diff(step(x.argmax(-1)), step(3 - x[..., ::-1].argmax(-1)))
+    first, last = x.argmax(-1), 3 - x[..., ::-1].argmax(-1)
+    result = diff(step(first), step(last))
     assert [cause.id for cause in result.causes] == ["routing-event"]
-    assert find_events(result.outcomes[1].comparison).count == ties
+    assert find_events(result.outcomes[1].comparison).count == np.count_nonzero(first != last) >= ties

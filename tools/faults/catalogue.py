@@ -21,6 +21,7 @@ class Scenario:
     steps: dict[str, Callable] = field(default_factory=dict)  # faults of the computation
     edits: list[Callable] = field(default_factory=list)  # faults on the way out: they change (native, oracle) in place
     quantized: bool = False
+    needs_config: bool = False
     native_state: dict = field(default_factory=dict)
 
     def layer(self, spare=0):
@@ -261,6 +262,8 @@ def rope_offset(s):
 
 @fault()
 def rope_missing(s):
+    # Against an oracle that halves its positions, no rotation is the same turn as halved positions against a plain one.
+    s.needs_config = (s.model.rope.scaling or {}).get("rope_type") == "linear"
     s.change("rope", lambda _: None)
     return named("rope-missing")
 

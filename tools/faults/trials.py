@@ -89,7 +89,7 @@ def run_trial(names, seed, *, noisy, real=False):
     if widened:
         native = {name: array.astype(np.float32) for name, array in native.items()}
 
-    config = model.config if rng.random() < 0.6 else None
+    config = model.config if rng.random() < 0.6 or scenario.needs_config else None
     state = {None: {"offset": len(tokens)}} if scenario.native_state else {}
     sides = dump(native, state={None: scenario.native_state}), dump(oracle, tokens=tokens, config=config, state=state)
     result = judge(*sides, Criteria(accept_noise=True))

@@ -91,8 +91,9 @@ class Reading:
         profile, peaks = self.profile, self.peaks
         if not peaks or np.count_nonzero(self.bad_rows) > len(peaks):
             return False
-        share = float(np.square(profile.peak_error[peaks]).sum() / profile.row_error[peaks].sum())
-        return self.damage == "elements" or (share > 0.7 and self.exhibit.width >= 8)
+        left = 1 - np.square(profile.peak_error[peaks]) / np.maximum(profile.row_error[peaks], 1e-300)
+        sound = profile.by_row[peaks] * np.sqrt(left.clip(0)) <= self.row_limits[peaks]
+        return self.damage == "elements" or bool(sound.all() and left.mean() < 0.3 and self.exhibit.width >= 8)
 
     @property
     def misses_errors(self) -> bool:

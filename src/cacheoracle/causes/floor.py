@@ -16,6 +16,7 @@ _CODE_RANGE = 5.0  # the codes of a group span about this many times its root me
 _GROWTH = 3.0  # from one layer to the next
 _CEILING = 5.0  # times the estimate
 _AMPLIFIED = 15  # times the floor
+_REROUTED = 0.08
 _MOST = 0.5  # unrelated tensors are 1.4 apart, so no noise may come near that
 _PROBES_PER_LAYER = 4
 
@@ -36,7 +37,9 @@ class Allowance:
     @property
     def amplified(self) -> float:
         """The error of one row. A token on the brink of becoming an attention sink multiplies its noise."""
-        return self.floor * min(2.5 + 1.8 * max(self.depth - 1, 0), _AMPLIFIED)
+        usual = self.floor * min(2.5 + 1.8 * max(self.depth - 1, 0), _AMPLIFIED)
+        # Some do so much more, which a fine dtype can allow for and still see a token take another route.
+        return max(usual, min(3 * usual, _REROUTED)) if self.depth >= 3 else usual
 
     def loosened(self, factor: float) -> "Allowance":
         return replace(self, floor=self.floor * factor, limit=min(self.limit * factor, _MOST))

@@ -120,7 +120,9 @@ def _without_config(phases: Phases) -> Iterator[Hypothesis]:
         base, digits = roundest(least(cost), cost, phases.slack)
         for each in _against(phases, Rope(base)):
             if each.id != "rope-missing" or phases.slopes[0] < -0.9:
-                inferred = each.summary + " (inferred: there is no config.json)" * bool(each.params)
+                inferred = each.summary + " (inferred without a config.json, for an oracle that does not scale)" * bool(
+                    each.params
+                )
                 yield replace(each, summary=inferred, complexity=each.complexity + digits + oddity(base))
 
 

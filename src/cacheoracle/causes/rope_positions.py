@@ -41,7 +41,15 @@ def offsets(phases: Phases, ropes: list[Rope], onset: int) -> Iterator[Hypothesi
         if offset == -onset:
             shapes[f", starting again every {onset}"] = lambda at: at % onset - at
         by_row = _offsets_of(phases.products, table, min(int(positions[-1]) + abs(offset) + 64, 1024))
-        if offset == -1:
+        if offset == -1 and onset == 1:  # positions that never advance from 0
+            yield Hypothesis(
+                "rope-missing",
+                {},
+                "keys are not rotated at all",
+                turning(phases, partial(_shift_angles, np.negative, table)),
+                complexity,
+            )
+        elif offset == -1:
             shapes[", and no longer advances them"] = lambda at: np.minimum(onset - 1 - at, 0)
         if 1 < np.count_nonzero(np.diff(by_row, prepend=0)) <= np.count_nonzero(positions >= onset) // 2:
             shapes[", and by other amounts later"] = partial(_stepped, positions, by_row)
