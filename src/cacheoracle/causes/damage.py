@@ -19,6 +19,7 @@ GROSS = 0.1  # an error that misplaced data would exceed
 _FEW = 16  # a slice with fewer elements than this says little about its own noise
 _MOST_PEAKS = 32
 _LARGEST = 1e130
+_SUM_ERROR = 1e-5  # of a row's squares, which are added in float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,16 @@ class Reading:
         return np.asarray(np.minimum(limits, 0.8))
 
     @property
+    def new_errors(self) -> Array:
+        """By row, but for those that were already noisy a layer earlier and have only stayed so."""
+        errors, allowance = self.profile.by_row, self.allowance
+        if allowance.history is None:
+            return errors
+        earlier = np.interp(self.exhibit.first + self.profile.rows, *allowance.history)
+        stayed = (earlier > self.threshold) & (errors < 2 * earlier)
+        return np.where(stayed, np.minimum(errors, allowance.floor), errors)
+
+    @property
     def bad_rows(self) -> Array:
         return np.asarray(self.profile.by_row > self.row_limits)
 
@@ -92,7 +103,7 @@ class Reading:
         if not peaks or np.count_nonzero(self.bad_rows) > len(peaks):
             return False
         left = 1 - np.square(profile.peak_error[peaks]) / np.maximum(profile.row_error[peaks], 1e-300)
-        sound = profile.by_row[peaks] * np.sqrt(left.clip(0)) <= self.row_limits[peaks]
+        sound = profile.by_row[peaks] * np.sqrt((left - _SUM_ERROR).clip(0)) <= self.row_limits[peaks]
         return self.damage == "elements" or bool(sound.all() and left.mean() < 0.3 and self.exhibit.width >= 8)
 
     @property

@@ -35,6 +35,10 @@ def offsets(phases: Phases, ropes: list[Rope], onset: int) -> Iterator[Hypothesi
         offset = int(_offsets_of(first.products, table, min(max(8192, 2 * int(positions[-1])), _FARTHEST))[0])
         if offset == 0:
             continue
+        if onset == 1:  # the keys of an attention sink may be too small to show a turn
+            text = f"shifts all its positions by {offset:+}"
+            replay = turning(phases, partial(_shift_angles, np.ones_like, offset * table))
+            yield Hypothesis("rope-offset", {"offset": offset, "position": 0}, text, replay, complexity)
         shapes: dict[str, Callable[[Array], Array]] = {
             "": partial(_stepped, np.array([0, onset]), np.array([0, offset]))
         }

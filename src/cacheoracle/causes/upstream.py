@@ -21,7 +21,7 @@ def by_position(scene: Scene, reading: Reading) -> Finding | None:
         return None
     reading = scene.with_onset(reading, reading.threshold)
     layer, worse = scene.alike(reading)
-    errors = np.sqrt(np.mean([each.profile.by_row**2 for each in layer], 0))
+    errors = np.sqrt(np.mean([each.new_errors**2 for each in layer], 0))
     positions, threshold = subject.first + reading.profile.rows, reading.threshold
     if not (errors > threshold).any():
         threshold = float(errors.max()) / 2
@@ -86,7 +86,7 @@ def _without(reading: Reading, rows: Array) -> float:
 
 
 def _boundary(reading: Reading, errors: Array, threshold: float, onset: int, shared: bool) -> Cause | None:
-    if onset < 2:
+    if onset < 2 or np.count_nonzero(errors[onset:] > threshold / 2) < min(errors.size - onset, 2):
         return None
     before, after = middle(errors[:onset]), middle(errors[onset : onset + 4])
     # An error that grows from nothing crosses the noise somewhere too, but that is no boundary.
