@@ -1,5 +1,6 @@
 """The command line. Each command is one thin file, imported only when it is run."""
 
+import gc
 import importlib
 import os
 import sys
@@ -88,7 +89,10 @@ def execute(arguments: list[str]) -> int:
 
 def main() -> None:
     progress.enable()
-    sys.exit(execute(sys.argv[1:]))
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
+    status = execute(sys.argv[1:])
+    gc.freeze()  # spares the exit its collections
+    sys.exit(status)
 
 
 def _unforeseen(error: Exception) -> str:
