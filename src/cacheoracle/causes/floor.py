@@ -39,7 +39,8 @@ class Allowance:
         """The error of one row. A token on the brink of becoming an attention sink multiplies its noise."""
         usual = self.floor * min(2.5 + 1.8 * max(self.depth - 1, 0), _AMPLIFIED)
         # Some do so much more, which a fine dtype can allow for and still see a token take another route.
-        return max(usual, min(3 * usual, _REROUTED)) if self.depth >= 3 else usual
+        fine = self.depth >= 3 and self.epsilon < BFLOAT16.epsilon
+        return max(usual, min(3 * usual, _REROUTED)) if fine else usual
 
     def loosened(self, factor: float) -> "Allowance":
         return replace(self, floor=self.floor * factor, limit=min(self.limit * factor, _MOST))
