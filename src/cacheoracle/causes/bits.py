@@ -8,10 +8,10 @@ import numpy as np
 from cacheoracle.causes.exhibit import Exhibit, bin_span, exhibit_of, merged, read_rows
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.scene import Finding, Scene
-from cacheoracle.causes.words import counted
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.bits import is_nan, values, widen
 from cacheoracle.tensors.dtypes import Array
+from cacheoracle.words import counted
 
 _MOST_ORDINARY = 64  # among more differences than this, an odd zero is part of the noise
 _SPECIALS = {

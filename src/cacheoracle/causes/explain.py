@@ -15,8 +15,9 @@ from cacheoracle.causes.measured import MeasuredFloor
 from cacheoracle.causes.noise import Noise
 from cacheoracle.causes.quantized import joined
 from cacheoracle.causes.scene import SURVEYED_ELEMENTS, Budget, Scene
-from cacheoracle.causes.words import counted, percent
+from cacheoracle.causes.words import percent
 from cacheoracle.compare.comparison import Comparison
+from cacheoracle.words import counted
 
 _MOVES_OFFSETS = {*history.OTHER_ROWS, "ring-order"}
 

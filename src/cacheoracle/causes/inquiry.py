@@ -10,7 +10,8 @@ from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.floor import Allowance
 from cacheoracle.causes.noise import Noise
 from cacheoracle.causes.scene import MOST_ROWS, Family, Finding, Scene
-from cacheoracle.causes.words import counted, percent
+from cacheoracle.causes.words import percent
+from cacheoracle.words import counted
 
 # These show in the bits, however small the error.
 ROUNDINGS: tuple[Family, ...] = rounding.narrowed, rounding.truncation

@@ -9,10 +9,10 @@ from cacheoracle.causes.damage import Reading
 from cacheoracle.causes.exhibit import Exhibit
 from cacheoracle.causes.findings import Cause, Proof
 from cacheoracle.causes.scene import Finding, Scene, glimpse
-from cacheoracle.causes.words import counted
 from cacheoracle.tensors.bits import magnitudes, round_to, values
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, Array, DType
 from cacheoracle.tensors.views import Mapped
+from cacheoracle.words import counted
 
 Rounding = Callable[[Array, DType], Array]  # from numbers to bits
 _LEAST_TRUNCATED = 20  # noise errs towards zero this often in a row once in a million tensors

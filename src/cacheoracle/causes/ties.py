@@ -10,8 +10,8 @@ from cacheoracle.causes.exhibit import Exhibit, finite, read_numbers
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.rotary import positive
 from cacheoracle.causes.scene import Finding, Scene
-from cacheoracle.causes.words import counted
 from cacheoracle.tensors.dtypes import Array
+from cacheoracle.words import counted
 
 _SCORES = re.compile(r"(.*(?:router|routing|gate))[._](?:scores|logits|probs)")
 _CHOICE = re.compile(r"(.*(?:router|routing|gate))[._](?:experts|choice|indices)")

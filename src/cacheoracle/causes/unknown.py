@@ -7,9 +7,10 @@ from cacheoracle.causes.exhibit import Exhibit
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.floor import estimate
 from cacheoracle.causes.scene import Finding, Scene
-from cacheoracle.causes.words import counted, percent, ranges
+from cacheoracle.causes.words import percent, ranges
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
+from cacheoracle.words import counted
 
 _MOST_NAMED = 6
 

@@ -9,8 +9,9 @@ from cacheoracle.causes.events import events_in
 from cacheoracle.causes.exhibit import middle
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.scene import Finding, Scene
-from cacheoracle.causes.words import counted, percent, ranges
+from cacheoracle.causes.words import percent, ranges
 from cacheoracle.tensors.dtypes import Array
+from cacheoracle.words import counted
 
 _EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
 

@@ -12,10 +12,6 @@ def percent(fraction: float) -> str:
     return f"{100 * fraction:.2g}%" if fraction < 0.995 else f"{100 * fraction:.3g}%"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def ranges(noun: str, numbers: Iterable[int], most: int = 5) -> str:
     """As in "layers 0-3, 7"."""
     runs: list[list[int]] = []
