@@ -137,14 +137,17 @@ def memory(scratch: Path) -> Iterator[Row]:
             # One file serves as both sides, so that 10 GiB a side stays in the page cache.
             equal += side_by_side(diff(oracle / STAGE_FILE, oracle, 0), rounds=3)
             native = make(scratch / "native", size * GIB, count, last_bits)
+            bare = scratch / STAGE_FILE  # away from its manifest, so that `inspect` must hash it
+            bare.hardlink_to(oracle / STAGE_FILE)
             commands = {
                 "diff": diff(native, oracle, 1, "Cause"),
-                "inspect": Command([CACHEORACLE, "inspect", oracle / STAGE_FILE]),
+                "inspect": Command([CACHEORACLE, "inspect", bare]),
                 "verify": Command([CACHEORACLE, "verify", oracle]),
             }
             peaks = ", ".join(f"`{name}` {cost_of(command).mebibytes:.0f}" for name, command in commands.items())
             yield f"peak memory, {size} GiB in {layout}, every element differs", f"{peaks} MiB", "", "256 MiB"
             shutil.rmtree(native)
+            bare.unlink()
         yield ratio(f"`diff`, 10 GiB in {layout}", equal[1], equal[0], "1 GiB", "11")
 
 
