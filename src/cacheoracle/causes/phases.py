@@ -122,7 +122,8 @@ def roundest(value: float, cost: Cost, slack: float) -> tuple[float, int]:
     """The value with the fewest digits that the data cannot tell from it, and how many digits that is."""
     rounded = np.array([*(float(f"{value:.{digits}g}") for digits in range(1, 8)), value])
     costs = cost(rounded)
-    at = int(np.argmax(costs <= costs[-1] + slack))
+    same_in_float32 = np.abs(rounded - value) <= 2e-6 * abs(value)  # frequencies are computed to no more than that
+    at = int(np.argmax((costs <= costs[-1] + slack) | same_in_float32))
     return float(rounded[at]), at + 1
 
 
