@@ -1,6 +1,7 @@
 import ctypes
 import json
 import os
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +11,9 @@ from cacheoracle.cli import execute
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+# A background job starts with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -161,8 +161,7 @@ def test_a_long_comparison_shows_progress_on_a_terminal_and_stops_at_ctrl_c(cli)
         sparse(f"{side}/x.u8", 1 << 37)
     terminal, stderr = pty.openpty()
     arguments = [*COMMAND, "diff", "a", "b", "--shape", str(1 << 37), "--coordinates", "all.csv"]
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 - a background job inherits SIG_IGN
-    with subprocess.Popen(arguments, stderr=stderr, env=os.environ | {"TERM": "xterm"}, preexec_fn=restore) as child:
+    with subprocess.Popen(arguments, stderr=stderr, env=os.environ | {"TERM": "xterm"}) as child:
         os.close(stderr)
         shown = b""
         while b"Comparing" not in shown:

@@ -80,7 +80,7 @@ def test_an_engine_has_a_time_limit(port):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_ends_the_command_too_and_leaves_no_receipt(project, earlier, number):
     project.pin(gate("python -S holder.py 120"))
-    process = project.start(preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = project.start()
     wait_for(Path("started").exists)
     process.send_signal(number)
     out, err = process.communicate()
