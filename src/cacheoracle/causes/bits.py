@@ -28,7 +28,6 @@ _SPECIALS = {
         "Look for flush-to-zero: a fast-math flag, or a conversion that drops subnormals.",
     ),
 }
-HARMLESS = frozenset(_SPECIALS)  # they change no value that is computed from them by more than noise does
 
 
 def special_values(scene: Scene, subject: Exhibit) -> list[Finding]:
@@ -54,7 +53,6 @@ def special_values(scene: Scene, subject: Exhibit) -> list[Finding]:
 def _census(scene: Scene, found: Comparison) -> tuple[dict[str, int], int | None, str]:
     """The count of each special kind, and the first row and the side of a lone NaN or infinity."""
     dtype, counts, seen = found.pair.dtype, dict.fromkeys(_SPECIALS, 0), 0
-    first, side = None, ""
     if found.non_finite and "non-finite" in scene.known and found.differing != len(found.elements):
         return {}, None, ""
     smallest = max(2.0 ** (2 - 2 ** (each.dtype.exponent - 1)) for each in (found.pair.a, found.pair.b))
@@ -72,7 +70,7 @@ def _census(scene: Scene, found: Comparison) -> tuple[dict[str, int], int | None
         special = sum(counts.values())
         if not found.non_finite and seen - special > max(_MOST_ORDINARY, special):
             return {}, None, ""
-    return counts, first, side
+    return counts, None, ""
 
 
 def _differences(scene: Scene, found: Comparison) -> Iterator[tuple[Array, Array, Array]]:

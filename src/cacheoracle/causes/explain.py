@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from cacheoracle.causes import history
-from cacheoracle.causes.bits import HARMLESS
 from cacheoracle.causes.exhibit import Exhibit, exhibit_of
-from cacheoracle.causes.findings import Cause, Evidence, Explanation
+from cacheoracle.causes.findings import HARMLESS, Cause, Evidence, Explanation
 from cacheoracle.causes.hashed import from_hashes
 from cacheoracle.causes.inquiry import Inquiry
 from cacheoracle.causes.measured import MeasuredFloor

@@ -9,6 +9,8 @@ from cacheoracle.tensors.dump import Dump
 
 Proof = Literal["exact", "fit", "pattern"]
 
+HARMLESS = "signed-zero", "nan-payload", "subnormal-flush"  # causes that change bits, and no value by more than noise
+
 
 @dataclass(frozen=True)
 class Evidence:

@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-from cacheoracle.causes.bits import HARMLESS
-from cacheoracle.causes.findings import Cause
+from cacheoracle.causes.findings import HARMLESS, Cause
 from cacheoracle.causes.unknown import only_hashed
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.names import split_name

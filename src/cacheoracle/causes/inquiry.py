@@ -6,7 +6,7 @@ from dataclasses import replace
 from cacheoracle.causes import bits, history, layout, mixups, quantized, rotation, rounding, ties, unknown, upstream
 from cacheoracle.causes.damage import Reading
 from cacheoracle.causes.exhibit import Exhibit, relative
-from cacheoracle.causes.findings import Cause
+from cacheoracle.causes.findings import HARMLESS, Cause
 from cacheoracle.causes.floor import Allowance
 from cacheoracle.causes.noise import Noise
 from cacheoracle.causes.scene import MOST_ROWS, Family, Finding, Scene
@@ -203,7 +203,7 @@ class Inquiry:
             self._report(finding.cause)
             scene.known.add(finding.cause.id)
             scene.other_history |= finding.cause.id in history.OTHER_ROWS
-            if finding.cause.id not in bits.HARMLESS:
+            if finding.cause.id not in HARMLESS:
                 self._findings += 1
                 self.origins |= dict.fromkeys(finding.settled, finding.cause.params.get("position", 0))
                 scene.leniency = 1.5  # nothing can pass any more, and a second cause needs firmer ground

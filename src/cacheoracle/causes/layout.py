@@ -14,7 +14,7 @@ from cacheoracle.causes.rotary import rotary_spans
 from cacheoracle.causes.scene import Finding, Scene, glimpse
 from cacheoracle.causes.search import nearest_rows
 from cacheoracle.causes.views import Heads, Unpadded
-from cacheoracle.formats.representation import alternatives
+from cacheoracle.formats.representation import RopeLayout, alternatives
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.names import KV_AXES
@@ -189,29 +189,30 @@ def _rope_layout(scene: Scene, witness: Reading) -> Iterator[Proposal]:
     if not subject.positional:
         return
     a, b = (side[:4, :8] for side in finite(*subject.numbers((0, min(subject.rows, 8)))))
-    orders = {}
-    for (start, stop), kind in itertools.product(rotary_spans(dims, scene.config, subject.layer), ("paired", "split")):
-        orders[kind, start, stop] = order = np.arange(dims)
-        order[start:stop] = order[start:stop].reshape((-1, 2) if kind == "paired" else (2, -1)).T.flatten()
+    layouts = (
+        RopeLayout(kind, start, stop if start or stop < dims else None)
+        for start, stop in rotary_spans(dims, scene.config, subject.layer)
+        for kind in ("paired", "split")
+    )
+    orders = {layout: layout.order(dims) for layout in layouts}
     if not orders:
         return
     best = (min(orders, key=lambda key: np.square(a[:, :rows, orders[key]] - b[:, :rows]).sum()) for rows in (8, 1))
-    for kind, start, stop in dict.fromkeys(best):
+    for layout in dict.fromkeys(best):
 
-        def undo(each: Exhibit, order: Array = orders[kind, start, stop]) -> Exhibit | None:
+        def undo(each: Exhibit, order: Array = orders[layout]) -> Exhibit | None:
             if each.shape[3] != dims or each.role != subject.role:
                 return None
             return each.replayed(a=RowMapped(each.a, lambda bits: bits.take(order, -1), each.a.dtype, dims))
 
-        ours, theirs = ("side by side", "in two halves")[:: 1 if kind == "paired" else -1]
-        extent = f":{start}:{stop}" if start else f":{stop}" * (stop < dims)
+        ours, theirs = ("side by side", "in two halves")[:: 1 if layout.kind == "paired" else -1]
         cause = Cause(
             "rope-layout",
             "fit",
-            {"layout": kind, "dims": stop - start},
+            {"layout": layout.kind, "dims": (layout.stop or dims) - layout.start},
             summary=f"The native stores its rotary pairs {ours}, and the oracle {theirs}.",
             advice="Attention does not change if the queries are permuted likewise, so this need not be a defect.",
-            flag=f"--rope-layout {kind}{extent}" if subject.role == "keys" else None,
+            flag=f"--rope-layout {layout}" if subject.role == "keys" else None,
         )
         yield undo, cause
 

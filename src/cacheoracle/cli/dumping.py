@@ -19,6 +19,7 @@ export_option = click.option(
     "exports",
     multiple=True,
     type=click.Choice(EXPORTS),
+    callback=lambda context, option, forms: tuple(dict.fromkeys(forms)),
     help="Also write a plain file for each stored tensor, inside the dump. Implies --dump. Repeatable.",
 )
 
@@ -33,7 +34,6 @@ def finish(
     path = path or (Path("oracle") if exports else None)
     if path:
         check_replaceable(path, "model")  # before the model runs, not after
-    exports = tuple(dict.fromkeys(exports))
     dump = replace(write_dump(make(), path, exports=exports), label=str(path)) if path else measure(make())
     extras = {"path": path and str(path), "plan": dump.plan}
     show(as_json, lambda: dump_document(dump) | extras, lambda: _text(dump, body(dump), path, exports))

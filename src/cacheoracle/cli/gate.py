@@ -4,14 +4,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from cacheoracle.cli.judging import FILE
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.report.text import safe
 
 if TYPE_CHECKING:
     from cacheoracle.pin.file import Pin
-
-_FILE = click.Path(path_type=Path, dir_okay=False)
 
 
 def _pin() -> "Pin":
@@ -45,9 +44,9 @@ def _complete_name(ctx: click.Context, param: click.Parameter, begun: str) -> li
     type=click.Path(path_type=Path, file_okay=False),
     help="The folder for the receipt. Default: receipts/ beside the pin.",
 )
-@click.option("--junit", type=_FILE, help="Also write the results to this file as JUnit XML.")
-@click.option("--summary", type=_FILE, envvar="GITHUB_STEP_SUMMARY", show_envvar=True, help="Append Markdown here.")
-@click.option("--correct", type=_FILE, metavar="RECEIPT", help="Write a --note that corrects a receipt. Nothing runs.")
+@click.option("--junit", type=FILE, help="Also write the results to this file as JUnit XML.")
+@click.option("--summary", type=FILE, envvar="GITHUB_STEP_SUMMARY", show_envvar=True, help="Append Markdown here.")
+@click.option("--correct", type=FILE, metavar="RECEIPT", help="Write a --note that corrects a receipt. Nothing runs.")
 @click.option("--note", metavar="TEXT", help="What the receipt gets wrong.")
 @json_option
 def command(

@@ -1,4 +1,4 @@
-"""What `diff` and `sweep` share: the options that loosen a verdict, and the files that they write."""
+"""What the commands that judge share: the options that loosen a verdict, and the files that they write."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from cacheoracle.cli.device import device_option
 from cacheoracle.cli.dumping import export_option
 from cacheoracle.cli.modelling import dump_option
 from cacheoracle.cli.output import json_option, show
@@ -12,7 +13,7 @@ from cacheoracle.cli.output import json_option, show
 @click.option("--arg", "constants", multiple=True, metavar="[NAME=]VALUE", help="A constant. `_` places an array.")
 @click.option("--input", "inputs", multiple=True, metavar="SHAPE[:KIND]", help="An array argument, such as 4,32.")
 @click.option("--dtype", help="bfloat16 (the default), float16 or float32.")
-@click.option("--device", type=click.Choice(["metal", "cpu"]), help="Default: Metal where there is one.")
+@device_option
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the samples and the incoming gradient.")
 @click.option("--backward", metavar="MODULE:FUNCTION", help="A backward to check in place of MLX's own.")
 @click.option("--inverse", metavar="MODULE:FUNCTION", help="The function that dequantizes the operation's outputs.")
@@ -73,7 +74,7 @@ def command(
         shapes = [Input.parse(text) for text in inputs]
         audit = audit_operation(named, dtype_named(dtype or "bfloat16"), shapes, seed=seed, step=step)
         if dump_path:
-            write_dump(audit.dump, dump_path, exports=tuple(dict.fromkeys(exports)))
+            write_dump(audit.dump, dump_path, exports=exports)
     written = f"\n\nWrote {safe(dump_path)}. Compare a kernel's results with `cacheoracle diff`." if dump_path else ""
     show(
         as_json,

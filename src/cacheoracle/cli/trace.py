@@ -47,7 +47,7 @@ def command(
     if path:
         check_replaceable(path, "trace")
     found = trace(Reference(settings), layers)
-    dump = write_dump(found.dump, path, exports=tuple(dict.fromkeys(exports))) if path else measure(found.dump)
+    dump = write_dump(found.dump, path, exports=exports) if path else measure(found.dump)
     found = replace(found, dump=dump)
     show(as_json, lambda: trace_document(found, path), lambda: render_trace(found, path))
     return found.exit_status

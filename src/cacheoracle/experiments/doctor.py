@@ -13,7 +13,7 @@ from cacheoracle.experiments.alterations import Alterations
 from cacheoracle.formats.export import EXPORTS
 from cacheoracle.formats.load import load
 from cacheoracle.formats.own import write_dump
-from cacheoracle.pin import environment
+from cacheoracle.pin.environment import machine_facts
 from cacheoracle.reference import trials
 from cacheoracle.reference.arrays import choose_device
 from cacheoracle.tensors.bits import convert
@@ -46,8 +46,7 @@ class Diagnosis:
 
 
 def diagnose(device: str | None = None) -> Diagnosis:
-    versions = {package: environment.package_version(package) for package in ("mlx", "mlx-lm")}
-    machine = {"device": choose_device(device), "chip": environment.chip(), "versions": versions}
+    machine = machine_facts(choose_device(device))
     routes: list[tuple[str, bool, Route]] = [
         ("write to a cache", True, trials.through_cache),
         ("raw snapshot", True, partial(_banked, "raw")),

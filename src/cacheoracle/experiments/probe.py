@@ -10,8 +10,9 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.alterations import Alterations
 from cacheoracle.formats.axes import canonical
 from cacheoracle.formats.options import ReadOptions
-from cacheoracle.pin import environment
+from cacheoracle.pin.environment import machine_facts
 from cacheoracle.pin.policies import POLICIES, Policies
+from cacheoracle.pin.settings import RESTORES
 from cacheoracle.progress import progress
 from cacheoracle.reference.arrays import choose_device
 from cacheoracle.reference.trials import Trial, try_policy
@@ -20,7 +21,6 @@ from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT32, Array, DType, holds
 from cacheoracle.tensors.dump import Dump, Tensor, Witness
 from cacheoracle.tensors.views import Mapped, Patched
 
-RESTORES = ("share", "clone")
 _OUTPUTS = ("logits", "hidden", "next_tokens", "mtp.hidden", "mtp.logits")  # no snapshot holds these
 
 
@@ -62,13 +62,7 @@ class Probed:
 
 def probe(source: Dump, options: ReadOptions, policies: Policies, device: str | None = None) -> Probed:
     """`options.dtype` is the dtype that the engine computes in."""
-    versions = {package: environment.package_version(package) for package in ("mlx", "mlx-lm")}
-    provenance = {
-        "policy": str(policies),
-        "device": choose_device(device),
-        "chip": environment.chip(),
-        "versions": versions,
-    }
+    provenance = {"policy": str(policies), **machine_facts(choose_device(device))}
     held = [tensor for tensor in source.ordered() if tensor.source is not None]
     left = len(source.tensors) - len(held)
     notes = [f"{left:,} tensors of {source.label} are hashes alone, so they were not probed."] if left else []

@@ -18,6 +18,7 @@ from cacheoracle.formats.walking import check_inside, is_ignored, walk
 from cacheoracle.progress import progress
 from cacheoracle.tensors.dump import Dump, State, Tensor
 from cacheoracle.tensors.names import STAGES
+from cacheoracle.words import some
 
 
 def read_foreign(path: Path, options: ReadOptions) -> Dump:
@@ -123,7 +124,7 @@ class _Gathering:
         check_count(len(self.spelled), self.root)
 
     def finish(self) -> Dump:
-        unread = ", ".join(self.unread[:3]) + (f" and {len(self.unread) - 3:,} more" if self.unread[3:] else "")
+        unread = some(self.unread)
         if not self.spelled:
             raise CacheOracleError(
                 f"{self.root} holds no tensors{' that --ignore leaves' if self.options.ignore else ''}"

@@ -14,6 +14,7 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.limits import MOST_AXES
 from cacheoracle.formats.saved_caches import Entry, Misfit, logical_state, whole_numbers
 from cacheoracle.tensors.dump import Dump, State, Tensor
+from cacheoracle.tensors.health import unused_nans
 
 Tree = dict[str, Any]
 _MOST_TEXT = 4096
@@ -35,11 +36,7 @@ def read_prompt_cache(path: Path, tensors: list[Tensor], metadata: Mapping[str, 
             f"{path} is no whole prompt cache of mlx-lm 0.31 or 0.32: {misfit}. Save it again with one of those."
         ) from None
     if poisoned:
-        others = f" and {len(poisoned) - 1:,} more" if poisoned[1:] else ""
-        dump.notes.append(
-            f"{path} has NaN beyond the offset in {poisoned[0]}{others}. Those rows are not state, but a kernel that "
-            "masks them by multiplying would spread it."
-        )
+        dump.notes.append(f"{path} has {unused_nans(poisoned)}")
     return dump
 
 

@@ -29,6 +29,13 @@ class RopeLayout:
         ends = (self.start, self.stop) if self.start else (self.stop,) if self.stop else ()
         return ":".join(map(str, (self.kind, *ends)))
 
+    def order(self, size: int) -> Array:
+        """For a head stored as `paired` or `split`: where each of the oracle's dims lies."""
+        order = np.arange(size)
+        rotary = order[self.start : self.stop]
+        rotary[:] = rotary.reshape((-1, 2) if self.kind == "paired" else (2, -1)).T.flatten()
+        return order
+
 
 @dataclass(frozen=True)
 class Representation:
@@ -106,10 +113,7 @@ class _Undone(Source):
         if block:
             rows = _hadamard(values(rows, self.stored.dtype), block).view(FLOAT32.storage)
         if layout.kind != "same":
-            order = np.arange(size)
-            rotary = order[layout.start : layout.stop]
-            rotary[:] = rotary.reshape((-1, 2) if layout.kind == "paired" else (2, -1)).T.flatten()
-            rows = rows.take(order, -1)
+            rows = rows.take(layout.order(size), -1)
         return rows[..., box[-1]]
 
 

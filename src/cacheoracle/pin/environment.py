@@ -47,6 +47,11 @@ def package_version(name: str) -> str | None:
     return f"{version or 'unreleased'} (git {commit})" if commit else version
 
 
+def machine_facts(device: str) -> dict[str, object]:
+    """Where a measurement that needs no model was made."""
+    return {"device": device, "chip": chip(), "versions": {name: package_version(name) for name in ("mlx", "mlx-lm")}}
+
+
 def runtime_source(runtime: str, folder: Path) -> Path:
     """The file, or the top-level package, that holds the factory of a `module:factory` runtime."""
     module = runtime.rpartition(":")[0]

@@ -13,6 +13,7 @@ from cacheoracle.reference.caches.logical import Logical, Part
 from cacheoracle.reference.entries import copy_entry, leaves
 from cacheoracle.tensors.bits import is_nan
 from cacheoracle.tensors.dump import Dump, State, Tensor, Witness
+from cacheoracle.tensors.health import unused_nans
 from cacheoracle.tensors.sources import boxes
 
 Hold = Callable[[str, Any, str], Any]  # from an entry's name, the entry and a policy to the snapshot, as an entry
@@ -96,11 +97,7 @@ def capture(
         if live.note and live.note not in taken.notes:
             taken.notes.append(live.note)
     if poisoned:
-        others = f" and {len(poisoned) - 1} more" if poisoned[1:] else ""
-        taken.notes.append(
-            f"There is NaN beyond the offset in {poisoned[0]}{others}{f' at {stage}' if stage else ''}. "
-            "Those rows are not state, but a kernel that masks them by multiplying would spread it."
-        )
+        taken.notes.append(f"There is {unused_nans(poisoned, stage)}")
     return taken
 
 
@@ -111,6 +108,11 @@ def live_arrays(cache: Sequence[Any]) -> dict[str, MxArray]:
         for prefix, entry in leaves(cache)
         for name, part in logical_state(entry).parts.items()
     }
+
+
+def require_cached(tensors: Sequence[Tensor]) -> None:
+    if all(tensor.layer is None for tensor in tensors):
+        raise CacheOracleError("The forward left the cache empty. Check that the runtime passes it to the model.")
 
 
 def groups_of(prefix: str, live: Logical) -> tuple[str, ...]:

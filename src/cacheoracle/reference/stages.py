@@ -11,7 +11,7 @@ from cacheoracle.pin.plan import Ids, Plan, Walk, steps_of
 from cacheoracle.pin.settings import Settings
 from cacheoracle.progress import progress
 from cacheoracle.reference.caches.logical import Part
-from cacheoracle.reference.capture import Capture
+from cacheoracle.reference.capture import Capture, require_cached
 from cacheoracle.reference.entries import fork, leaves
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.tensors.dump import Dump
@@ -185,6 +185,5 @@ def _checked_cache(reference: Reference, layers: Collection[int]) -> list[Any]:
 
 
 def _with_state(dump: Dump) -> Dump:
-    if all(tensor.layer is None for tensor in dump.tensors):
-        raise CacheOracleError("The forward left the cache empty. Check that the runtime passes it to the model.")
+    require_cached(dump.tensors)
     return dump

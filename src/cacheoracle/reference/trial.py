@@ -5,10 +5,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.policies import RAW
 from cacheoracle.reference.caches.logical import Part
-from cacheoracle.reference.capture import Capture
+from cacheoracle.reference.capture import Capture, require_cached
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.tensors.dump import Dump
 
@@ -54,8 +53,7 @@ class Trial:
             if all(piece is not None for piece in pieces):
                 rows = mx.concatenate(pieces, axis=1)
                 taken.add(name, Part(rows, details={"first_position": len(self.tokens) - rows.shape[1]}))
-        if all(tensor.layer is None for tensor in taken.tensors):
-            raise CacheOracleError("The forward left the cache empty. Check that the runtime passes it to the model.")
+        require_cached(taken.tensors)
         self._captures.append(taken)
         self.outputs = []
         return self

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cacheoracle.causes.findings import Cause
+from cacheoracle.causes.findings import HARMLESS, Cause
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.health import Concern
 from cacheoracle.judge.result import Criteria, Outcome, Result
@@ -16,7 +16,7 @@ _PROOFS = {
     "fit": "the replay leaves only noise",
     "pattern": "suggested, not replayed",
 }
-_SLIGHT = "rounding-noise", "signed-zero", "nan-payload", "subnormal-flush"
+_SLIGHT = "rounding-noise", *HARMLESS
 _SNAPSHOTS = {"deep": "deep snapshot (value + zeros)", "lazy": "lazy snapshot (a retained view)"}
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from cacheoracle.tensors.bits import magnitudes
 from cacheoracle.tensors.dtypes import Array, DType
+from cacheoracle.words import some
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,11 @@ def health_of(bits: Array, dtype: DType) -> Health:
     unsigned = magnitudes(bits, dtype)
     nans = int(np.count_nonzero(unsigned >= dtype.first_nan))
     return Health(nans, int(np.count_nonzero(unsigned >= dtype.first_non_finite)) - nans, all_zero=False)
+
+
+def unused_nans(names: list[str], stage: str | None = None) -> str:
+    """The end of a note on the tensors that have NaN in rows that are not live."""
+    return (
+        f"NaN beyond the offset in {some(names, 1)}{f' at {stage}' if stage else ''}. "
+        "Those rows are not state, but a kernel that masks them by multiplying would spread it."
+    )

@@ -11,7 +11,6 @@ from cacheoracle.tensors.names import split_name
 
 Key = tuple[str | None, str]  # stage and name
 
-HARMLESS = "signed-zero", "nan-payload", "subnormal-flush"  # causes that change bits, and no value that matters
 PARAMETER_TIERS = "weight", "grad", "delta"
 BACKWARD_TIERS = "agrad", "grad", "delta"  # computed after the forward pass
 _TIERS = {tier: tier for tier in ("fwd", "agrad", "grad", "delta", "weight")} | {

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from cacheoracle.causes.events import find_events
-from cacheoracle.causes.findings import Cause
+from cacheoracle.causes.findings import HARMLESS, Cause
 from cacheoracle.experiments.sweep.readings import (
     BACKWARD_TIERS,
-    HARMLESS,
     Key,
     Reading,
     context_fault,

@@ -53,8 +53,9 @@ def cross_sections(found: Comparison) -> list[Grid]:
             a, b = pair.bits(box)
             if (unequal := a != b).any():
                 squares = np.square(values(a, pair.dtype).astype(np.float64) - values(b, pair.dtype))
+                squares = np.where(unequal, np.nan_to_num(squares, nan=np.inf, posinf=np.inf), 0.0)
                 for section in sections:
-                    section.add(box, unequal, np.where(unequal, np.nan_to_num(squares, nan=np.inf, posinf=np.inf), 0.0))
+                    section.add(box, unequal, squares)
             advance(b.size)
     return [_grid(found, section) for section in sections]
 
