@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from causes_cases import cache, copied, diff, dump, named, noisy
 
+from cacheoracle.causes import exhibit
 from cacheoracle.causes import explain as explaining
 from cacheoracle.causes.findings import Evidence
 from cacheoracle.tensors.views import Mapped
@@ -83,3 +84,13 @@ def test_exact_needs_every_bit_and_not_only_the_sample(oracle):
     assert named(diff(native, oracle)) == [("head-order", "exact")]
     native["layers.1.values"].view(np.uint16)[0, 1, 3777, 9] ^= 1
     assert named(diff(native, oracle)) == [("head-order", "fit")]
+
+
+def test_missing_rows_are_not_called_noise_where_rows_are_too_wide_to_follow(monkeypatch):
+    monkeypatch.setattr(exhibit, "WIDEST_ROW", 16)
+    oracle = cache(2, (1, 2, 20, 64))
+    native = noisy(oracle)
+    native["layers.1.values"] = native["layers.1.values"][:, :, :19].copy()
+    result = diff(native, oracle)
+    assert [(cause.id, cause.tensor) for cause in result.causes] == [("unknown", "layers.1.values")]
+    assert result.exit_status == 1

@@ -62,7 +62,8 @@ def _explain(evidence: Evidence) -> Explanation:
         verb = "differs" if downstream == 1 else "differ"
         explanation.notes.append(f"{counted(downstream, 'later tensor')} {verb} downstream of that.")
     if not causes:
-        causes += filter(None, [noise.cause() or _leftover(unequal)])
+        uneven = [found for found in unequal if found.pair.lengths]  # no rounding adds or drops a row
+        causes += filter(None, [_leftover(uneven) or noise.cause() or _leftover(unequal)])
     elif noise.count and noise.worst[0]:
         count, error = counted(noise.count, "tensor"), percent(noise.worst[0])
         explanation.notes.append(f"Beside that there is rounding noise, of at most {error}, in {count}.")
@@ -122,7 +123,7 @@ def _leftover(unequal: list[Comparison]) -> Cause | None:
     if not unequal:
         return None
     pair = unequal[0].pair
-    summary = f"{pair.name} differs, but not in any value that could be examined."
+    summary = f"{pair.name} differs, but not in a way that its values explain."
     advice = "Check the shapes and lengths that the engine writes."
     details: dict[str, object] = {"last_clean": None, "first_bad": pair.name, "between": []}
     return Cause(
