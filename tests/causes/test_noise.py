@@ -98,3 +98,12 @@ def test_a_floor_can_show_that_a_float32_dump_was_computed_in_bfloat16(runs):
 def test_a_floor_from_another_run_is_refused(runs, floor):
     with pytest.raises(CacheOracleError, match="cannot measure the oracle's noise"):
         diff(runs["native"], runs["oracle"], floor=runs[floor] if floor else {"x": np.ones(3)})
+
+
+def test_a_replay_that_leaves_more_than_noise_is_no_fit():
+    oracle, other = cache(shape=(1, 4, 40, 64)), cache(shape=(1, 4, 40, 64), seed=5)
+    native = {name: array[:, ::-1].copy() for name, array in noisy(oracle).items()}
+    assert named(diff(native, oracle)) == [("head-order", "fit")]
+    for name, array in native.items():
+        array[:, :, 30:] = other[name][:, :, 30:]
+    assert named(diff(native, oracle)) == [("head-order", "pattern"), ("token-mismatch", "pattern")]

@@ -62,5 +62,6 @@ def proven(scene: Scene, witness: Reading, repaired: Iterable[Exhibit], cause: C
         checked.append(each if each.equal else (each.confirmed_equal() if affordable else None) or each)
     proof: Proof = "exact" if all(each.equal for each in checked) else "fit"
     details = cause.details | {"tensors": len(checked), "exact_tensors": sum(each.equal for each in checked)}
-    graded = replace(cause, proof="pattern" if witness.allowance.inherited else proof, residual=witness.error)
+    unproven = witness.allowance.inherited or witness.error > witness.allowance.limit
+    graded = replace(cause, proof="pattern" if unproven else proof, residual=witness.error)
     return Finding(replace(graded, details=details), checked)
