@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cacheoracle.formats.options import ReadOptions
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
 from cacheoracle.tensors.dump import Dump, Tensor

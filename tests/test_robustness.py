@@ -15,8 +15,8 @@ import pytest
 from stopwatch import Command, cost_of
 
 from cacheoracle import CacheOracleError, files
-from cacheoracle.formats.load import load
-from cacheoracle.formats.own import write_dump
+from cacheoracle.align.load import load
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.tensors.dump import Dump, Tensor
 
 COMMAND = [sys.executable, "-m", "cacheoracle"]
@@ -26,8 +26,8 @@ WRITER = """
 import os, sys, numpy as np
 from pathlib import Path
 from cacheoracle import CacheOracleError, files
-from cacheoracle.formats.load import load
-from cacheoracle.formats.own import write_dump
+from cacheoracle.align.load import load
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.tensors.dump import Dump, Tensor
 left, signal, fill = map(int, sys.argv[1:])
 def count(event, arguments):

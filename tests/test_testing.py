@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.own import write_dump
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.testing import assert_bits_equal
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from cacheoracle.reference.seeded import BUILT_IN_CONFIG, seeded_model
+from cacheoracle.reference.mlx.seeded import BUILT_IN_CONFIG, seeded_model
 from cacheoracle.tensors.dtypes import dtype_named
 
 VOCABULARY = 128

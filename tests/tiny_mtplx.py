@@ -8,7 +8,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
 from tiny_models import VOCABULARY, write_tokenizer
 
-from cacheoracle.reference.seeded import seed_weights
+from cacheoracle.reference.mlx.seeded import seed_weights
 
 QUANTIZATION = {"group_size": 32, "bits": 8}
 TEXT_CONFIG = {

@@ -21,7 +21,7 @@ import numpy as np
 from stopwatch import Command, Cost, cost_of, side_by_side
 
 import cacheoracle
-from cacheoracle.formats.own import write_dump
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.tensors.bits import round_to
 from cacheoracle.tensors.dtypes import BFLOAT16, Array
 from cacheoracle.tensors.dump import Dump, Tensor

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from cacheoracle.align import load as loading
+from cacheoracle.align.options import ReadOptions, parse_options
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.recorder import Recorder
-from cacheoracle.formats import load as loading
 from cacheoracle.formats.declaring import declare
-from cacheoracle.formats.options import ReadOptions, parse_options
-from cacheoracle.formats.own import write_dump
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.judge.criteria import make_criteria
 from cacheoracle.judge.result import Result
 from cacheoracle.judge.verdict import judge

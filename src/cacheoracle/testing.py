@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
+from cacheoracle.align.load import load
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.recorder import Recorder
-from cacheoracle.formats.load import load
 from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
 from cacheoracle.report.terminal import render

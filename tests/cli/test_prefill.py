@@ -10,7 +10,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from tiny_models import tiny_model, write_tokenizer
 
-from cacheoracle.formats.load import load
+from cacheoracle.align.load import load
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = "--model", "model", "--tokens", "5,6,7,8,9,10,11,12,13,14"

@@ -23,14 +23,14 @@ def test_on_the_cpu_only_arithmetic_alters_patterns(cli):
 
 
 def test_a_lazy_snapshot_that_alters_bits_fails(cli, monkeypatch):
-    monkeypatch.setattr("cacheoracle.reference.trials.snapshot_array", lambda array, policy: array + 0)
+    monkeypatch.setattr("cacheoracle.reference.mlx.snapshot_check.snapshot_array", lambda array, policy: array + 0)
     ran = cli("doctor")
     assert (ran.status, ran.out.split()[0]) == (1, "FAILED")
     assert "lazy snapshot" in " ".join(ran.out.rpartition("\n\n")[2].split())
 
 
 def test_an_export_that_alters_bits_fails(cli, monkeypatch):
-    from cacheoracle.formats import export
+    from cacheoracle.formats.dump import export
 
     widen = export.widen
     monkeypatch.setattr(export, "widen", lambda bits, dtype, target: widen(bits, dtype, target) | 1)

@@ -66,7 +66,7 @@ def test_every_combination_is_tried_and_only_clones_change_the_zero(cli, export)
     ],
 )
 def test_a_bank_that_shares_what_is_written_to_fails(cli, export, monkeypatch, function, fault, damaged):
-    monkeypatch.setattr(f"cacheoracle.reference.trials.{function}", fault)
+    monkeypatch.setattr(f"cacheoracle.reference.mlx.snapshot_check.{function}", fault)
     ran = cli(*PROBE, "--json")
     assert ran.status == 1
     assert {

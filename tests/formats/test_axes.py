@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from foreign_files import assert_identical, assert_refused, cache, changed, write_bare, write_named
 
-from cacheoracle.formats.own import write_dump
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.tensors.dump import Dump, Tensor
 
 AXES = ("batch", "head", "position", "dim")

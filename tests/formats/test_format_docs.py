@@ -8,7 +8,7 @@ import numpy as np
 from blake3 import blake3
 from foreign_files import assert_identical, cache, write_bare, write_named
 
-from cacheoracle.formats.options import OPTION_NAMES
+from cacheoracle.align.options import OPTION_NAMES
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from foreign_files import attention_section, cache, recurrent_section, state_file, write_named
 
+from cacheoracle.align.load import load
+from cacheoracle.align.options import OPTION_NAMES, parse_options
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.load import load
-from cacheoracle.formats.options import OPTION_NAMES, parse_options
-from cacheoracle.formats.own import write_dump
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
 from cacheoracle.tensors.dump import Dump, Tensor, Witness

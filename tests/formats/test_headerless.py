@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from foreign_files import assert_identical, assert_refused, cache, changed, write_bare, write_named
 
-from cacheoracle.formats.load import load
+from cacheoracle.align.load import load
 
 
 def with_fault(arrays):

@@ -18,11 +18,11 @@ from foreign_files import (
     write_named,
 )
 
-from cacheoracle.compare.pairing import pair_up
-from cacheoracle.formats.align import align
-from cacheoracle.formats.load import load
-from cacheoracle.formats.options import ReadOptions
-from cacheoracle.formats.representation import alternatives
+from cacheoracle.align.dumps import align
+from cacheoracle.align.load import load
+from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.pairing import pair_up
+from cacheoracle.align.representation import alternatives
 
 SAMPLES = Path(__file__).parent / "samples_llamacpp"
 TOKENS = [11, 12, 13, 14, 15]

@@ -6,9 +6,9 @@ from foreign_files import assert_identical, assert_refused, cache, write_bare, w
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cacheoracle.formats.load import load
-from cacheoracle.formats.naming import recognise
-from cacheoracle.formats.own import write_dump
+from cacheoracle.align.load import load
+from cacheoracle.align.names import recognise
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import split_name
 

@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 from foreign_files import assert_identical, assert_refused, cache, changed, write_bare, write_named
 
+from cacheoracle.align.load import load
+from cacheoracle.align.options import parse_options
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.load import load
-from cacheoracle.formats.options import parse_options
-from cacheoracle.formats.own import write_dump
+from cacheoracle.formats.dump.files import write_dump
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from foreign_files import assert_identical, assert_refused
 from mlx_lm.models import cache as caches
 from safetensors.numpy import save_file
 
-from cacheoracle.formats.load import load
-from cacheoracle.formats.own import write_dump
+from cacheoracle.align.load import load
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.reference.capture import capture
 
 SAMPLES = Path(__file__).parent / "samples_mlx_lm"

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from foreign_files import assert_identical, assert_refused, cache, changed, write_bare, write_named
 
-from cacheoracle.formats.load import load
-from cacheoracle.formats.own import write_dump
+from cacheoracle.align.load import load
+from cacheoracle.formats.dump.files import write_dump
 
 
 def sylvester(size):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from foreign_files import attention_section, cache, state_file, write_bare, write_named
 
-from cacheoracle.formats.load import load
+from cacheoracle.align.load import load
 from cacheoracle.judge.verdict import judge
 
 SHAPE = (1, 4, 1 << 16, 64)  # 32 MiB in float16

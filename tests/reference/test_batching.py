@@ -6,7 +6,7 @@ from mlx_lm.utils import load_model
 from tiny_models import tiny_model
 
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.batching import run_batch
+from cacheoracle.reference.mlx.batching import run_batch
 from cacheoracle.reference.session import Reference
 
 REQUESTS, DECODED = [[5, 6, 7, 8, 9], [20, 21], [30]], [40, 41]

@@ -6,12 +6,12 @@ import pytest
 from mlx_lm.models import cache as caches
 from tiny_models import NEEDS_FLOAT32, tiny_config
 
-from cacheoracle.formats.load import load
+from cacheoracle.align.load import load
 from cacheoracle.judge.verdict import judge
 from cacheoracle.reference.capture import capture
-from cacheoracle.reference.entries import fork
-from cacheoracle.reference.saving import load_cache, save_cache
-from cacheoracle.reference.seeded import seeded_model
+from cacheoracle.reference.mlx.entries import fork
+from cacheoracle.reference.mlx.saving import load_cache, save_cache
+from cacheoracle.reference.mlx.seeded import seeded_model
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT32
 
 

@@ -11,10 +11,10 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.facts import BUILT_IN_DIGEST
 from cacheoracle.pin.policies import Policies
-from cacheoracle.reference.arrays import from_bits, snapshot_array, to_bits
 from cacheoracle.reference.capture import capture
-from cacheoracle.reference.entries import Cache
-from cacheoracle.reference.seeded import BUILT_IN_CONFIG, builtin_model
+from cacheoracle.reference.mlx.arrays import from_bits, snapshot_array, to_bits
+from cacheoracle.reference.mlx.entries import Cache
+from cacheoracle.reference.mlx.seeded import BUILT_IN_CONFIG, builtin_model
 from cacheoracle.tensors.dtypes import BFLOAT16, DTYPES, FLOAT16
 
 EVERY_PATTERN = np.arange(1 << 16, dtype=np.uint16)

@@ -9,7 +9,7 @@ import pytest
 from tiny_models import tiny_model
 from tiny_mtplx import tiny_qwen4
 
-from cacheoracle.formats.load import load
+from cacheoracle.align.load import load
 from cacheoracle.pin.plan import Walk
 from cacheoracle.pin.policies import Policies
 from cacheoracle.pin.settings import Settings

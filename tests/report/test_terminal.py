@@ -9,8 +9,8 @@ from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.judge.verdict import judge
 from cacheoracle.report.sentences import clipped, percent
 from cacheoracle.report.terminal import SCREEN_LINES, render
-from cacheoracle.report.text import WIDTH
 from cacheoracle.tensors.dump import Dump, Tensor, Witness
+from cacheoracle.text import WIDTH
 
 
 def lines_of(result):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors import deserialize
 
+from cacheoracle.align.load import load
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.load import load
 from cacheoracle.tensors.dtypes import DTYPES
 from cacheoracle.writers import WRITERS, install_writer
 

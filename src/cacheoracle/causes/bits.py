@@ -11,7 +11,7 @@ from cacheoracle.causes.scene import Finding, Scene
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.bits import is_nan, values, widen
 from cacheoracle.tensors.dtypes import Array
-from cacheoracle.words import counted
+from cacheoracle.text import counted
 
 _MOST_ORDINARY = 64  # among more differences than this, an odd zero is part of the noise
 _SPECIALS = {

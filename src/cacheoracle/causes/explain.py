@@ -14,9 +14,8 @@ from cacheoracle.causes.measured import MeasuredFloor
 from cacheoracle.causes.noise import Noise
 from cacheoracle.causes.quantized import joined
 from cacheoracle.causes.scene import SURVEYED_ELEMENTS, Budget, Scene
-from cacheoracle.causes.words import percent
 from cacheoracle.compare.comparison import Comparison
-from cacheoracle.words import counted
+from cacheoracle.text import counted, percent
 
 _MOVES_OFFSETS = {*history.OTHER_ROWS, "ring-order"}
 

@@ -10,10 +10,9 @@ from cacheoracle.causes.exhibit import ROW, Exhibit, distance, first_elements, r
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.scene import Finding, Scene
 from cacheoracle.causes.search import nearest_rows
-from cacheoracle.causes.words import ranges
 from cacheoracle.compare.context import StateDifference, TokenDifference
 from cacheoracle.tensors.views import Rows
-from cacheoracle.words import counted
+from cacheoracle.text import counted, ranges
 
 OTHER_ROWS = {"token-mismatch", "stale-rows", "unwritten-rows"}
 _TOKEN_ADVICE = "Compare the token ids: look for a doubled or missing BOS, another chat template or another tokenizer."

@@ -10,8 +10,7 @@ from cacheoracle.causes.findings import HARMLESS, Cause
 from cacheoracle.causes.floor import Allowance
 from cacheoracle.causes.noise import Noise
 from cacheoracle.causes.scene import MOST_ROWS, Family, Finding, Scene
-from cacheoracle.causes.words import percent
-from cacheoracle.words import counted
+from cacheoracle.text import counted, percent
 
 # These show in the bits, however small the error.
 ROUNDINGS: tuple[Family, ...] = rounding.narrowed, rounding.truncation

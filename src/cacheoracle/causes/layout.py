@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cacheoracle.align.representation import RopeLayout, alternatives
 from cacheoracle.causes.damage import GROSS, Reading, onset_of
 from cacheoracle.causes.exhibit import ROW, Exhibit, distance, finite, first_elements, read_numbers
 from cacheoracle.causes.findings import Cause
@@ -14,7 +15,6 @@ from cacheoracle.causes.rotary import rotary_spans
 from cacheoracle.causes.scene import Finding, Scene, glimpse
 from cacheoracle.causes.search import nearest_rows
 from cacheoracle.causes.views import Heads, Unpadded
-from cacheoracle.formats.representation import RopeLayout, alternatives
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.names import KV_AXES

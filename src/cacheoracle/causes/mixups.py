@@ -10,10 +10,10 @@ from cacheoracle.causes.exhibit import Exhibit, read_numbers
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.replay import proven, restored, undone_everywhere, witnesses
 from cacheoracle.causes.scene import Finding, Scene
-from cacheoracle.causes.words import ranges
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.sources import Source
+from cacheoracle.text import ranges
 
 _SIGNATURE = 128  # elements by which a tensor is recognised
 _NEIGHBOURS = 256  # on either side, which is more layers than any model has

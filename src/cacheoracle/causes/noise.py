@@ -8,8 +8,7 @@ from cacheoracle.causes.damage import Reading
 from cacheoracle.causes.exhibit import Exhibit, middle
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.floor import Allowance
-from cacheoracle.causes.words import percent
-from cacheoracle.words import counted
+from cacheoracle.text import counted, percent
 
 _BIASED = -0.25  # epsilons: truncation takes 0.35 off every value, and rounding to nearest nothing
 

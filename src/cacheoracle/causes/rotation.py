@@ -15,7 +15,7 @@ from cacheoracle.causes.rope_faults import Hypothesis
 from cacheoracle.causes.rotary import Frame, Rope, configured_span, ropes_of, rotary_spans
 from cacheoracle.causes.scene import Finding, Scene, glimpse
 from cacheoracle.causes.views import Recomputed
-from cacheoracle.causes.words import percent, ranges
+from cacheoracle.text import percent, ranges
 
 _SAMPLE_ROWS, _SAMPLE_HEADS, _SAMPLE_ELEMENTS = 400, 4, 1 << 21
 _MOST_FRAMES = 4

@@ -12,7 +12,7 @@ from cacheoracle.causes.scene import Finding, Scene, glimpse
 from cacheoracle.tensors.bits import magnitudes, round_to, values
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, Array, DType
 from cacheoracle.tensors.views import Mapped
-from cacheoracle.words import counted
+from cacheoracle.text import counted
 
 Rounding = Callable[[Array, DType], Array]  # from numbers to bits
 _LEAST_TRUNCATED = 20  # noise errs towards zero this often in a row once in a million tensors

@@ -11,7 +11,7 @@ from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.rotary import positive
 from cacheoracle.causes.scene import Finding, Scene
 from cacheoracle.tensors.dtypes import Array
-from cacheoracle.words import counted
+from cacheoracle.text import counted
 
 _SCORES = re.compile(r"(.*(?:router|routing|gate))[._](?:scores|logits|probs)")
 _CHOICE = re.compile(r"(.*(?:router|routing|gate))[._](?:experts|choice|indices)")

@@ -7,10 +7,9 @@ from cacheoracle.causes.exhibit import Exhibit
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.floor import estimate
 from cacheoracle.causes.scene import Finding, Scene
-from cacheoracle.causes.words import percent, ranges
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
-from cacheoracle.words import counted
+from cacheoracle.text import counted, percent, ranges
 
 _MOST_NAMED = 6
 

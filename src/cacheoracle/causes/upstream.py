@@ -9,9 +9,8 @@ from cacheoracle.causes.events import events_in
 from cacheoracle.causes.exhibit import middle
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.scene import Finding, Scene
-from cacheoracle.causes.words import percent, ranges
 from cacheoracle.tensors.dtypes import Array
-from cacheoracle.words import counted
+from cacheoracle.text import counted, percent, ranges
 
 _EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
 

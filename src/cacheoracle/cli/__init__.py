@@ -10,7 +10,7 @@ import click
 from cacheoracle import progress
 from cacheoracle._version import __version__
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.report.text import safe
+from cacheoracle.text import safe
 
 COMMANDS = {
     "init": "Pin the reference in cacheoracle.toml.",

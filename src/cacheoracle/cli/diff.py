@@ -3,11 +3,11 @@ from typing import Any
 
 import click
 
-from cacheoracle.cli.judging import FILE, check_outputs, criteria_options, html_option
+from cacheoracle.align.load import load
+from cacheoracle.align.options import ReadOptions
+from cacheoracle.cli.options.criteria import FILE, check_outputs, criteria_options, html_option
+from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option, show
-from cacheoracle.cli.reading import read_options
-from cacheoracle.formats.load import load
-from cacheoracle.formats.options import ReadOptions
 from cacheoracle.judge.criteria import make_criteria
 from cacheoracle.judge.verdict import judge
 from cacheoracle.report.document import result_document

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from cacheoracle.cli.judging import FILE
+from cacheoracle.cli.options.criteria import FILE
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.report.text import safe
+from cacheoracle.text import safe
 
 if TYPE_CHECKING:
     from cacheoracle.pin.file import Pin

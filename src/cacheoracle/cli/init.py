@@ -5,15 +5,14 @@ from typing import Any
 
 import click
 
-from cacheoracle.cli.modelling import assignments, setting_options
+from cacheoracle.cli.options.model import assignments, setting_options
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_text, write_text
 from cacheoracle.pin.file import PIN_NAME, locate_pin, parse_toml, read_pin
 from cacheoracle.pin.overlay import overlay
 from cacheoracle.pin.settings import DEFAULT_PROMPT, Settings
-from cacheoracle.report.text import safe, table
-from cacheoracle.words import counted
+from cacheoracle.text import counted, safe, table
 from cacheoracle.writers import WRITERS, install_writer
 
 

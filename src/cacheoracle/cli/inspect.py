@@ -3,13 +3,13 @@ from pathlib import Path
 
 import click
 
+from cacheoracle.align.load import load
+from cacheoracle.align.options import ReadOptions
+from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option, show
-from cacheoracle.cli.reading import read_options
-from cacheoracle.formats.load import load
-from cacheoracle.formats.options import ReadOptions
-from cacheoracle.formats.own import measure
+from cacheoracle.formats.dump.files import measure
 from cacheoracle.report.listing import dump_document, render_origin, render_tensors, summary
-from cacheoracle.report.text import safe
+from cacheoracle.text import safe
 
 
 @click.command()

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from cacheoracle.cli.modelling import dump_option, model_options_without
+from cacheoracle.align.options import ReadOptions, parse_options
+from cacheoracle.cli.options.model import dump_option, model_options_without
 from cacheoracle.cli.output import json_option, show
-from cacheoracle.formats.options import ReadOptions, parse_options
 from cacheoracle.pin.file import read_pin
 from cacheoracle.pin.settings import Settings
 from cacheoracle.tensors.dtypes import dtype_named

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from cacheoracle.cli.dumping import export_option, finish
-from cacheoracle.cli.modelling import dump_option, layer_option, model_options_without
+from cacheoracle.cli.options.dump import export_option, finish
+from cacheoracle.cli.options.model import dump_option, layer_option, model_options_without
 from cacheoracle.cli.output import json_option
 from cacheoracle.pin.settings import Settings
 

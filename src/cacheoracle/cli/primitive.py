@@ -3,8 +3,8 @@ from pathlib import Path
 import click
 
 from cacheoracle.cli.device import device_option
-from cacheoracle.cli.dumping import export_option
-from cacheoracle.cli.modelling import dump_option
+from cacheoracle.cli.options.dump import export_option
+from cacheoracle.cli.options.model import dump_option
 from cacheoracle.cli.output import json_option, show
 
 
@@ -47,15 +47,15 @@ def command(
 
     OPERATION is a name in mlx.core or mlx.nn, or module:function, or file.py:function.
     """
+    from cacheoracle.align.load import load
+    from cacheoracle.align.options import ReadOptions
     from cacheoracle.experiments.primitive.audit import audit_native, audit_operation
     from cacheoracle.experiments.primitive.samples import Input
-    from cacheoracle.formats.load import load
-    from cacheoracle.formats.options import ReadOptions
-    from cacheoracle.formats.own import check_replaceable, write_dump
-    from cacheoracle.reference.operations.operation import Named
+    from cacheoracle.formats.dump.files import check_replaceable, write_dump
+    from cacheoracle.reference.mlx.operations.operation import Named
     from cacheoracle.report.primitive import audit_document, render_audit
-    from cacheoracle.report.text import safe
     from cacheoracle.tensors.dtypes import dtype_named
+    from cacheoracle.text import safe
 
     dump_path = dump_path or (Path("primitive") if exports else None)
     named = Named(operation, constants, backward, inverse, device)

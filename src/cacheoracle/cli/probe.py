@@ -2,14 +2,14 @@ from pathlib import Path
 
 import click
 
+from cacheoracle.align.load import load
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.cli.device import device_option
-from cacheoracle.cli.modelling import dump_option
+from cacheoracle.cli.options.model import dump_option
+from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option, show
-from cacheoracle.cli.reading import read_options
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.load import load
-from cacheoracle.formats.options import ReadOptions
-from cacheoracle.formats.own import check_replaceable, write_dump
+from cacheoracle.formats.dump.files import check_replaceable, write_dump
 from cacheoracle.pin.policies import Policies
 from cacheoracle.report.snapshots import probe_document, render_probe
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from cacheoracle.cli.dumping import export_option, finish
-from cacheoracle.cli.modelling import dump_option, layer_option, model_options
+from cacheoracle.cli.options.dump import export_option, finish
+from cacheoracle.cli.options.model import dump_option, layer_option, model_options
 from cacheoracle.cli.output import json_option
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.plan import Plan, Walk, read_plan

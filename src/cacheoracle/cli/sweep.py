@@ -3,10 +3,10 @@ from typing import Any, Literal
 
 import click
 
-from cacheoracle.cli.judging import FILE, check_outputs, criteria_options, html_option
+from cacheoracle.align.options import ReadOptions
+from cacheoracle.cli.options.criteria import FILE, check_outputs, criteria_options, html_option
+from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option, show
-from cacheoracle.cli.reading import read_options
-from cacheoracle.formats.options import ReadOptions
 
 
 @click.command()

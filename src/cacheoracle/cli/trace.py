@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from cacheoracle.cli.dumping import export_option
-from cacheoracle.cli.modelling import dump_option, layer_option, model_options_without
+from cacheoracle.cli.options.dump import export_option
+from cacheoracle.cli.options.model import dump_option, layer_option, model_options_without
 from cacheoracle.cli.output import json_option, show
-from cacheoracle.formats.own import check_replaceable, measure, write_dump
+from cacheoracle.formats.dump.files import check_replaceable, measure, write_dump
 from cacheoracle.pin.settings import Settings
 from cacheoracle.report.trace import origin_document, render_origin, render_trace, trace_document
 

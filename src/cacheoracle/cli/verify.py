@@ -6,15 +6,14 @@ import click
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json
-from cacheoracle.formats.manifest import Manifest
-from cacheoracle.formats.own import find_manifest
-from cacheoracle.formats.verify import verify_dump
+from cacheoracle.formats.dump.files import find_manifest
+from cacheoracle.formats.dump.manifest import Manifest
+from cacheoracle.formats.dump.verify import verify_dump
 from cacheoracle.gate.receipts import NOTE, is_record, notes_on, records_in, verify_record
 from cacheoracle.report.listing import dump_concerns, summary
 from cacheoracle.report.sentences import health_warnings
 from cacheoracle.report.terminal import remarks
-from cacheoracle.report.text import safe, wrapped
-from cacheoracle.words import counted
+from cacheoracle.text import counted, safe, wrapped
 
 _VERIFIED = click.style("VERIFIED", fg="green", bold=True)
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cacheoracle.formats.export import export_tensors
-from cacheoracle.formats.load import load
-from cacheoracle.formats.own import write_dump
+from cacheoracle.align.load import load
+from cacheoracle.formats.dump.export import export_tensors
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.judge.result import Result
 from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.policies import Policies
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.seeded import ZERO_GAIN_LAYER
+from cacheoracle.reference.mlx.seeded import ZERO_GAIN_LAYER
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
 

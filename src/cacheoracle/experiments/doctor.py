@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from cacheoracle.align.load import load
 from cacheoracle.experiments.alterations import Alterations
-from cacheoracle.formats.export import EXPORTS
-from cacheoracle.formats.load import load
-from cacheoracle.formats.own import write_dump
+from cacheoracle.formats.dump.export import EXPORTS
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.pin.environment import machine_facts
-from cacheoracle.reference import trials
-from cacheoracle.reference.arrays import choose_device
+from cacheoracle.reference.mlx import snapshot_check as trials
+from cacheoracle.reference.mlx.arrays import choose_device
 from cacheoracle.tensors.bits import convert
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from cacheoracle.tensors.dump import Dump, Tensor

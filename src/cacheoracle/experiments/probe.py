@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from cacheoracle.align.axes import canonical
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.alterations import Alterations
-from cacheoracle.formats.axes import canonical
-from cacheoracle.formats.options import ReadOptions
 from cacheoracle.pin.environment import machine_facts
 from cacheoracle.pin.policies import POLICIES, Policies
 from cacheoracle.pin.settings import RESTORES
 from cacheoracle.progress import progress
-from cacheoracle.reference.arrays import choose_device
-from cacheoracle.reference.trials import Trial, try_policy
+from cacheoracle.reference.mlx.arrays import choose_device
+from cacheoracle.reference.mlx.snapshot_check import SnapshotCheck, try_policy
 from cacheoracle.tensors.bits import convert, describe
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT32, Array, DType, holds
 from cacheoracle.tensors.dump import Dump, Tensor, Witness
@@ -35,7 +35,7 @@ class Combination:
     by_restore: Alterations = field(default_factory=Alterations)
     damaged: dict[str, str] = field(default_factory=dict)  # "source", "bank" or "offsets": the first tensor
 
-    def add(self, tensor: Tensor, bits: Array, trial: Trial) -> None:
+    def add(self, tensor: Tensor, bits: Array, trial: SnapshotCheck) -> None:
         self.by_snapshot.add(bits, trial.banked, self.dtype)
         self.by_restore.add(trial.banked, trial.restored, self.dtype)
         for part, intact in (

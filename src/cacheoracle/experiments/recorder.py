@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.own import write_dump
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.tensors.bits import from_numpy
 from cacheoracle.tensors.dtypes import Array, DType, dtype_named
 from cacheoracle.tensors.dump import Dump, Tensor

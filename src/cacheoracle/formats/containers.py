@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from cacheoracle.formats.options import ReadOptions
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.formats.safetensors import read_safetensors
 from cacheoracle.tensors.dump import Dump, Tensor
 

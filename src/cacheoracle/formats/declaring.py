@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from cacheoracle.align.names import OUTPUTS
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.naming import OUTPUTS
-from cacheoracle.formats.options import ReadOptions
 from cacheoracle.formats.walking import is_ignored
 from cacheoracle.tensors.dtypes import DType
 from cacheoracle.tensors.dump import Dump, Tensor

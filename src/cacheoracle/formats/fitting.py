@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from cacheoracle.align import axes
+from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.representation import Representation, applied, represented
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats import axes
 from cacheoracle.formats.headerless import reshaped
-from cacheoracle.formats.options import ReadOptions
-from cacheoracle.formats.representation import Representation, applied, represented
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.names import KV_AXES
 from cacheoracle.tensors.sources import Shape

@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from cacheoracle.align.options import FREE, ReadOptions
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.options import FREE, ReadOptions
 from cacheoracle.tensors.dtypes import DType, find_dtype
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.sources import InFile, Shape, TensorFile

@@ -7,9 +7,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.limits import MOST_NPY_HEADER_BYTES, checked_shape
-from cacheoracle.formats.options import ReadOptions
 from cacheoracle.tensors.dtypes import BFLOAT16, BOOL, FLOAT8_E5M2, DType, find_dtype
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.sources import InFile, Source, TensorFile

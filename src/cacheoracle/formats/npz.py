@@ -14,10 +14,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.limits import MOST_HEADER_BYTES, MOST_INFLATED_BYTES, check_count
 from cacheoracle.formats.npy import MOST_HEAD_BYTES, add_array
-from cacheoracle.formats.options import ReadOptions
 from cacheoracle.formats.walking import is_ignored, is_litter
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.dump import Dump

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from cacheoracle.formats.naming import ROLE_WORDS, STAGE_WORDS, Name, stage_named
+from cacheoracle.align.names import ROLE_WORDS, STAGE_WORDS, Name, stage_named
 
 _FIELDS = {
     "layer": "[0-9]{1,9}",

@@ -4,10 +4,10 @@ import importlib
 from pathlib import Path
 from typing import NamedTuple
 
+from cacheoracle.align.names import word_set
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.headerless import PLAIN_EXTENSIONS
-from cacheoracle.formats.naming import word_set
-from cacheoracle.formats.options import ReadOptions
 from cacheoracle.tensors.dtypes import find_dtype
 from cacheoracle.tensors.dump import Dump
 

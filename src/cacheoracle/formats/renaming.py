@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from cacheoracle.formats.naming import NUMBERED, Name, recognise, says_mtp, split_stage
-from cacheoracle.formats.options import ReadOptions
+from cacheoracle.align.names import NUMBERED, Name, recognise, says_mtp, split_stage
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.names import split_name
 

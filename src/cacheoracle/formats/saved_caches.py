@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from cacheoracle.align.representation import ROLES
 from cacheoracle.formats.limits import MOST_CELLS
-from cacheoracle.formats.representation import ROLES
 from cacheoracle.tensors.bits import is_nan, values
 from cacheoracle.tensors.dump import State, Tensor
 from cacheoracle.tensors.names import KV_AXES

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from cacheoracle.align.names import stage_named
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json
-from cacheoracle.formats.naming import stage_named
 from cacheoracle.tensors.dump import State, StateValue
 
 SIDECARS = ("tokens.json", "config.json", "state.json")

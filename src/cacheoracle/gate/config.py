@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from cacheoracle.align.options import ReadOptions, parse_options
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.options import ReadOptions, parse_options
 from cacheoracle.gate.allowances import Accepted, DeclaredTolerance
 from cacheoracle.gate.tables import Table
 from cacheoracle.judge.criteria import make_criteria

@@ -11,12 +11,12 @@ from typing import Any
 from blake3 import blake3
 
 import cacheoracle
+from cacheoracle.align.load import load
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_text, write_text
-from cacheoracle.formats.load import load
-from cacheoracle.formats.manifest import MANIFEST
-from cacheoracle.formats.own import find_manifest
-from cacheoracle.formats.verify import verify_dump
+from cacheoracle.formats.dump.files import find_manifest
+from cacheoracle.formats.dump.manifest import MANIFEST
+from cacheoracle.formats.dump.verify import verify_dump
 from cacheoracle.gate.attempt import Attempt
 from cacheoracle.gate.config import ParityGate
 from cacheoracle.gate.drift import check_recorded, pinned_facts

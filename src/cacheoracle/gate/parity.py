@@ -10,9 +10,9 @@ from pathlib import Path
 
 import click
 
+from cacheoracle.align.load import load
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import write_text
-from cacheoracle.formats.load import load
 from cacheoracle.gate.allowances import apply_entries
 from cacheoracle.gate.attempt import SHELL, Attempt
 from cacheoracle.gate.config import ParityGate
@@ -23,7 +23,7 @@ from cacheoracle.pin.hub import model_folder
 from cacheoracle.report import sentences
 from cacheoracle.report.document import result_document
 from cacheoracle.tensors.dump import Dump, Tensor
-from cacheoracle.words import counted, some
+from cacheoracle.text import counted, some
 
 SHOWN_FAULTS = 6
 KEPT_NOTES = 5  # the evidence has them all

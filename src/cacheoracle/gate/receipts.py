@@ -14,7 +14,7 @@ from blake3 import blake3
 from cacheoracle._version import __version__
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json, whole_file, whole_folder, write_text
-from cacheoracle.formats.own import file_hash
+from cacheoracle.formats.dump.files import file_hash
 
 RECEIPT, NOTE = "cacheoracle-receipt", "cacheoracle-note"
 VERSION = 1

@@ -24,7 +24,7 @@ from cacheoracle.gate.repository import Checkout, outside_hook, read_checkout
 from cacheoracle.pin.environment import chip
 from cacheoracle.pin.file import PIN_NAME, Pin
 from cacheoracle.progress import progress
-from cacheoracle.words import counted, some
+from cacheoracle.text import counted, some
 
 WORK_FOLDER = ".cacheoracle"
 RUNNING = "CACHEORACLE_GATING"  # the folders whose gates this process runs under

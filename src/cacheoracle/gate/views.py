@@ -9,7 +9,7 @@ import click
 from cacheoracle.gate.attempt import Attempt
 from cacheoracle.gate.config import Gate
 from cacheoracle.gate.run import Run
-from cacheoracle.report.text import safe, table, wrapped
+from cacheoracle.text import safe, table, wrapped
 
 MOST_REPORT_CHARACTERS = 20_000  # GitHub drops a step's summary above 1 MiB
 

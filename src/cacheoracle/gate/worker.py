@@ -31,7 +31,7 @@ def delegate(attempt: Attempt, task: str, settings: Settings, seconds: float | N
 
 
 def _oracle(settings: Settings, target: str, until: str, plan: str | None) -> None:
-    from cacheoracle.formats.own import write_dump
+    from cacheoracle.formats.dump.files import write_dump
     from cacheoracle.pin.plan import Walk, read_plan
     from cacheoracle.reference.stages import prefill, run
     from cacheoracle.tensors.names import STAGES

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from cacheoracle.align.dumps import align
+from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.pairing import pair_up
 from cacheoracle.causes.findings import Evidence, Explanation
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.context import compare_provenance, compare_state, compare_tokens
-from cacheoracle.compare.pairing import pair_up
 from cacheoracle.compare.stream import compare, compare_all
-from cacheoracle.formats.align import align
-from cacheoracle.formats.options import ReadOptions
 from cacheoracle.judge.health import Concern, concerns_of, merged
 from cacheoracle.judge.result import Criteria, Outcome, Result, Verdict
 from cacheoracle.progress import progress

@@ -7,10 +7,10 @@ from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.policies import RAW, Policies
-from cacheoracle.reference.arrays import MxArray, snapshot_array, to_bits
-from cacheoracle.reference.caches import logical_state
-from cacheoracle.reference.caches.logical import Logical, Part
-from cacheoracle.reference.entries import copy_entry, leaves
+from cacheoracle.reference.mlx.arrays import MxArray, snapshot_array, to_bits
+from cacheoracle.reference.mlx.caches import logical_state
+from cacheoracle.reference.mlx.caches.logical import Logical, Part
+from cacheoracle.reference.mlx.entries import copy_entry, leaves
 from cacheoracle.tensors.bits import is_nan
 from cacheoracle.tensors.dump import Dump, State, Tensor, Witness
 from cacheoracle.tensors.health import unused_nans

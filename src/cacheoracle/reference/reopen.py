@@ -9,13 +9,13 @@ from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json, write_text
-from cacheoracle.formats.own import find_manifest, read_dump, write_dump
+from cacheoracle.formats.dump.files import find_manifest, read_dump, write_dump
 from cacheoracle.pin.plan import Ids
 from cacheoracle.pin.policies import RAW
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.capture import Capture, capture
 from cacheoracle.reference.child import child_main, run_child
-from cacheoracle.reference.saving import load_cache, save_cache
+from cacheoracle.reference.mlx.saving import load_cache, save_cache
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import capture_stage, decode, move_on
 from cacheoracle.tensors.dump import Tensor

@@ -19,12 +19,12 @@ from cacheoracle.pin.plan import Plan, steps_of
 from cacheoracle.pin.policies import RAW, Policies
 from cacheoracle.pin.settings import DEFAULT_PROMPT, Settings
 from cacheoracle.progress import progress
-from cacheoracle.reference import modules, shaping
-from cacheoracle.reference.arrays import MxArray, choose_device
-from cacheoracle.reference.caches import logical_state
-from cacheoracle.reference.caches.logical import Part
 from cacheoracle.reference.capture import Capture, capture, groups_of
-from cacheoracle.reference.entries import arrays_in, fork, leaves, map_leaves
+from cacheoracle.reference.mlx import modules, shaping
+from cacheoracle.reference.mlx.arrays import MxArray, choose_device
+from cacheoracle.reference.mlx.caches import logical_state
+from cacheoracle.reference.mlx.caches.logical import Part
+from cacheoracle.reference.mlx.entries import arrays_in, fork, leaves, map_leaves
 from cacheoracle.reference.provenance import notes_on, provenance_of
 from cacheoracle.reference.runtimes import load_runtime
 from cacheoracle.tensors.dump import Dump

@@ -10,9 +10,9 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.plan import Ids, Plan, Walk, steps_of
 from cacheoracle.pin.settings import Settings
 from cacheoracle.progress import progress
-from cacheoracle.reference.caches.logical import Part
 from cacheoracle.reference.capture import Capture, require_cached
-from cacheoracle.reference.entries import fork, leaves
+from cacheoracle.reference.mlx.caches.logical import Part
+from cacheoracle.reference.mlx.entries import fork, leaves
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES, split_name

@@ -8,7 +8,7 @@ from cacheoracle.compare.stream import differences
 from cacheoracle.files import whole_file
 from cacheoracle.judge.result import Result
 from cacheoracle.progress import progress
-from cacheoracle.report.text import safe
+from cacheoracle.text import safe
 
 _ROWS_AT_ONCE = 1 << 14
 

@@ -6,7 +6,7 @@ import click
 
 from cacheoracle.report.document import result_document
 from cacheoracle.report.terminal import render
-from cacheoracle.report.text import wrapped
+from cacheoracle.text import wrapped
 
 if TYPE_CHECKING:
     from cacheoracle.experiments.demo import Act

@@ -11,8 +11,7 @@ from cacheoracle.pin.settings import BUILT_IN
 from cacheoracle.report import sentences
 from cacheoracle.report.document import SCHEMA, result_document
 from cacheoracle.report.terminal import remarks, render_place, verdict_word
-from cacheoracle.report.text import safe, table, wrapped
-from cacheoracle.words import counted, some
+from cacheoracle.text import counted, safe, some, table, wrapped
 
 _STATUS = {"passed": "passed", "failed": "FAILED", "incomplete": "NOT RUN", "not-applicable": "n/a"}
 _HEADLINES = {0: "passed", 1: "failed", 2: "incomplete"}

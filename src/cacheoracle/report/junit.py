@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from cacheoracle.files import write_text
-from cacheoracle.report.text import safe
+from cacheoracle.text import safe
 
 
 @dataclass(frozen=True)

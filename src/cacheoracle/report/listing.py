@@ -3,14 +3,13 @@
 from itertools import groupby
 from typing import Any
 
-from cacheoracle.formats.manifest import encode_tensor
+from cacheoracle.formats.dump.manifest import encode_tensor
 from cacheoracle.judge.health import Concern, concerns_of
 from cacheoracle.report.document import SCHEMA
 from cacheoracle.report.sentences import health_warnings
 from cacheoracle.report.terminal import remarks
-from cacheoracle.report.text import byte_size, safe, table, wrapped
 from cacheoracle.tensors.dump import Dump, State, Tensor
-from cacheoracle.words import counted
+from cacheoracle.text import byte_size, counted, safe, table, wrapped
 
 HASH_DIGITS = 16
 COMPACT_ROWS = 12

@@ -7,8 +7,8 @@ from cacheoracle.judge.result import Result
 from cacheoracle.report import sentences
 from cacheoracle.report.probes import boundary_lines
 from cacheoracle.report.terminal import render_places
-from cacheoracle.report.text import safe
 from cacheoracle.report.textmap import render_map
+from cacheoracle.text import safe
 
 MAP_ROWS = 16
 MOST_REMARKS = 12

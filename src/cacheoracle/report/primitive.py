@@ -8,8 +8,7 @@ import click
 
 from cacheoracle.experiments.primitive.findings import Audit, Check, Finding
 from cacheoracle.report.terminal import verdict_word
-from cacheoracle.report.text import safe, table, wrapped
-from cacheoracle.words import counted
+from cacheoracle.text import counted, safe, table, wrapped
 
 _PROMISES = {
     "output": "results are the true ones, to rounding",

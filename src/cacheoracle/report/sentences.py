@@ -8,7 +8,7 @@ from cacheoracle.judge.health import Concern
 from cacheoracle.judge.result import Criteria, Outcome, Result
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES
-from cacheoracle.words import counted, some
+from cacheoracle.text import counted, some
 
 MOST_FACTS = 40
 _PROOFS = {

@@ -6,10 +6,9 @@ import numpy as np
 
 from cacheoracle.experiments.alterations import KINDS, Alterations
 from cacheoracle.report.terminal import SHOWN_ELEMENTS, remarks, verdict_word
-from cacheoracle.report.text import safe, table, wrapped
 from cacheoracle.tensors.bits import describe
 from cacheoracle.tensors.dump import Tensor, Witness
-from cacheoracle.words import counted
+from cacheoracle.text import counted, safe, table, wrapped
 
 if TYPE_CHECKING:
     from cacheoracle.experiments.doctor import Diagnosis

@@ -5,9 +5,8 @@ from blake3 import blake3
 from cacheoracle.report.listing import HASH_DIGITS, dump_concerns
 from cacheoracle.report.sentences import health_warnings
 from cacheoracle.report.terminal import remarks
-from cacheoracle.report.text import table
 from cacheoracle.tensors.dump import Dump
-from cacheoracle.words import counted, some
+from cacheoracle.text import counted, some, table
 
 
 def render_stages(dump: Dump) -> str:

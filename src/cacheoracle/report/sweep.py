@@ -14,8 +14,7 @@ from cacheoracle.experiments.sweep.tally import Row
 from cacheoracle.report import sweep_sentences as words
 from cacheoracle.report.sentences import clipped
 from cacheoracle.report.terminal import remarks, verdict_word
-from cacheoracle.report.text import safe, table, wrapped
-from cacheoracle.words import counted
+from cacheoracle.text import counted, safe, table, wrapped
 
 SHOWN_PROBES = 13
 

@@ -9,7 +9,7 @@ from cacheoracle.experiments.sweep.samples import Fault, Sample
 from cacheoracle.experiments.sweep.tally import Row
 from cacheoracle.report import sentences
 from cacheoracle.report.sentences import percent
-from cacheoracle.words import counted, some
+from cacheoracle.text import counted, some
 
 MOST_FAULTS = 3
 COLUMNS = "elements", "differ", "mean", "median", "99%", "largest", "relative L2", "after events"

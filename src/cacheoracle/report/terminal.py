@@ -6,9 +6,8 @@ from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.result import Result
 from cacheoracle.report import sentences
 from cacheoracle.report.probes import boundary_lines
-from cacheoracle.report.text import WIDTH, safe, table, wrapped
 from cacheoracle.tensors.bits import describe
-from cacheoracle.words import counted
+from cacheoracle.text import WIDTH, counted, safe, table, wrapped
 
 SMALL_SCREEN_LINES, SCREEN_LINES = 24, 36
 LEAST_MAP_ROWS, MOST_MAP_ROWS = 4, 8

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from cacheoracle.report.listing import dump_document
 from cacheoracle.report.terminal import remarks, verdict_word
-from cacheoracle.report.text import safe, table, wrapped
 from cacheoracle.tensors.bits import describe
 from cacheoracle.tensors.dump import Tensor
-from cacheoracle.words import counted, some
+from cacheoracle.text import counted, safe, some, table, wrapped
 
 if TYPE_CHECKING:  # they import MLX
     from cacheoracle.experiments.trace.origin import Origin
     from cacheoracle.experiments.trace.probes import Trace
-    from cacheoracle.reference.tracing.lineage import Step, Value
+    from cacheoracle.reference.mlx.tracing.lineage import Step, Value
 
 SHOWN_STEPS = 24
 

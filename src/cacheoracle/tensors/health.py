@@ -6,7 +6,7 @@ import numpy as np
 
 from cacheoracle.tensors.bits import magnitudes
 from cacheoracle.tensors.dtypes import Array, DType
-from cacheoracle.words import some
+from cacheoracle.text import some
 
 
 @dataclass(frozen=True)

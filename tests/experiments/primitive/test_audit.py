@@ -6,7 +6,7 @@ import pytest
 
 from cacheoracle.experiments.primitive.audit import audit_operation
 from cacheoracle.experiments.primitive.samples import Input
-from cacheoracle.reference.operations.operation import Named
+from cacheoracle.reference.mlx.operations.operation import Named
 from cacheoracle.tensors.dtypes import dtype_named
 
 DTYPES = ["bfloat16", "float16", "float32"]

@@ -9,9 +9,9 @@ from tiny_models import FAMILIES, tiny_model
 from cacheoracle.experiments.trace.origin import origin
 from cacheoracle.pin.policies import Policies
 from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.mlx.tracing import tape
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
-from cacheoracle.reference.tracing import tape
 from cacheoracle.report.trace import render_origin
 
 

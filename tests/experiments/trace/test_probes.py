@@ -10,9 +10,9 @@ from cacheoracle.experiments.trace.origin import origin
 from cacheoracle.experiments.trace.probes import trace
 from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.mlx.tracing import probing
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
-from cacheoracle.reference.tracing import probing
 
 TOKENS = (5, 9, 2, 77, 3, 8, 1)
 

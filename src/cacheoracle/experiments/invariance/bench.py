@@ -14,11 +14,11 @@ from cacheoracle.pin.policies import RAW
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.provenance import notes_on
 from cacheoracle.tensors.dump import Dump
-from cacheoracle.words import counted
+from cacheoracle.text import counted
 
 if TYPE_CHECKING:
+    from cacheoracle.reference.cache_run import CacheRun
     from cacheoracle.reference.session import Reference
-    from cacheoracle.reference.trial import Trial
 
 DECODED = 2  # the steps after a run's subject, in which a hidden difference would come out
 
@@ -76,12 +76,12 @@ class Bench:
         """Whether the same run twice gives the same bits. If not, a difference says nothing about its experiment."""
         return judge(self.plain_run(), self.plain_run(), Criteria(explain=False)).passed
 
-    def trial(self, cache: list[Any] | None = None, tokens: list[int] | None = None) -> "Trial":
-        from cacheoracle.reference.trial import Trial
+    def trial(self, cache: list[Any] | None = None, tokens: list[int] | None = None) -> "CacheRun":
+        from cacheoracle.reference.cache_run import CacheRun
 
-        return Trial(self.reference, cache, tokens or ())
+        return CacheRun(self.reference, cache, tokens or ())
 
-    def prefilled(self) -> "Trial":
+    def prefilled(self) -> "CacheRun":
         return self.trial().prefill(self.prompt)
 
     def plain_run(self) -> Dump:

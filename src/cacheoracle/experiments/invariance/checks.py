@@ -11,7 +11,7 @@ from cacheoracle.judge.result import Criteria, Result
 from cacheoracle.judge.verdict import judge
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.health import Health, health_of
-from cacheoracle.words import counted
+from cacheoracle.text import counted
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from cacheoracle.experiments.invariance.bench import Bench
 from cacheoracle.experiments.invariance.checks import Checker
 from cacheoracle.pin.plan import steps_of
 from cacheoracle.tensors.dump import Dump
-from cacheoracle.words import some
+from cacheoracle.text import some
 
 _SMALL_CHUNK = 3  # odd, and shorter than the usual convolution, whose window then spans several forwards
 _MOST_CHUNKS = 16

@@ -34,7 +34,7 @@ def _snapshotted(bench: Bench, policies: Policies) -> Dump:
 
 
 def _probed(bench: Bench, checker: Checker) -> Dump:
-    from cacheoracle.reference.tracing import probing
+    from cacheoracle.reference.mlx.tracing import probing
 
     trial = bench.trial()
     with probing(bench.reference.model, trial.cache) as probes:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cacheoracle.formats.options import ReadOptions
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.judge.result import Criteria
 
 

@@ -4,12 +4,12 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from cacheoracle.align.load import load
 from cacheoracle.experiments.invariance.bench import Bench
 from cacheoracle.experiments.invariance.checks import Checker
 from cacheoracle.experiments.invariance.options import Options
 from cacheoracle.files import read_json, write_text
-from cacheoracle.formats.load import load
-from cacheoracle.formats.own import write_dump
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.child import child_main, run_child
 

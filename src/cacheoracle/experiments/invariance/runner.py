@@ -16,7 +16,7 @@ from cacheoracle.experiments.invariance.checks import Checker
 from cacheoracle.experiments.invariance.options import Options
 from cacheoracle.experiments.invariance.pack.command import parse_template
 from cacheoracle.experiments.invariance.results import Experiment, Invariance, NotApplicableError
-from cacheoracle.formats.own import check_replaceable, write_dump
+from cacheoracle.formats.dump.files import check_replaceable, write_dump
 from cacheoracle.pin.settings import Settings
 from cacheoracle.progress import progress
 

@@ -17,7 +17,7 @@ from cacheoracle.experiments.primitive.forward import check_output, check_range
 from cacheoracle.experiments.primitive.quantization import check_quantization
 from cacheoracle.experiments.primitive.truth import Formula, truth_of
 from cacheoracle.progress import progress
-from cacheoracle.reference.operations.operation import Named, NoBackward, Operation
+from cacheoracle.reference.mlx.operations.operation import Named, NoBackward, Operation
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from cacheoracle.tensors.dump import Dump
 

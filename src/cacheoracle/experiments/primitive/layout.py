@@ -9,7 +9,7 @@ import numpy as np
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.primitive.cases import Case
 from cacheoracle.experiments.primitive.samples import Input, array_inputs
-from cacheoracle.reference.operations.operation import Operation
+from cacheoracle.reference.mlx.operations.operation import Operation
 from cacheoracle.tensors.dtypes import FLOAT32, Array
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.sources import Shape

@@ -6,7 +6,7 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.primitive.cases import Case
 from cacheoracle.experiments.primitive.findings import Check
 from cacheoracle.experiments.primitive.truth import smallest_normal
-from cacheoracle.reference.operations.operation import Operation
+from cacheoracle.reference.mlx.operations.operation import Operation
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import FLOAT8_E4M3, Array
 

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from cacheoracle.align.load import load
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.primitive.cases import Case, read_cases
 from cacheoracle.experiments.primitive.findings import Check, Finding
 from cacheoracle.experiments.primitive.samples import incoming_gradient
-from cacheoracle.formats.load import load
-from cacheoracle.formats.own import write_dump
+from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
 from cacheoracle.reference.child import child_main, run_child
-from cacheoracle.reference.operations.operation import Named, NoBackward, Operation
+from cacheoracle.reference.mlx.operations.operation import Named, NoBackward, Operation
 from cacheoracle.tensors.dump import Dump
 
 FRESH_PROCESSES = 2

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from cacheoracle.align.load import load
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.sweep.envelope import DEFAULT_MARGIN, Envelope, Limits, breaches
 from cacheoracle.experiments.sweep.readings import Key, readings_of, tier_of
@@ -11,8 +13,6 @@ from cacheoracle.experiments.sweep.samples import Sample, summarise
 from cacheoracle.experiments.sweep.series import OneRun, check_same_step, pair_series
 from cacheoracle.experiments.sweep.spread import Spread
 from cacheoracle.experiments.sweep.tally import Tally
-from cacheoracle.formats.load import load
-from cacheoracle.formats.options import ReadOptions
 from cacheoracle.judge.health import Concern
 from cacheoracle.judge.result import EXIT_STATUS, Criteria, Result, Verdict
 from cacheoracle.judge.verdict import judge

@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.sweep.readings import PARAMETER_TIERS, tier_of
-from cacheoracle.formats.own import find_manifest
+from cacheoracle.formats.dump.files import find_manifest
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.health import Health
 from cacheoracle.tensors.names import natural_key

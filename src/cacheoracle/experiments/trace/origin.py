@@ -7,13 +7,13 @@ from typing import Any
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.trace.probes import forwards, layers_to_probe
 from cacheoracle.reference.capture import live_arrays
-from cacheoracle.reference.modules import parameters_of
+from cacheoracle.reference.mlx.modules import parameters_of
+from cacheoracle.reference.mlx.tracing.feeds import Index, element
+from cacheoracle.reference.mlx.tracing.lineage import Step, Value, lineage
+from cacheoracle.reference.mlx.tracing.probes import probing
+from cacheoracle.reference.mlx.tracing.tape import Node, Result, Tape
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
-from cacheoracle.reference.tracing.feeds import Index, element
-from cacheoracle.reference.tracing.lineage import Step, Value, lineage
-from cacheoracle.reference.tracing.probes import probing
-from cacheoracle.reference.tracing.tape import Node, Result, Tape
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.names import split_name
 

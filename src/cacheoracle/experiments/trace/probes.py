@@ -10,10 +10,10 @@ from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.plan import steps_of
 from cacheoracle.pin.policies import RAW
 from cacheoracle.progress import progress
+from cacheoracle.reference.mlx.tracing.calls import named_layers
+from cacheoracle.reference.mlx.tracing.probes import probing
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.reference.stages import prefill
-from cacheoracle.reference.tracing.calls import named_layers
-from cacheoracle.reference.tracing.probes import probing
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from cacheoracle.formats.axes import checked
+from cacheoracle.align.axes import checked
+from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.representation import Representation, applied, offered, represented
 from cacheoracle.formats.fitting import with_declarations
 from cacheoracle.formats.headerless import reshaped
 from cacheoracle.formats.llamacpp.numbering import numbered, window_of
-from cacheoracle.formats.options import ReadOptions
-from cacheoracle.formats.representation import Representation, applied, offered, represented
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.dump import Dump, Tensor

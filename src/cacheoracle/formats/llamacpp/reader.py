@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.representation import LARGEST_BLOCK
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.llamacpp.layout import Block, Section, read_layout
-from cacheoracle.formats.options import ReadOptions
-from cacheoracle.formats.representation import LARGEST_BLOCK
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.sources import Box, InFile, Source, TensorFile, extent

@@ -7,9 +7,9 @@ from types import MappingProxyType
 from typing import Any
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.reference.arrays import MxArray, restore_array, snapshot_array
-from cacheoracle.reference.entries import copy_entry, leaves
-from cacheoracle.reference.saving import load_cache, save_cache
+from cacheoracle.reference.mlx.arrays import MxArray, restore_array, snapshot_array
+from cacheoracle.reference.mlx.entries import copy_entry, leaves
+from cacheoracle.reference.mlx.saving import load_cache, save_cache
 
 
 class Runtime(ABC):

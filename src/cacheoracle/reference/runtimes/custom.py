@@ -11,7 +11,7 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.environment import runtime_source
 from cacheoracle.pin.hub import read_config
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.arrays import MxArray
+from cacheoracle.reference.mlx.arrays import MxArray
 from cacheoracle.reference.runtimes.base import Runtime
 
 _REQUIRED = ("make_cache", "forward")

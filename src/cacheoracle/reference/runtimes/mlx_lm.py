@@ -11,11 +11,11 @@ from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_promp
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.hub import has_tokenizer, read_config
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.arrays import MxArray
-from cacheoracle.reference.modules import final_norms, last_output
+from cacheoracle.reference.mlx.arrays import MxArray
+from cacheoracle.reference.mlx.modules import final_norms, last_output
+from cacheoracle.reference.mlx.seeded import BUILT_IN_CONFIG, builtin_model
 from cacheoracle.reference.prompts import ByteTokenizer, encode
 from cacheoracle.reference.runtimes.base import Runtime
-from cacheoracle.reference.seeded import BUILT_IN_CONFIG, builtin_model
 
 
 class MlxLm(Runtime):

@@ -10,9 +10,9 @@ import mlx.core as mx
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.hub import has_tokenizer, read_config
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.arrays import MxArray
-from cacheoracle.reference.entries import Cache
-from cacheoracle.reference.modules import final_norms, last_output
+from cacheoracle.reference.mlx.arrays import MxArray
+from cacheoracle.reference.mlx.entries import Cache
+from cacheoracle.reference.mlx.modules import final_norms, last_output
 from cacheoracle.reference.prompts import encode
 from cacheoracle.reference.runtimes.base import Runtime
 

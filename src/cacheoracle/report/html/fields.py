@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cacheoracle.compare.comparison import Element
 from cacheoracle.tensors.bits import describe
 from cacheoracle.tensors.dtypes import DType
-from cacheoracle.words import counted
+from cacheoracle.text import counted
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from markupsafe import Markup
 
 from cacheoracle._version import __version__
 from cacheoracle.report.sentences import clipped, percent
-from cacheoracle.report.text import safe
-from cacheoracle.words import counted
+from cacheoracle.text import counted, safe
 
 _MOST_CHARACTERS = 1200
 _MOST_NAME_CHARACTERS = 100

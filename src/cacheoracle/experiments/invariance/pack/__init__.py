@@ -54,7 +54,7 @@ def _run_command(bench: Bench, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
 
 
 def _run_reference(bench: Bench, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
-    from cacheoracle.reference.batching import run_batch, weight_digests, why_unbatchable
+    from cacheoracle.reference.mlx.batching import run_batch, weight_digests, why_unbatchable
 
     reference = bench.reference
     if reason := why_unbatchable(reference):

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.invariance.pack.batches import Batch, Runs
 from cacheoracle.experiments.invariance.pack.folders import read_folders
 from cacheoracle.files import write_text
-from cacheoracle.formats.options import ReadOptions
 from cacheoracle.pin.environment import users_environment
 from cacheoracle.process import run_limited
 

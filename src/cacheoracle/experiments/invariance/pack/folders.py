@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from cacheoracle.align.load import load
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.invariance.pack.batches import PHASES, Digests, Runs
 from cacheoracle.files import read_json
-from cacheoracle.formats.load import load
-from cacheoracle.formats.options import ReadOptions
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import natural_key
-from cacheoracle.words import some
+from cacheoracle.text import some
 
 WEIGHTS = "weights.json"
 _WHOLE_PHASE = "its request"

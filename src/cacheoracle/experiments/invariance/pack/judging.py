@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cacheoracle.experiments.invariance.checks import Checker, finite
 from cacheoracle.experiments.invariance.pack.batches import Digests, Runs
 from cacheoracle.experiments.invariance.results import Check
-from cacheoracle.words import counted, some
+from cacheoracle.text import counted, some
 
 _SIDES = {"A2": "A2, alone again", "A3": "A3, alone after the batch", "B": "B, batched"}
 

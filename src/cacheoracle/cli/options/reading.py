@@ -1,0 +1,58 @@
+"""The options that say how to read a foreign dump."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cacheoracle.align.options import OPTION_NAMES, ReadOptions, parse_options
+
+_OPTIONS = (
+    click.option("--shape", metavar="1,2,46,256", help="The shape of headerless files. Default: the counterpart's."),
+    click.option("--dtype", help="The dtype of files that do not state one."),
+    click.option("--axes", metavar="position,head,dim", help="The order in memory of the axes of keys and values."),
+    click.option("--skip", metavar="BYTES", help="The size of a header before the elements of headerless files."),
+    click.option("--pattern", multiple=True, metavar="kv{layer}_{role}", help="How to read names. Repeatable."),
+    click.option("--ignore", multiple=True, metavar="GLOB", help="Leave out these files or tensors. Repeatable."),
+    click.option("--stage", help="Read only this stage. Tensors that name none belong to it."),
+    click.option("--positions", metavar="START:STOP", help="Compare only these of the oracle's rows."),
+    click.option("--layer-map", metavar="0=3,1=7", help="The oracle's number for each layer, or a shift such as -1."),
+    click.option(
+        "--rope-layout", metavar="paired|split|same", help="How the keys' rotary dims lie, against the oracle's."
+    ),
+    click.option("--rotation", metavar="hadamard[:N]|none", help="A rotation to undo in keys and values."),
+)
+
+
+def read_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the options, and passes them to the command as `reading`. They override the pin's `[native]` table."""
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> Any:
+        flags = {name: value for name in OPTION_NAMES if (value := given.pop(name)) not in (None, ())}
+        return command(reading=parse_options(flags, base=_pinned(given, flags)), **given)
+
+    for option in reversed(_OPTIONS):
+        wrapper = option(wrapper)
+    return wrapper
+
+
+def _pinned(given: dict[str, Any], flags: dict[str, Any]) -> ReadOptions:
+    """The `[native]` table describes the user's engine, so it is not applied to a dump that cacheoracle made."""
+    from cacheoracle.formats.dump.files import find_manifest
+    from cacheoracle.pin.file import find_pin
+
+    pin = find_pin()
+    if pin is None or "native" not in pin.tables:
+        return ReadOptions()
+    table = pin.tables["native"]
+    options = parse_options(table, f"{pin.path}: [native]")
+    parameters = click.get_current_context().command.params
+    native = next((given.get(str(each.name)) for each in parameters if isinstance(each, click.Argument)), None)
+    if isinstance(native, Path) and (manifest := find_manifest(native)) and manifest.dump.kind != "foreign":
+        return ReadOptions()
+    used = "; ".join(f"{key} {value}" for key, value in table.items() if key.replace("-", "_") not in flags)
+    return replace(options, notes=(f"From [native] in {pin.path}: {used}.",) if used else ())

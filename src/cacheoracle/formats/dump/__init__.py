@@ -1,0 +1,1 @@
+"""The dump format that cacheoracle itself writes."""

@@ -1,0 +1,110 @@
+"""Requests run together by mlx-lm's own batch generator, which MTPLX's server uses too.
+
+It pads the prompts on the right, prefills all but their last tokens, rolls the padding to the left, and then decodes.
+"""
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.reference.cache_run import CacheRun
+from cacheoracle.reference.mlx.arrays import MxArray, to_bits
+from cacheoracle.reference.mlx.entries import Cache, leaves
+from cacheoracle.reference.mlx.patching import patched
+from cacheoracle.reference.session import Output, Reference
+from cacheoracle.tensors.dump import Dump
+from cacheoracle.tensors.hashes import raw_hash
+
+OWN_PAD_TOKEN = 0
+
+
+def why_unbatchable(reference: Reference) -> str | None:
+    entries = [entry for _, entry in leaves(_request_cache(reference))]
+    kinds = sorted({type(entry).__name__ for entry in entries if not hasattr(entry, "merge")})
+    return f"The batch generator cannot merge a {' or a '.join(kinds)} with another." if kinds else None
+
+
+def run_batch(
+    reference: Reference, requests: Sequence[list[int]], decoded: Sequence[int], pad_token: int = OWN_PAD_TOKEN
+) -> list[Dump]:
+    """Each request's cache after `decoded`, and its logits from its last token on."""
+    module = importlib.import_module("mlx_lm.generate")  # the package's attribute of this name is a function
+    caches = [_request_cache(reference) for _ in requests]
+    names = getattr(caches[0], "names", None)
+
+    def named(cache: list[Any]) -> list[Any]:
+        return cache if names is None else Cache(cache, names)
+
+    generator = module.BatchGenerator(
+        lambda ids, cache: reference.forward(ids, named(cache)).logits,
+        max_tokens=len(decoded),
+        prefill_batch_size=len(requests),
+        completion_batch_size=len(requests),
+        prefill_step_size=reference.settings.prefill_step or max(map(len, requests)),
+        stream=mx.default_stream(mx.default_device()),
+    )
+    trials = [CacheRun(reference, cache, [*request, *decoded]) for request, cache in zip(requests, caches, strict=True)]
+    with closing(generator), nullcontext() if pad_token == OWN_PAD_TOKEN else _padding_with(module, pad_token):
+        ids = generator.insert(
+            [list(request) for request in requests],
+            caches=caches,
+            samplers=[_feeding(decoded) for _ in requests],
+            logits_processors=[[_recording(trial)] for trial in trials],
+        )
+        running = dict(zip(ids, trials, strict=True))
+        while responses := generator.next_generated():
+            for response in responses:
+                if response.finish_reason:
+                    running.pop(response.uid).cache = named(response.prompt_cache)
+    if running:
+        raise CacheOracleError("The batch generator stopped before every request had finished. Please report it.")
+    return [trial.look().dump() for trial in trials]
+
+
+def weight_digests(reference: Reference) -> dict[str, str]:
+    """The raw hash of every parameter. An adapter's arrays are parameters of the layers that it wraps."""
+    parameters = reference.model.parameters() if hasattr(reference.model, "parameters") else {}
+    return {name: raw_hash([to_bits(array, copy=False)[0]]) for name, array in tree_flatten(parameters)}
+
+
+def _request_cache(reference: Reference) -> list[Any]:
+    """MTPLX's batched lane runs the trunk alone, on the caches that mlx-lm makes for it."""
+    if reference.runtime.name != "mtplx" or reference.settings.kv_bits or reference.settings.max_kv_size:
+        return reference.empty_like_used()
+    from mlx_lm.models.cache import make_prompt_cache
+
+    return list(make_prompt_cache(reference.model))
+
+
+def _feeding(tokens: Sequence[int]) -> Callable[[MxArray], MxArray]:
+    """A sampler that gives these tokens. The generator asks for one more, which it never feeds."""
+    queue = iter(tokens)
+    return lambda logprobs: mx.array([next(queue, tokens[-1])], mx.uint32)
+
+
+def _recording(trial: CacheRun) -> Callable[[MxArray, MxArray], MxArray]:
+    def record(context: MxArray, logits: MxArray) -> MxArray:
+        trial.outputs.append(Output(logits[:, None], None))
+        return logits
+
+    return record
+
+
+@contextmanager
+def _padding_with(module: Any, token: int) -> Iterator[None]:
+    """The generator has no option for its pad token."""
+
+    def pad(prompts: list[list[int]], max_length: int) -> MxArray:
+        return mx.array([prompt + [token] * (max_length - len(prompt)) for prompt in prompts])
+
+    if not hasattr(module, "_right_pad_prompts"):
+        raise CacheOracleError(
+            "This mlx-lm pads in an unknown way, so its pad token cannot be changed. Please report it."
+        )
+    with patched(module, "_right_pad_prompts", pad):
+        yield

@@ -1,0 +1,28 @@
+"""Caches that append keys and values to a buffer. Latent attention keeps its latent and its rotary part in one."""
+
+from typing import Any
+
+from cacheoracle.reference.mlx.caches.logical import Logical, buffers, first_rows
+
+
+def plain(entry: Any) -> Logical:
+    offset = int(entry.offset)
+    parts = {role: first_rows(buffer, offset) for role, buffer in buffers(entry).items()}
+    return Logical("attention", parts, {"offset": offset})
+
+
+def chunked(entry: Any) -> Logical:
+    offset, start = int(entry.offset), int(entry.start_position)
+    parts = {role: first_rows(buffer, offset - start, first_position=start) for role, buffer in buffers(entry).items()}
+    state = {"offset": offset, "chunk_size": entry.chunk_size, "start_position": start}
+    note = (
+        "A chunked cache starts beyond its own offset, so it has lost its rows. mlx-lm 0.31 does this in a second "
+        "forward when a chunk is shorter than its buffer: upgrade it."
+    )
+    return Logical("attention", parts, state, note if start > offset else None)
+
+
+def batched(entry: Any) -> Logical:
+    parts = {role: first_rows(buffer, entry._idx) for role, buffer in buffers(entry).items()}
+    state = {"offset": entry.offset.tolist(), "left_padding": entry.left_padding.tolist(), "cursor": entry._idx}
+    return Logical("attention", parts, state)

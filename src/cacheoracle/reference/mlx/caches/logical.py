@@ -1,0 +1,34 @@
+"""What a reader of a cache class returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from cacheoracle.reference.mlx.arrays import MxArray
+from cacheoracle.tensors.dump import State
+
+
+@dataclass(frozen=True)
+class Part:
+    array: MxArray
+    axes: tuple[str, ...] | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    unused: MxArray | None = None  # the buffer's rows beyond the live ones
+
+
+@dataclass(frozen=True)
+class Logical:
+    group: str  # "attention" or "recurrent"
+    parts: dict[str, Part]
+    state: State
+    note: str | None = None
+
+
+def first_rows(buffer: MxArray, rows: int, axes: tuple[str, ...] | None = None, **details: Any) -> Part:
+    """The live rows of a buffer whose last axis but one is the position."""
+    rows = max(rows, 0)
+    return Part(buffer[..., :rows, :], axes, details, buffer[..., rows:, :] if rows < buffer.shape[-2] else None)
+
+
+def buffers(entry: Any) -> dict[str, Any]:
+    """Its keys and values, or nothing where no token has reached it yet."""
+    return {role: buffer for role in ("keys", "values") if (buffer := getattr(entry, role)) is not None}

@@ -1,0 +1,15 @@
+"""Quantized keys and values: packed codes, with a scale and a bias for each group."""
+
+from typing import Any
+
+from cacheoracle.reference.mlx.caches.logical import Logical, buffers, first_rows
+
+
+def quantized(entry: Any) -> Logical:
+    offset, packing = int(entry.offset), {"bits": entry.bits, "group_size": entry.group_size}
+    parts = {
+        f"{role}.{name}": first_rows(buffer, offset, **packing)
+        for role, triple in buffers(entry).items()
+        for name, buffer in zip(("codes", "scales", "biases"), triple, strict=False)  # some modes have no biases
+    }
+    return Logical("attention", parts, {"offset": offset, **packing})

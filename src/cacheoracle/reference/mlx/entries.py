@@ -1,0 +1,97 @@
+"""A cache is a list of entries, one a layer. These functions name, walk and copy them."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from cacheoracle.reference.mlx.arrays import MxArray, snapshot_array
+
+
+class Cache(list[Any]):
+    """A cache whose entries are not all layers of the trunk. `names` has one such as `mtp.layers.0` for each."""
+
+    def __init__(self, entries: Iterable[Any], names: Sequence[str]) -> None:
+        super().__init__(entries)
+        self.names = names
+
+
+def leaves(cache: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Each entry with its name. The members of a CacheList are `layers.3.0`, `layers.3.1` and so on."""
+
+    def walk(name: str, entry: Any) -> Iterator[tuple[str, Any]]:
+        if (members := _members(entry)) is not None:
+            for number, member in enumerate(members):
+                yield from walk(f"{name}.{number}", member)
+        elif entry is not None:
+            yield name, entry
+
+    for name, entry in zip(_names(cache), cache, strict=True):
+        yield from walk(name, entry)
+
+
+def map_leaves(cache: Sequence[Any], change: Callable[[str, Any], Any]) -> Cache:
+    def walk(name: str, entry: Any) -> Any:
+        if (members := _members(entry)) is None:
+            return None if entry is None else change(name, entry)
+        changed = [walk(f"{name}.{number}", member) for number, member in enumerate(members)]
+        if isinstance(entry, list | tuple):
+            return type(entry)(changed)
+        holder = copy.copy(entry)
+        holder.caches = tuple(changed)
+        return holder
+
+    names = _names(cache)
+    return Cache(map(walk, names, cache), names)
+
+
+def copy_entry(entry: Any, change: Callable[[MxArray], MxArray]) -> Any:
+    """A copy with `change` applied to each array.
+
+    It goes by attributes, because `state` loses facts: in mlx-lm 0.31 it turns a false `rotated` flag true.
+    """
+    if isinstance(entry, mx.array):
+        return change(entry)
+    if type(entry) in (list, tuple):
+        return type(entry)(copy_entry(item, change) for item in entry)
+    if type(entry) is dict:
+        return {key: copy_entry(item, change) for key, item in entry.items()}
+    if not is_holder(entry):
+        return entry
+    if hasattr(entry, "__deepcopy__"):  # it holds something, such as a lock, that only it knows how to copy
+        twin = copy.deepcopy(entry)
+    else:
+        twin = object.__new__(type(entry))
+        vars(twin).update(vars(entry))
+    vars(twin).update({name: copy_entry(value, change) for name, value in vars(twin).items()})
+    return twin
+
+
+def fork(cache: Sequence[Any]) -> Cache:
+    """A second cache with the same bits, which shares buffers until either one writes."""
+    return map_leaves(cache, lambda _, entry: copy_entry(entry, lambda array: snapshot_array(array, "lazy")))
+
+
+def is_holder(value: Any) -> bool:
+    """Whether it is a cache object, as opposed to a function or some helper that a cache refers to."""
+    return hasattr(value, "__dict__") and not callable(value) and hasattr(type(value), "state")
+
+
+def arrays_in(value: Any) -> Iterator[MxArray]:
+    if isinstance(value, mx.array):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from arrays_in(item)
+    elif isinstance(value, dict) or is_holder(value):
+        yield from arrays_in(list((value if isinstance(value, dict) else vars(value)).values()))
+
+
+def _names(cache: Sequence[Any]) -> Sequence[str]:
+    return cache.names if isinstance(cache, Cache) else [f"layers.{layer}" for layer in range(len(cache))]
+
+
+def _members(entry: Any) -> Sequence[Any] | None:
+    members = entry if isinstance(entry, list | tuple) else getattr(entry, "caches", None)
+    return members if isinstance(members, list | tuple) else None

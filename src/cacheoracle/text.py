@@ -1,0 +1,70 @@
+"""Counts, lists, numbers and tables as text for a reader."""
+
+import math
+import textwrap
+from collections.abc import Iterable, Sequence
+
+WIDTH = 100
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def some(items: Sequence[object], most: int = 3) -> str:
+    """A list cut to its first few."""
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def percent(fraction: float) -> str:
+    if not math.isfinite(fraction):
+        return "an unbounded amount"
+    if fraction < 1e-4:
+        return f"{fraction:.1e}".replace("e-0", "e-") if fraction else "0"
+    return f"{100 * fraction:.2g}%" if fraction < 0.995 else f"{100 * fraction:.3g}%"
+
+
+def ranges(noun: str, numbers: Iterable[int], most: int = 5) -> str:
+    """As in "layers 0-3, 7"."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
+    plural = len(runs) > 1 or any(first != last for first, last in runs)
+    return f"{noun}{'s' * plural} {listed}{' and more' * (len(runs) > most)}"
+
+
+def safe(text: object) -> str:
+    """Text from a file or a name, with escape codes and other unprintable characters spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def wrapped(text: str, first: str = "", rest: str | None = None) -> str:
+    indents = {"initial_indent": first, "subsequent_indent": " " * len(first) if rest is None else rest}
+    return textwrap.fill(safe(text), WIDTH, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
+
+
+def table(rows: Iterable[Sequence[object]], right: Iterable[int] = (), indent: str = "  ") -> str:
+    """Aligned columns. `right` lists those that align right."""
+    cells = [[safe(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    flush_right = set(right)
+    lines = (
+        "  ".join(
+            cell.rjust(widths[at]) if at in flush_right else cell.ljust(widths[at]) for at, cell in enumerate(row)
+        )
+        for row in cells
+    )
+    return "\n".join((indent + line).rstrip() for line in lines)
+
+
+def byte_size(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:,.0f} {unit}" if unit == "bytes" else f"{count:,.1f} {unit}"
