@@ -9,6 +9,7 @@ from cacheoracle.pin.facts import drift, facts_of
 from cacheoracle.pin.settings import BUILT_IN, Settings
 from cacheoracle.tensors.dump import Dump
 
+_IN_A_PLAN = ("prompt", "prefill_step")
 Drifted = list[tuple[str, Any, Any]]  # the name, what is pinned and what was found
 
 
@@ -29,16 +30,8 @@ def check_recorded(oracle: Dump, settings: Settings, plan: dict[str, Any] | None
     found = recorded | (versions if isinstance(versions, dict) else {})
     found |= {"tokens": oracle.tokens, "plan": oracle.plan}
     found |= {key: Path(str(found[key])).name for key in ("model", "adapter") if key in found}
-    always = {
-        "runtime": settings.runtime,
-        "adapter": settings.adapter and Path(settings.adapter).name,
-        "policy": str(settings.policy),
-        "chat_template": settings.chat_template,
-        "template_args": dict(settings.template_args) or None,
-        "kv_bits": settings.kv_bits,
-        "kv_group_size": settings.kv_bits and settings.kv_group_size,
-        "max_kv_size": settings.max_kv_size,
-    }
+    always = {key: value for key, value in settings.recorded.items() if not (plan and key in _IN_A_PLAN)}
+    always |= {"runtime": settings.runtime, "adapter": settings.adapter and Path(settings.adapter).name}
     where_given = {
         "model": None if "digest" in settings.pinned else Path(settings.model or BUILT_IN).name,
         "revision": settings.revision if re.fullmatch("[0-9a-f]{40}", settings.revision or "") else None,
@@ -49,8 +42,6 @@ def check_recorded(oracle: Dump, settings: Settings, plan: dict[str, Any] | None
         "tokens": None if plan or settings.tokens is None else list(settings.tokens),
         **settings.pinned,
     }
-    if plan is None:
-        always |= {"prompt": settings.prompt, "prefill_step": settings.prefill_step}
     where_recorded = {"bank_policy": str(settings.bank_policy), "restore": settings.restore}
     expected = (
         always

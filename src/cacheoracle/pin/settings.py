@@ -44,6 +44,21 @@ class Settings:
         """Where a runtime's module is looked for."""
         return Path(self.origin).parent if self.origin else Path.cwd()
 
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """A dump records these settings in its provenance, and a committed oracle is held to them. None is left out."""
+        return {
+            "policy": str(self.policy),
+            "prompt": self.prompt,
+            "chat_template": self.chat_template,
+            "template_args": dict(self.template_args) or None,
+            "prefill_step": self.prefill_step,
+            "kv_bits": self.kv_bits,
+            "kv_group_size": self.kv_bits and self.kv_group_size,
+            "max_kv_size": self.max_kv_size,
+            "adapter": self.adapter,
+        }
+
     def to_json(self) -> dict[str, Any]:
         def plain(value: object) -> object:
             if isinstance(value, Policies):
