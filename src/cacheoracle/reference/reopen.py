@@ -1,20 +1,18 @@
 """The last stage: save the cache to disk, load it in a new process, and go on decoding there."""
 
-import json
 import tempfile
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.files import read_json, write_text
 from cacheoracle.formats.dump.files import find_manifest, read_dump, write_dump
 from cacheoracle.pin.plan import Ids
 from cacheoracle.pin.policies import RAW
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.capture import Capture, capture
-from cacheoracle.reference.child import child_main, run_child
+from cacheoracle.reference.child import run_child
 from cacheoracle.reference.mlx.saving import load_cache, save_cache
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import capture_stage, decode, move_on
@@ -22,7 +20,18 @@ from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.hashes import raw_hash
 
 STAGE = "reopen"
-_CACHE, _ORDERS, _DUMP = "cache.safetensors", "orders.json", "dump"
+_CACHE, _DUMP = "cache.safetensors", "dump"
+
+
+@dataclass(frozen=True)
+class _Job:
+    folder: str
+    digest: str
+    saved_by_runtime: bool
+    fingerprint: dict[str, Any]
+    first: int
+    tokens: Ids | int
+    layers: list[int]
 
 
 def reopen(
@@ -38,12 +47,10 @@ def reopen(
     with tempfile.TemporaryDirectory(prefix="cacheoracle-") as name:
         folder, saved = Path(name), _fingerprint(cache)
         by_runtime = _save(reference, cache, folder / _CACHE, saved, taken.notes)
-        orders = {"settings": reference.settings.to_json(), "by_runtime": by_runtime, "saved": saved}
-        orders |= {"first": first, "tokens": tokens, "layers": sorted(layers), "digest": reference.provenance["digest"]}
-        write_text(folder / _ORDERS, json.dumps(orders))
+        job = _Job(name, reference.provenance["digest"], by_runtime, saved, first, tokens, sorted(layers))
         del cache
         release()
-        run_child(__name__, folder)
+        run_child(_continue, reference.settings.to_json(), asdict(job))
         manifest = find_manifest(folder / _DUMP)
         assert manifest is not None
         dump = read_dump(manifest)
@@ -69,21 +76,18 @@ def _save(reference: Reference, cache: list[Any], path: Path, saved: dict[str, A
     return not fault
 
 
-def _continue(name: str) -> None:
-    folder = Path(name)
-    orders = read_json(folder / _ORDERS)
-    reference = Reference(Settings.from_json(orders["settings"]))
-    if reference.provenance["digest"] != orders["digest"]:
+def _continue(settings: dict[str, Any], fields: dict[str, Any]) -> None:
+    job, reference = _Job(**fields), Reference(Settings.from_json(settings))
+    if reference.provenance["digest"] != job.digest:
         raise CacheOracleError("The model's files changed during the run. Let their writer finish, then retry.")
-    load = reference.runtime.load if orders["by_runtime"] else load_cache
-    cache = load(folder / _CACHE, reference.empty_like_used())
-    if fault := _changed(orders["saved"], cache):
+    load = reference.runtime.load if job.saved_by_runtime else load_cache
+    cache = load(Path(job.folder, _CACHE), reference.empty_like_used())
+    if fault := _changed(job.fingerprint, cache):
         raise CacheOracleError(f"The cache did not survive the disk ({fault}). Stop before it with --until warm.")
-    tokens = orders["tokens"] if isinstance(orders["tokens"], int) else tuple(orders["tokens"])
-    fed, emitted, output = decode(reference, cache, orders["first"], tokens)
-    taken = capture_stage(reference, cache, STAGE, output, emitted, orders["layers"])
+    fed, emitted, output = decode(reference, cache, job.first, job.tokens)
+    taken = capture_stage(reference, cache, STAGE, output, emitted, job.layers)
     move_on(reference, cache, taken, output)
-    write_dump(replace(taken.dump(), tokens=list(fed)), folder / _DUMP)
+    write_dump(replace(taken.dump(), tokens=list(fed)), Path(job.folder, _DUMP))
 
 
 def _fingerprint(cache: list[Any]) -> dict[str, Any]:
@@ -99,7 +103,3 @@ def _changed(saved: dict[str, Any], cache: list[Any]) -> str | None:
 def _in_memory(tensor: Tensor) -> Tensor:
     source = tensor.source and Tensor.of(tensor.name, tensor.bits(), tensor.dtype).source
     return replace(tensor, source=source, origin="")
-
-
-if __name__ == "__main__":
-    child_main(_continue)

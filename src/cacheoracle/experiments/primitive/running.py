@@ -1,9 +1,9 @@
 """Filling a case with what the operation makes of it, here and in fresh processes."""
 
-import json
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from cacheoracle.experiments.primitive.samples import incoming_gradient
 from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
-from cacheoracle.reference.child import child_main, run_child
+from cacheoracle.reference.child import run_child
 from cacheoracle.reference.mlx.operations.operation import Named, NoBackward, Operation
 from cacheoracle.tensors.dump import Dump
 
@@ -85,7 +85,7 @@ def check_fresh_processes(check: Check, cases: list[Case], named: Named) -> None
         folder = Path(name)
         write_dump(dump_of(cases, "the first run"), folder / "first")
         for number in range(FRESH_PROCESSES):
-            run_child(__name__, json.dumps(asdict(named)), folder / "first", folder / str(number))
+            run_child(_repeat_here, asdict(named), folder / "first", folder / str(number))
             check_repeat(check, cases, load(folder / str(number)), "in a fresh process")
     check.remarks.append(f"{FRESH_PROCESSES} fresh processes")
 
@@ -97,10 +97,6 @@ def rerun(cases: list[Case], operation: Operation) -> Dump:
     return dump_of(again, "the second run")
 
 
-def _repeat_here(named: str, first: str, again: str) -> None:
+def _repeat_here(named: dict[str, Any], first: str, again: str) -> None:
     with np.errstate(all="ignore"):
-        write_dump(rerun(read_cases(load(Path(first))), Operation(Named(**json.loads(named)))), Path(again))
-
-
-if __name__ == "__main__":
-    child_main(_repeat_here)
+        write_dump(rerun(read_cases(load(Path(first))), Operation(Named(**named))), Path(again))
