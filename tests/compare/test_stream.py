@@ -70,7 +70,7 @@ def test_a_declared_range_is_reported_in_the_oracles_coordinates_with_whole_hash
     b = np.arange(80, dtype=np.float32).reshape(1, 2, 10, 4)
     a = b[:, :, 3:8].copy()
     a[0, 1, 2, 3] = -1
-    pair = pair_of(a, b, positions=(3, 8))
+    pair = pair_of(a, b, declared_rows=(3, 8))
     found = compare(pair)
     assert [element.index for element in found.elements] == [(0, 1, 5, 3)]
     assert [indices.tolist() for indices, _, _ in differences(pair)] == [[[0, 1, 5, 3]]]

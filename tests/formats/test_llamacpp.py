@@ -23,6 +23,7 @@ from cacheoracle.align.load import load
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.align.pairing import pair_up
 from cacheoracle.align.representation import alternatives
+from cacheoracle.tensors.hints import Quantization
 
 SAMPLES = Path(__file__).parent / "samples_llamacpp"
 TOKENS = [11, 12, 13, 14, 15]
@@ -63,7 +64,7 @@ def test_a_rotated_q8_session(cli):
 def test_each_alternative_is_what_its_flags_select(cli):
     paths = SAMPLES / "llama-q8_0.session", SAMPLES / "llama-mlx.npz"
     keys = pair_up(*align(*map(load, paths), ReadOptions()), ReadOptions()).pairs[0].native
-    assert (keys.details["storage"], keys.details["storage_bits"], len(alternatives(keys))) == ("q8_0", 8, 8)
+    assert (keys.quantization, len(alternatives(keys))) == (Quantization(8, 32, "q8_0"), 8)
     for other in alternatives(keys)[::3]:
         report = cli("diff", *paths, "--json", *shlex.split(other.flag)).json
         assert report["tensors"][0]["raw"]["a"] == other.tensor.measured().raw != keys.measured().raw

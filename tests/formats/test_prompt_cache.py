@@ -87,8 +87,8 @@ def test_a_file_agrees_with_a_capture_of_the_live_cache(cli, tmp_path, kind):
     assert_identical(cli("diff", "prompt.safetensors", "oracle", "--complete", "--json"), len(live.tensors))
     unsaved = {"layers.1.offset"} if kind == "later chunk" and dump.notes else set()  # by 0.31
     assert dump.state[None] == {name: value for name, value in live.state.items() if name not in unsaved}
-    assert [{**each.details, "engine": 0} for each in dump.ordered()] == [
-        {**each.details, "engine": 0} for each in live.tensors
+    assert [(each.positions, each.quantization) for each in dump.ordered()] == [
+        (each.positions, each.quantization) for each in live.tensors
     ]
 
 

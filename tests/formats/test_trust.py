@@ -104,6 +104,9 @@ def test_a_manifest_may_not_name_a_file_outside_its_folder(cli):
 
 def test_the_details_of_a_manifest_do_not_steer_the_reading(cli):
     details = {"stack": 5, "section": 0, "spelling": [], "shapeless": True}
-    write_dump(Dump("", [Tensor.of("layers.0.keys", cache()[0, "keys"], details=details)]), Path("native"))
+    write_dump(Dump("", [Tensor.of("layers.0.keys", cache()[0, "keys"])]), Path("native"))
+    manifest = json.loads(Path("native/manifest.json").read_text())
+    manifest["stages"][0]["tensors"][0]["details"] = details
+    Path("native/manifest.json").write_text(json.dumps(manifest))
     write_own("oracle", cache())
     assert_identical(cli("diff", "native", "oracle", "--json"), 1)

@@ -13,6 +13,7 @@ from cacheoracle.reference.mlx.entries import fork
 from cacheoracle.reference.mlx.saving import load_cache, save_cache
 from cacheoracle.reference.mlx.seeded import seeded_model
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT32
+from cacheoracle.tensors.hints import Quantization
 
 
 def model_of(family, **overrides):
@@ -103,7 +104,7 @@ def test_a_ring_is_read_oldest_first(history, lengths, keep, positions, cursor):
     run.check(dump, "layers.1", run.cache[1], positions)
     state = {name.removeprefix("layers.1."): value for name, value in dump.state[None].items() if ".1." in name}
     assert state == {"offset": sum(lengths), "cursor": cursor, "keep": keep, "max_size": 8}
-    assert dump.tensor("layers.1.keys").details.get("first_position", keep) == positions[keep]
+    assert dump.tensor("layers.1.keys").positions.of(keep) == positions[keep]
 
 
 def test_gemma_mixes_rings_and_plain_caches(history):
@@ -138,7 +139,7 @@ def test_a_quantized_cache_gives_codes_scales_and_biases(history, bits):
         np.testing.assert_array_equal(found.bits(), np.array(codes), strict=True)
         np.testing.assert_array_equal(dump.tensor(f"layers.1.{role}.scales").values(), numbers(scales))
         np.testing.assert_array_equal(dump.tensor(f"layers.1.{role}.biases").values(), numbers(biases))
-        assert found.details == {"bits": bits, "group_size": 32}
+        assert found.quantization == Quantization(bits, 32)
 
 
 def test_mamba_keeps_a_convolution_window_and_a_state(history):

@@ -9,6 +9,7 @@ import numpy as np
 from cacheoracle.judge.result import Criteria, Result
 from cacheoracle.judge.verdict import judge
 from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.hints import Quantization
 from faults.catalogue import FAINT, FAULTS, Answer, Scenario
 from faults.engine import DTYPES, KERNELS, Engine
 from faults.models import pick, seeded, smollm2
@@ -114,10 +115,12 @@ def _largest_defect(native, correct, result):
 
 
 def dump(arrays, **fields):
-    def details(name):
-        return {"bits": 8} if name.endswith(".codes") else {}
+    def packing(name):
+        return Quantization(8) if name.endswith(".codes") else None
 
-    tensors = [Tensor.of(name, np.ascontiguousarray(array), details=details(name)) for name, array in arrays.items()]
+    tensors = [
+        Tensor.of(name, np.ascontiguousarray(array), quantization=packing(name)) for name, array in arrays.items()
+    ]
     return Dump("generated", tensors, **fields)
 
 

@@ -17,7 +17,7 @@ Order = dict[str, int]  # the size of each axis, the slowest in memory first
 
 def declared_axes(tensor: Tensor, options: ReadOptions) -> tuple[str, ...] | None:
     """What --axes says of this tensor. A format that fixes the order is not overruled."""
-    if options.axes is None or tensor.role is None or "engine" in tensor.details:
+    if options.axes is None or tensor.role is None or tensor.hints.engine:
         return None
     return tuple(axis for axis in options.axes if axis in KV_AXES)
 
@@ -25,7 +25,7 @@ def declared_axes(tensor: Tensor, options: ReadOptions) -> tuple[str, ...] | Non
 def canonical(tensor: Tensor, options: ReadOptions) -> Tensor:
     """Keys or values with the declared axes put in the usual order, where there is no counterpart to go by."""
     axes = declared_axes(tensor, options)
-    if axes is None or tensor.details.get("shapeless"):
+    if axes is None or tensor.hints.shapeless:
         return tensor
     order = _by_name(tensor, axes)
     if order is None:

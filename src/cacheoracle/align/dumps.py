@@ -25,7 +25,7 @@ def align(native: Dump, oracle: Dump, options: ReadOptions) -> tuple[Dump, Dump]
     oracle = _unstacked(oracle, native, options.for_oracle())
     _refuse_stacks(native, oracle)
     ours, theirs = (
-        next((each for each in dump.tensors if "section" in each.details), None) for dump in (native, oracle)
+        next((each for each in dump.tensors if each.hints.layer_group is not None), None) for dump in (native, oracle)
     )
     if ours and not theirs:
         native, oracle = _placed(native, ours, oracle, options)
@@ -53,9 +53,9 @@ def _lone_pair(native: Dump, oracle: Dump) -> tuple[Dump, Dump]:
     if len(native.tensors) != 1 or len(oracle.tensors) != 1:
         return native, oracle
     (a,), (b,) = native.tensors, oracle.tensors
-    if a.name != b.name and a.details.get("lone") and a.layer is None:
+    if a.name != b.name and a.hints.lone and a.layer is None:
         return replace(native, tensors=[replace(a, name=b.name)]), oracle
-    if a.name != b.name and b.details.get("lone") and b.layer is None:
+    if a.name != b.name and b.hints.lone and b.layer is None:
         return native, replace(oracle, tensors=[replace(b, name=a.name)])
     return native, oracle
 
@@ -67,7 +67,7 @@ def _spelled_as(dump: Dump, other: Dump) -> Dump:
     stages = {tensor.stage for tensor in other.tensors}
 
     def respelled(tensor: Tensor) -> Tensor:
-        spelling = tensor.details.get("spelling", tensor.name)
+        spelling = tensor.hints.spelling or tensor.name
         if spelling in names:
             return tensor if spelling == tensor.name else replace(tensor, name=spelling)
         for cut in (at for at, char in enumerate(spelling) if char in "-/"):
@@ -87,7 +87,7 @@ def _spelled_as(dump: Dump, other: Dump) -> Dump:
 
 def _unstacked(dump: Dump, other: Dump, options: ReadOptions) -> Dump:
     names = {tensor.name for tensor in other.tensors}
-    stacks = {tensor for tensor in dump.tensors if "stack" in tensor.details and tensor.name not in names}
+    stacks = {tensor for tensor in dump.tensors if tensor.hints.stack and tensor.name not in names}
     if not stacks:
         return dump
     notes: list[str] = []
@@ -107,7 +107,7 @@ def _unstacked(dump: Dump, other: Dump, options: ReadOptions) -> Dump:
 
 def _refuse_stacks(native: Dump, oracle: Dump) -> None:
     names = {tensor.name for tensor in oracle.tensors}
-    stack = next((tensor for tensor in native.tensors if "stack" in tensor.details and tensor.name not in names), None)
+    stack = next((tensor for tensor in native.tensors if tensor.hints.stack and tensor.name not in names), None)
     if stack is not None and any(tensor.role for tensor in oracle.tensors):
         needed = stacked_axes(stack)
         raise CacheOracleError(
@@ -119,8 +119,8 @@ def _refuse_stacks(native: Dump, oracle: Dump) -> None:
 
 def _shaped_by_config(oracle: Dump, native: Dump, options: ReadOptions) -> Dump:
     """Where both sides are headerless, a config.json may still give the heads of keys and values."""
-    flat = {tensor.name for tensor in native.tensors if tensor.details.get("shapeless") and tensor.role}
-    bare = [tensor for tensor in oracle.tensors if tensor.details.get("shapeless") and tensor.name in flat]
+    flat = {tensor.name for tensor in native.tensors if tensor.hints.shapeless and tensor.role}
+    bare = [tensor for tensor in oracle.tensors if tensor.hints.shapeless and tensor.name in flat]
     if not bare:
         return oracle
     heads, dim = _geometry(oracle.config or native.config or {})

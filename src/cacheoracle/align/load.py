@@ -10,9 +10,6 @@ from cacheoracle.formats.dump.files import find_manifest, read_dump
 from cacheoracle.formats.folder import read_foreign
 from cacheoracle.tensors.dump import Dump
 
-# What the readers of foreign files leave in `Tensor.details` for later steps. A manifest has no say in these.
-_READING_DETAILS = frozenset(("end", "headerless", "lone", "offers", "section", "shapeless", "spelling", "stack"))
-
 
 def load(path: Path, options: ReadOptions | None = None) -> Dump:
     """Only headers are read here. Tensors get their canonical names, but keep the shape and order of their files."""
@@ -21,24 +18,12 @@ def load(path: Path, options: ReadOptions | None = None) -> Dump:
         if not path.exists():
             raise CacheOracleError(f"{path} does not exist. Give a dump's folder or a tensor file.")
         own = _read_own(path)
-        dump = _settled(own) if own else read_foreign(path, options)
+        dump = own or read_foreign(path, options)
     except OSError as error:
         raise CacheOracleError(
             f"{error.filename or path} cannot be read: {error.strerror}. Check the path and its permissions."
         ) from None
     return declare(replace(dump, label=str(path)), options)
-
-
-def _settled(dump: Dump) -> Dump:
-    tensors = [
-        tensor
-        if _READING_DETAILS.isdisjoint(tensor.details)
-        else replace(
-            tensor, details={key: tensor.details[key] for key in tensor.details if key not in _READING_DETAILS}
-        )
-        for tensor in dump.tensors
-    ]
-    return replace(dump, tensors=tensors)
 
 
 def _read_own(path: Path) -> Dump | None:

@@ -9,8 +9,10 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.fitting import fit
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import STAGES, stage_order
+from cacheoracle.tensors.positions import Positions
 
 _ORDINAL = re.compile(r"^[0-9]+[._-](?=.)")
+_RING_STATE = "offset", "keep"
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,30 @@ def pair_up(native: Dump, oracle: Dump, options: ReadOptions) -> Pairing:
             f"{native.label} and {oracle.label} have no element in common, so there is nothing to judge. "
             "Check that the engine wrote its cache."
         )
-    return Pairing(pairs, missing, stages, list(dict.fromkeys(notes)))
+    return Pairing(_with_positions(pairs, oracle), missing, stages, list(dict.fromkeys(notes)))
+
+
+def _with_positions(pairs: list[Pair], oracle: Dump) -> list[Pair]:
+    """Where no positions are recorded, a tensor with too few rows holds the last ones, as a window and logits do."""
+    rows = {pair: pair.oracle.shape[axis] for pair in pairs if (axis := pair.position_axis) is not None}
+    longest: dict[str | None, int] = {}
+    for pair, count in rows.items():
+        longest[pair.stage] = max(longest.get(pair.stage, 0), count if pair.oracle.role else 0)
+    states = {stage: oracle.state.get(None, {}) | oracle.state.get(stage, {}) for stage in longest}
+
+    def placed(pair: Pair) -> Pair:
+        if pair not in rows or pair.oracle.positions != Positions():
+            return pair
+        key, state = pair.oracle.key, states[pair.stage]
+        entry = key.name.rpartition(f".{key.role}")[0]
+        offset, keep = (state.get(f"{entry}.{name}", state.get(name)) if key.role else None for name in _RING_STATE)
+        length = offset if type(offset) is int else 0 if key.mtp else longest[pair.stage]
+        if length <= rows[pair]:
+            return pair
+        positions = Positions(min(length - rows[pair], 1 << 40), keep if type(keep) is int and keep > 0 else 0)
+        return replace(pair, oracle=replace(pair.oracle, positions=positions))
+
+    return [placed(pair) for pair in pairs]
 
 
 def _by_name_without_ordinal(dump: Dump) -> dict[tuple[str | None, str], str | None]:

@@ -60,11 +60,9 @@ class Alternative(NamedTuple):
 
 def offered(tensor: Tensor) -> list[Representation]:
     """The representations that the tensor's format says its engine may have used, the usual one first."""
-    offers, size = tensor.details.get("offers"), tensor.shape[-1] if tensor.shape else 0
-    if not isinstance(offers, Mapping) or tensor.role is None:
-        return []
-    layouts = [RopeLayout(kind) for kind in offers.get("layouts", ["same"]) if kind == "same" or size % 2 == 0]
-    blocks = [size & -size if block == LARGEST_BLOCK else block for block in offers.get("hadamard", [0])]
+    hints, size = tensor.hints, tensor.shape[-1] if tensor.shape else 0
+    layouts = [RopeLayout(kind) for kind in hints.rope_layouts if kind == "same" or size % 2 == 0]
+    blocks = [size & -size if block == LARGEST_BLOCK else block for block in hints.hadamard_blocks]
     fitting = [block for block in dict.fromkeys(blocks) if block == 0 or (block > 1 and size % block == 0)]
     return [Representation(layout, block) for block in fitting for layout in layouts]
 
@@ -86,7 +84,7 @@ def represented(tensor: Tensor, representation: Representation) -> Tensor:
             "Correct --rope-layout."
         )
     undone = _Undone(stored, Representation(layout, block))
-    return tensor.viewed(undone, details={**tensor.details, "representation": str(undone.representation)})
+    return tensor.viewed(undone)
 
 
 def applied(tensor: Tensor) -> Representation | None:

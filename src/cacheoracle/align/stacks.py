@@ -17,7 +17,7 @@ from cacheoracle.tensors.sources import Box, Source
 
 def stacked_axes(tensor: Tensor) -> list[str]:
     """What the name of a tensor such as `keys` or `kv3` leaves to its axes."""
-    name = tensor.details["stack"]
+    name = str(tensor.hints.stack)
     return ["layer"] * (split_name(name) is None) + ["role"] * name.endswith(BOTH_ROLES)
 
 
@@ -25,7 +25,7 @@ def unstacked(tensors: list[Tensor], options: ReadOptions, notes: list[str]) -> 
     """Takes apart the stacks whose axes are declared or follow from their rank. The others need the counterpart."""
     found: list[Tensor] = []
     for tensor in tensors:
-        places = _places(tensor, options) if "stack" in tensor.details else None
+        places = _places(tensor, options) if tensor.hints.stack else None
         found += [tensor] if places is None else _pieces(tensor, places, notes)
         check_count(len(found), tensor.origin)
     return found
@@ -33,7 +33,7 @@ def unstacked(tensors: list[Tensor], options: ReadOptions, notes: list[str]) -> 
 
 def unstacked_like(tensor: Tensor, others: list[Tensor], options: ReadOptions, notes: list[str]) -> list[Tensor]:
     """Takes a stack apart where it holds just what `others`, the keys and values of the other dump, hold."""
-    name, needed = tensor.details["stack"], stacked_axes(tensor)
+    name, needed = str(tensor.hints.stack), stacked_axes(tensor)
     start, _, role = name.rpartition(".")
     roles = ROLES if role == BOTH_ROLES else (role,)
     alike = [other for other in others if other.name.startswith(f"{start}." if start else "layers.")]
@@ -46,9 +46,9 @@ def unstacked_like(tensor: Tensor, others: list[Tensor], options: ReadOptions, n
     if not alike or not set(needed) <= set(counts):
         return [tensor]
     sizes = tuple(counts[axis] for axis in needed)
-    flat = bool(tensor.details.get("shapeless"))
+    flat = bool(tensor.hints.shapeless)
     if flat and tensor.size == len(alike) * alike[0].size > 0:
-        tensor = replace(reshaped(tensor, (*sizes, alike[0].size)), details=tensor.details)
+        tensor = replace(reshaped(tensor, (*sizes, alike[0].size)), hints=tensor.hints)
     if tensor.shape[: len(sizes)] != sizes or len(tensor.shape) < len(sizes) + 2 - flat:
         return [tensor]
     return _pieces(tensor, {axis: place for place, axis in enumerate(needed)}, notes)
@@ -56,7 +56,7 @@ def unstacked_like(tensor: Tensor, others: list[Tensor], options: ReadOptions, n
 
 def _places(tensor: Tensor, options: ReadOptions) -> dict[str, int] | None:
     needed, shape = stacked_axes(tensor), tensor.shape
-    if tensor.details.get("shapeless"):
+    if tensor.hints.shapeless:
         return None
     if options.axes and set(needed) <= set(options.axes):
         if len(options.axes) != len(shape) or ("role" in needed and shape[options.axes.index("role")] != 2):
@@ -79,10 +79,10 @@ def _places(tensor: Tensor, options: ReadOptions) -> dict[str, int] | None:
 
 
 def _pieces(tensor: Tensor, places: dict[str, int], notes: list[str]) -> list[Tensor]:
-    name = tensor.details["stack"]
+    name = str(tensor.hints.stack)
     if "layer" in places and not 0 < (count := tensor.shape[places["layer"]]) <= MOST_LAYERS:
         raise CacheOracleError(f"{tensor.origin} stacks {count:,} layers; from 1 to {MOST_LAYERS:,} are read.")
-    details = {key: value for key, value in tensor.details.items() if key != "stack"}
+    hints = replace(tensor.hints, stack=None)
     pieces = []
     for indices in itertools.product(*(range(tensor.shape[place]) for place in places.values())):
         at, piece = dict(zip(places, indices, strict=True)), name
@@ -91,7 +91,7 @@ def _pieces(tensor: Tensor, places: dict[str, int], notes: list[str]) -> list[Te
         if "role" in at:
             piece = piece.removesuffix(BOTH_ROLES) + ROLES[at["role"]]
         source = _Slice(tensor.data, dict(zip(places.values(), indices, strict=True)))
-        pieces.append(tensor.viewed(source, name=piece, details=details))
+        pieces.append(tensor.viewed(source, name=piece, hints=hints))
     along = " and ".join(f"the {axis} on axis {place}" for axis, place in places.items())
     notes.append(f"{tensor.origin} was read as {len(pieces):,} tensors, with {along}.")
     return pieces

@@ -89,7 +89,8 @@ class Exhibit:
     @property
     def quantized_bits(self) -> int:
         """The width of the coarser side's codes; 0 if neither is quantized."""
-        stored = (side.details.get("storage_bits") for side in (self.pair.native, self.pair.oracle))
+        packings = (side.quantization for side in (self.pair.native, self.pair.oracle))
+        stored = (packing.bits for packing in packings if packing and packing.decoded_from)
         return min((bits for bits in (self.code_bits, *stored) if isinstance(bits, int) and 0 < bits <= 16), default=0)
 
     def replayed(self, *, a: Source | None = None, b: Source | None = None) -> "Exhibit":
@@ -150,7 +151,7 @@ def exhibit_of(found: Comparison) -> Exhibit:
     if axis is not None and math.prod(shape[:axis] + shape[axis + 1 :]) > WIDEST_ROW:
         axis = None
     uncut = None
-    if pair.lengths and axis is not None and pair.positions is None and pair.a.dtype == pair.native.dtype:
+    if pair.lengths and axis is not None and pair.declared_rows is None and pair.a.dtype == pair.native.dtype:
         uncut = folded(pair.native.data, axis), folded(pair.oracle.data, axis)
     a, b = folded(pair.a.data, axis), folded(pair.b.data, axis)
     return Exhibit(pair.name, pair, a, b, found, axis is not None, pair.start, uncut)

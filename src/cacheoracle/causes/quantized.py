@@ -56,7 +56,7 @@ def _joined(name: str, parts: list[Exhibit]) -> Exhibit | None:
     ):
         return None
     packed = codes.pair.oracle.dtype == UINT32
-    bits = int(codes.pair.oracle.details.get("bits") or codes.pair.native.details.get("bits") or 8) if packed else 8
+    bits = codes.pair.quantization.bits if packed and codes.pair.quantization else 8
     uncut = None
     if all(each.uncut for each in others) and codes.pair.position_axis is not None:
         stored = [unpacked(side.data, bits) if packed else side.data for side in (codes.pair.native, codes.pair.oracle)]

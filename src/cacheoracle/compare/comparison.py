@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from cacheoracle.compare.pair import Pair
+from cacheoracle.tensors.distance import relative_l2
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.health import Health
 
@@ -67,4 +68,4 @@ class Comparison:
             return 0.0
         if self.oracle_count != self.pair.b.size or not self.oracle_squares:
             return None
-        return math.sqrt(self.error_squares / self.oracle_squares)
+        return relative_l2(self.error_squares, self.oracle_squares)

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from cacheoracle.tensors.dump import Dump, StateValue
-from cacheoracle.tensors.names import stage_order, tensor_order
+from cacheoracle.tensors.names import TensorKey, stage_order
 
 _WALKED = "tokens", "drafts", "accepted", "decoded", "turn"  # the parts of a plan that decide which rows exist
 
@@ -51,7 +51,7 @@ def compare_state(native: Dump, oracle: Dump, stages: Mapping[str | None, str | 
         ours = native.state.get(None, {}) | native.state.get(own_stage, {})
         theirs = oracle.state.get(None, {}) | oracle.state.get(stage, {})
         used = set()
-        for name in sorted(theirs.keys() | ours.keys(), key=tensor_order):
+        for name in sorted(theirs.keys() | ours.keys(), key=lambda name: TensorKey.of(name).order):
             keys = _entry_for(name, ours), _entry_for(name, theirs)
             if keys[0] is None or keys[1] is None:
                 missing += [name] * (name in theirs)

@@ -7,6 +7,8 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.bits import values, widen
 from cacheoracle.tensors.dtypes import UINT32, Array, DType, wider
 from cacheoracle.tensors.dump import Tensor
+from cacheoracle.tensors.hints import Quantization
+from cacheoracle.tensors.positions import Positions
 from cacheoracle.tensors.sources import Box, Shape
 from cacheoracle.tensors.views import Rows, unpacked
 
@@ -17,7 +19,7 @@ class Pair:
 
     native: Tensor
     oracle: Tensor
-    positions: tuple[int, int] | None = None  # the declared range of the oracle's rows
+    declared_rows: tuple[int, int] | None = None  # the range of the oracle's rows that --positions selects
 
     @property
     def name(self) -> str:
@@ -38,7 +40,16 @@ class Pair:
     @property
     def start(self) -> int:
         """The oracle's row that row 0 of `a` and `b` stands for."""
-        return self.positions[0] if self.positions else 0
+        return self.declared_rows[0] if self.declared_rows else 0
+
+    @property
+    def positions(self) -> Positions:
+        """The place in the sequence of each row of `a` and `b`."""
+        return self.oracle.positions.from_row(self.start)
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.oracle.quantization or self.native.quantization
 
     @property
     def has_bytes(self) -> bool:
@@ -91,10 +102,10 @@ class Pair:
         if self.position_axis is None:
             return (0, 0), (0, 0)
         held = self.native.shape[self.position_axis]
-        if self.positions is None:
+        if self.declared_rows is None:
             return (0, held), (0, self.oracle.shape[self.position_axis])
         # The native holds either the range alone, or its rows from 0 with the range among them.
-        return self.positions if held >= self.positions[1] else (0, held), self.positions
+        return self.declared_rows if held >= self.declared_rows[1] else (0, held), self.declared_rows
 
     def _common(self, tensor: Tensor, start: int) -> Tensor:
         if not self.has_bytes:
@@ -102,7 +113,7 @@ class Pair:
         axis, count = self.position_axis, min(stop - start for start, stop in self._ranges)
         if axis is not None and count != tensor.shape[axis]:
             tensor = tensor.viewed(Rows(tensor.data, axis, [(start, start + count)]))
-        code_bits = self.oracle.details.get("bits") or self.native.details.get("bits", 0)
+        code_bits = self.quantization.bits if self.quantization else 0
         if (
             code_bits in range(1, 9)
             and self.name.endswith(".codes")

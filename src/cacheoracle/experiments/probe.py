@@ -78,7 +78,7 @@ def probe(source: Dump, options: ReadOptions, policies: Policies, device: str | 
 
 
 def _prepared(tensor: Tensor, options: ReadOptions) -> Tensor:
-    if tensor.details.get("shapeless"):
+    if tensor.hints.shapeless:
         raise CacheOracleError(f"{tensor.origin} has no header, so its shape is unknown. Pass --shape.")
     tensor = canonical(tensor.before_snapshot().measured(), options)
     target = options.dtype

@@ -99,7 +99,7 @@ def _as_floats(dump: Dump, dtype: DType) -> Dump:
     """Languages without bfloat16 or float8 save their bits as integers of the same width."""
 
     def holds_bits(tensor: Tensor) -> bool:
-        cached = tensor.name in OUTPUTS or tensor.name.endswith((".keys", ".values")) or "stack" in tensor.details
+        cached = tensor.name in OUTPUTS or tensor.name.endswith((".keys", ".values")) or bool(tensor.hints.stack)
         integers = tensor.dtype.kind in ("int", "uint") and tensor.dtype.size == dtype.size
         return cached and integers and tensor.source is not None
 
@@ -111,8 +111,6 @@ def _as_floats(dump: Dump, dtype: DType) -> Dump:
         f"The {old.dtype} elements of {old.origin} and its like were read as the bits of {dtype}."
         for old in filter(holds_bits, dump.tensors)
     ]
-    overruled = [
-        tensor for tensor in tensors if tensor.role and tensor.details.get("headerless") and tensor.dtype != dtype
-    ]
+    overruled = [tensor for tensor in tensors if tensor.role and tensor.hints.headerless and tensor.dtype != dtype]
     stated = [f"{tensor.origin} was read as {tensor.dtype}, as its name says." for tensor in overruled[:1]]
     return replace(dump, tensors=tensors, notes=dump.notes + notes[:1] + stated)

@@ -19,7 +19,7 @@ def fit(native: Tensor, oracle: Tensor, options: ReadOptions) -> tuple[Tensor, T
     """
     notes: list[str] = []
     if _has_no_say(oracle, native, options):
-        if native.details.get("headerless") and oracle.details.get("headerless") and options.axes:
+        if native.hints.headerless and oracle.hints.headerless and options.axes:
             oracle = _like_twin(oracle, native, options)
         native = axes.canonical(native, options)
         oracle = _like(oracle, native, None, "oracle", notes)
@@ -30,9 +30,9 @@ def fit(native: Tensor, oracle: Tensor, options: ReadOptions) -> tuple[Tensor, T
 
 def _has_no_say(oracle: Tensor, native: Tensor, options: ReadOptions) -> bool:
     """Whether the native knows more of the shape than the oracle does."""
-    if native.details.get("shapeless"):
+    if native.hints.shapeless:
         return False
-    if oracle.details.get("shapeless"):
+    if oracle.hints.shapeless:
         return True
     unlabelled = oracle.axes is None and native.axes == KV_AXES and options.axes is None
     return oracle.role is not None and (unlabelled or len(oracle.shape) < min(3, len(native.shape)))
@@ -50,7 +50,7 @@ def _like_twin(oracle: Tensor, native: Tensor, options: ReadOptions) -> Tensor:
 def _like(tensor: Tensor, other: Tensor, declared: tuple[str, ...] | None, side: str, notes: list[str]) -> Tensor:
     if declared is None and tensor.shape == other.shape:
         return tensor
-    if other.details.get("shapeless"):
+    if other.hints.shapeless:
         _ = axes.whole_rows(tensor, other)  # raises: the two have other sizes, and neither has positions
     if other.role is None or other.axis_names not in (KV_AXES, KV_AXES[1:]):
         return _in_shape_of(tensor, other)
@@ -71,7 +71,7 @@ def _like(tensor: Tensor, other: Tensor, declared: tuple[str, ...] | None, side:
 def _in_shape_of(tensor: Tensor, other: Tensor) -> Tensor:
     """Tensors other than keys and values are never reordered. They may be flat, or lack axes of size 1."""
     shape, axis = other.shape, other.position_axis
-    flat = tensor.details.get("shapeless") or (len(tensor.shape) == 1 and tensor.size == other.size)
+    flat = tensor.hints.shapeless or (len(tensor.shape) == 1 and tensor.size == other.size)
     if flat and tensor.size != other.size:
         shape = (*shape[: axis or 0], axes.whole_rows(tensor, other), *shape[(axis or 0) + 1 :])
     elif not flat and (len(tensor.shape) == len(shape) or _squeezed(tensor.shape) != _squeezed(shape)):

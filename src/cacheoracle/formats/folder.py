@@ -135,7 +135,7 @@ class _Gathering:
         tensors, notes = renamed(self.spelled, self.options)
         tensors = unstacked(_shaped(tensors, self.options), self.options, notes)
         if self.lone and len(tensors) == 1:
-            tensors = [replace(tensors[0], details={**tensors[0].details, "lone": True})]
+            tensors = [tensors[0].with_hints(lone=True)]
         notes += [f"Not read in {self.root}, as no known kind of tensor file: {unread}."] * bool(unread)
         return replace(self.dump, tensors=tensors, notes=list(dict.fromkeys(self.dump.notes + notes)))
 
@@ -151,6 +151,6 @@ def _shaped(tensors: list[Tensor], options: ReadOptions) -> list[Tensor]:
     """A declared shape is that of the keys and values where there are any, so that logits may lie beside them."""
     if options.shape is None:
         return tensors
-    flat = [tensor for tensor in tensors if tensor.details.get("shapeless")]
-    chosen = {tensor for tensor in flat if tensor.role or "stack" in tensor.details} or set(flat)
+    flat = [tensor for tensor in tensors if tensor.hints.shapeless]
+    chosen = {tensor for tensor in flat if tensor.role or tensor.hints.stack} or set(flat)
     return [with_declared_shape(tensor, options.shape) if tensor in chosen else tensor for tensor in tensors]

@@ -9,6 +9,7 @@ from cacheoracle.align.options import FREE, ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.dtypes import DType, find_dtype
 from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.hints import Hints
 from cacheoracle.tensors.sources import InFile, Shape, TensorFile
 from cacheoracle.tensors.views import Reshaped
 
@@ -30,8 +31,8 @@ def read_headerless(path: Path, options: ReadOptions) -> Dump:
             "It is probably cut short: write it again. If it starts with a header, give its size with --skip."
         )
     source = InFile(file, options.skip, dtype, (count,))
-    details = {"headerless": True, "shapeless": True}
-    return Dump(str(path), [Tensor("", dtype, (count,), source, origin=str(path), details=details)])
+    hints = Hints(headerless=True, shapeless=True)
+    return Dump(str(path), [Tensor("", dtype, (count,), source, origin=str(path), hints=hints)])
 
 
 def _stated_dtype(path: Path) -> DType | None:
@@ -56,5 +57,5 @@ def with_declared_shape(flat: Tensor, shape: Shape) -> Tensor:
 def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
     """The same bytes in the same order, so what is recorded of them stands."""
     source = tensor.source if tensor.source is None or shape == tensor.shape else Reshaped(tensor.source, shape)
-    details = {key: value for key, value in tensor.details.items() if key != "shapeless"}
-    return replace(tensor, shape=shape, source=source, axes=None, details=details)
+    hints = replace(tensor.hints, shapeless=False)
+    return replace(tensor, shape=shape, source=source, axes=None, hints=hints)

@@ -40,7 +40,7 @@ def renamed(spelled: list[Spelled], options: ReadOptions) -> tuple[list[Tensor],
         replace(tensor, name=each.full) if counts[tensor.stage, tensor.name] > 1 and not tensor.role else tensor
         for each, tensor in zip(spelled, tensors, strict=True)
     ]
-    changed = [tensor for tensor in tensors if "spelling" in tensor.details]
+    changed = [tensor for tensor in tensors if tensor.hints.spelling]
     if not changed:
         return tensors, []
     rest = f", and {len(changed) - 1:,} more likewise" if changed[1:] else ""
@@ -91,6 +91,6 @@ def _named(spelled: Spelled, found: Name | None) -> Tensor:
     if tensor.name and name.startswith("layers.") and says_mtp(spelled.stem):
         name = f"mtp.{name}"
     if found.stacked:
-        return replace(tensor, name=spelling, stage=stage, details={**tensor.details, "stack": name})
-    details = tensor.details if name == spelling else {**tensor.details, "spelling": spelling}
-    return replace(tensor, name=name, stage=stage, details=details)
+        return replace(tensor, name=spelling, stage=stage).with_hints(stack=name)
+    hints = tensor.hints if name == spelling else replace(tensor.hints, spelling=spelling)
+    return replace(tensor, name=name, stage=stage, hints=hints)

@@ -12,7 +12,9 @@ from cacheoracle.align.representation import ROLES
 from cacheoracle.formats.limits import MOST_CELLS
 from cacheoracle.tensors.bits import is_nan, values
 from cacheoracle.tensors.dump import State, Tensor
+from cacheoracle.tensors.hints import Hints, Quantization
 from cacheoracle.tensors.names import KV_AXES
+from cacheoracle.tensors.positions import Positions, ring_order
 from cacheoracle.tensors.sources import boxes
 from cacheoracle.tensors.views import Rows
 
@@ -66,14 +68,15 @@ class Logical:
     poisoned: list[str] = field(default_factory=list)  # the parts with NaN in rows that are not live
     note: str | None = None
 
-    def add_rows(self, buffers: dict[str, Tensor], ranges: list[tuple[int, int]], **details: int) -> "Logical":
+    def add_rows(self, buffers: dict[str, Tensor], ranges: list[tuple[int, int]], **fields: Any) -> "Logical":
         for part, buffer in buffers.items():
             size, end = buffer.shape[2], max(stop for _, stop in ranges)
             if not all(0 <= start <= stop <= size for start, stop in ranges):
                 raise Misfit(f"{buffer.name} has {size:,} rows, which its offset or cursor does not fit")
             source = buffer.data if ranges == [(0, size)] else Rows(buffer.data, 2, ranges)
-            facts = {"engine": "mlx-lm", **details}
-            self.parts[part] = buffer.viewed(source, axes=KV_AXES, group="attention", details=facts)
+            self.parts[part] = buffer.viewed(
+                source, axes=KV_AXES, group="attention", hints=Hints(engine="mlx-lm"), **fields
+            )
             unused = Rows(buffer.data, 2, [(end, size)])
             self.poisoned += [part] * any(is_nan(chunk, buffer.dtype).any() for chunk in unused.chunks())
         return self
@@ -105,8 +108,8 @@ def _quantized(entry: Entry) -> Logical:
         if not isinstance(triple, dict) or not triple.keys() <= {"0", "1", "2"}:
             raise Misfit(f"the {role} of {entry.name} are not codes, scales and biases")
         buffers |= {f"{role}.{('codes', 'scales', 'biases')[int(at)]}": entry.buffer(triple[at]) for at in triple}
-    packing = {"bits": state["bits"], "group_size": state["group_size"]}
-    return Logical({**state}).add_rows(buffers, [(0, state["offset"])], **packing)
+    quantization = Quantization(state["bits"], state["group_size"])
+    return Logical({**state}).add_rows(buffers, [(0, state["offset"])], quantization=quantization)
 
 
 def _chunked(entry: Entry) -> Logical:
@@ -118,7 +121,7 @@ def _chunked(entry: Entry) -> Logical:
     else:
         rows = max(map(_written_rows, buffers.values()), default=0)
         note = "mlx-lm 0.31 does not save a chunked cache's offset, so the zero rows at its end were taken as unused."
-    return Logical({**state}, note=note).add_rows(buffers, [(0, max(rows, 0))], first_position=start)
+    return Logical({**state}, note=note).add_rows(buffers, [(0, max(rows, 0))], positions=Positions.starting_at(start))
 
 
 def _written_rows(buffer: Tensor) -> int:
@@ -141,11 +144,8 @@ def _batch_rotating(entry: Entry) -> Logical:
 
 
 def _ring(found: Logical, entry: Entry, cursor: int, wrapped: bool, keep: int, written: int) -> Logical:
-    size = entry.rows
-    rows = size if wrapped else cursor
-    ranges = [(0, keep), (cursor, size), (keep, cursor)] if wrapped and cursor != size else [(0, rows)]
-    details = {"first_position": keep + written - rows, "keep": keep} if written > rows else {}
-    return found.add_rows(entry.buffers(), ranges, **details)
+    ranges, positions = ring_order(entry.rows, cursor, wrapped, keep, written)
+    return found.add_rows(entry.buffers(), ranges, positions=positions)
 
 
 def _batched(entry: Entry) -> Logical:

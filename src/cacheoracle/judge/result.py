@@ -1,5 +1,6 @@
 """The result of judging two dumps. Every report is a view of it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +12,12 @@ from cacheoracle.tensors.dump import Dump, Tensor
 
 Verdict = Literal["identical", "within-tolerance", "different", "measurement"]
 EXIT_STATUS = {"identical": 0, "within-tolerance": 0, "different": 1, "error": 2, "measurement": 3}
+
+
+def combine_verdicts(verdicts: Iterable[Verdict]) -> Verdict:
+    """Return the verdict of a whole, given those of its parts. A pass never hides a part that is no pass."""
+    worst_first: tuple[Verdict, ...] = ("different", "measurement", "within-tolerance", "identical")
+    return min(verdicts, key=worst_first.index, default="identical")
 
 
 @dataclass(frozen=True)

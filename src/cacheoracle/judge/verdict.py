@@ -10,7 +10,7 @@ from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.context import compare_provenance, compare_state, compare_tokens
 from cacheoracle.compare.stream import compare, compare_all
 from cacheoracle.judge.health import Concern, concerns_of, merged
-from cacheoracle.judge.result import Criteria, Outcome, Result, Verdict
+from cacheoracle.judge.result import Criteria, Outcome, Result, Verdict, combine_verdicts
 from cacheoracle.progress import progress
 from cacheoracle.tensors.dump import Dump
 
@@ -30,7 +30,7 @@ def judge(native: Dump, oracle: Dump, criteria: Criteria | None = None, options:
     verdicts = {outcome.verdict for outcome in outcomes}
     incomplete = criteria.complete and bool(pairing.missing)
     other_fault = bool(tokens or state.differences or incomplete)
-    verdict: Verdict = "different" if other_fault else _worst(verdicts)
+    verdict: Verdict = "different" if other_fault else combine_verdicts(verdicts)
 
     explanation = Explanation()
     if verdict != "identical" and (criteria.explain or criteria.accept_noise):
@@ -77,11 +77,6 @@ def _outcome(stored: Comparison, criteria: Criteria) -> Outcome:
         return Outcome(stored, "measurement", stored)
     tolerated = criteria.tolerance is not None and decisive.within_tolerance
     return Outcome(decisive, "within-tolerance" if tolerated else "different", stored)
-
-
-def _worst(verdicts: set[Verdict]) -> Verdict:
-    by_gravity: tuple[Verdict, ...] = ("different", "within-tolerance", "measurement", "identical")
-    return next(verdict for verdict in by_gravity if verdict in verdicts)
 
 
 def _only_noise(outcomes: list[Outcome], explanation: Explanation) -> bool:

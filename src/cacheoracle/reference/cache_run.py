@@ -10,6 +10,7 @@ from cacheoracle.reference.capture import Capture, require_cached
 from cacheoracle.reference.mlx.caches.logical import Part
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.tensors.dump import Dump
+from cacheoracle.tensors.positions import Positions
 
 
 class CacheRun:
@@ -52,7 +53,7 @@ class CacheRun:
             pieces = [getattr(output, name) for output in self.outputs]
             if all(piece is not None for piece in pieces):
                 rows = mx.concatenate(pieces, axis=1)
-                taken.add(name, Part(rows, details={"first_position": len(self.tokens) - rows.shape[1]}))
+                taken.add(name, Part(rows, positions=Positions.starting_at(len(self.tokens) - rows.shape[1])))
         require_cached(taken.tensors)
         self._captures.append(taken)
         self.outputs = []

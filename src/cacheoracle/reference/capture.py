@@ -61,7 +61,16 @@ class Capture:
 
     def _tensor(self, name: str, part: Part, group: str | None, copy: bool) -> Tensor:
         bits, dtype = to_bits(part.array, copy)
-        return Tensor.of(name, bits, dtype, stage=self.stage, axes=part.axes, group=group, details=part.details)
+        return Tensor.of(
+            name,
+            bits,
+            dtype,
+            stage=self.stage,
+            axes=part.axes,
+            group=group,
+            positions=part.positions,
+            quantization=part.quantization,
+        )
 
     def _thinned(self, tensor: Tensor) -> Tensor:
         wanted = not self._layers or tensor.layer is None or tensor.layer in self._layers

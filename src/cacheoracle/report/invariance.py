@@ -5,7 +5,6 @@ from typing import Any
 
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.experiments.invariance.results import Check, Experiment, Factor, Invariance
-from cacheoracle.experiments.invariance.rows import position_of
 from cacheoracle.judge.result import Result
 from cacheoracle.pin.settings import BUILT_IN
 from cacheoracle.report import sentences
@@ -83,8 +82,8 @@ def _position(found: Comparison) -> int | None:
     """In the sequence. The row differs from it in a ring, and in outputs that hold only the last rows."""
     pair = found.pair
     if pair.position_axis is not None and found.elements:
-        return position_of(pair.oracle, found.elements[0].index[pair.position_axis])
-    return position_of(pair.oracle, min(pair.lengths)) if pair.lengths else None
+        return pair.oracle.positions.of(found.elements[0].index[pair.position_axis])
+    return pair.oracle.positions.of(min(pair.lengths)) if pair.lengths else None
 
 
 def _origin(facts: dict[str, Any]) -> str:

@@ -79,7 +79,7 @@ def _asides(result: Result) -> list[str]:
     if by_hash := sum(not outcome.comparison.pair.has_bytes for outcome in result.outcomes):
         asides.append(f"{by_hash:,} by hash")
     if span := next(
-        (each.comparison.pair.positions for each in result.outcomes if each.comparison.pair.positions), None
+        (each.comparison.pair.declared_rows for each in result.outcomes if each.comparison.pair.declared_rows), None
     ):
         asides.append(f"positions {span[0]}:{span[1]} only")
     if not result.state.compared and any(outcome.comparison.pair.oracle.role for outcome in result.outcomes):

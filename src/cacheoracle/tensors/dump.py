@@ -1,7 +1,7 @@
 """Tensor and Dump: what everything that runs a model yields, and what everything that judges takes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,10 +10,13 @@ import numpy as np
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.parallel import complete
 from cacheoracle.tensors.bits import from_numpy, values
+from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import Array, DType
 from cacheoracle.tensors.hashes import raw_hash
 from cacheoracle.tensors.health import Health
-from cacheoracle.tensors.names import KV_AXES, split_name, stage_order, tensor_order
+from cacheoracle.tensors.hints import Hints, Quantization
+from cacheoracle.tensors.names import KV_AXES, TensorKey, stage_order
+from cacheoracle.tensors.positions import Positions
 from cacheoracle.tensors.sources import InMemory, Shape, Source, whole
 from cacheoracle.tensors.survey import Survey
 from cacheoracle.tensors.views import Patched
@@ -52,7 +55,9 @@ class Tensor:
     witness: Witness | None = None
     group: str | None = None  # "attention" or "recurrent"
     origin: str = ""  # the file and the name in it, for messages
-    details: Mapping[str, Any] = field(default_factory=dict)  # JSON facts, such as "bits" of quantized codes
+    positions: Positions = field(default_factory=Positions)  # of the rows along its position axis
+    quantization: Quantization | None = None
+    hints: Hints = field(default_factory=Hints)
 
     @classmethod
     def of(cls, name: str, array: Array, dtype: DType | None = None, **fields: Any) -> "Tensor":
@@ -73,14 +78,16 @@ class Tensor:
         return f"{self.stage} {self.name}" if self.stage else self.name
 
     @property
+    def key(self) -> TensorKey:
+        return TensorKey.of(self.name)
+
+    @property
     def layer(self) -> int | None:
-        layered = split_name(self.name)
-        return layered.layer if layered else None
+        return self.key.layer
 
     @property
     def role(self) -> str | None:
-        layered = split_name(self.name)
-        return layered.role if layered else None
+        return self.key.role
 
     @property
     def axis_names(self) -> tuple[str, ...]:
@@ -100,10 +107,9 @@ class Tensor:
     @property
     def groups(self) -> tuple[str, ...]:
         """The policy groups that it belongs to. Outputs such as the logits belong to none."""
-        layered = split_name(self.name)
-        if layered is None:
+        if self.layer is None:
             return ()
-        return "mtp" if layered.mtp else "trunk", self.group or ("attention" if layered.role else "recurrent")
+        return "mtp" if self.key.mtp else "trunk", self.group or ("attention" if self.role else "recurrent")
 
     @property
     def data(self) -> Source:
@@ -124,6 +130,9 @@ class Tensor:
         """The same tensor read through another source. What was recorded of the old bytes no longer applies."""
         fresh: dict[str, Any] = {"raw": None, "value": None, "health": None, "witness": None}
         return replace(self, dtype=source.dtype, shape=source.shape, source=source, **(fresh | changes))
+
+    def with_hints(self, **changes: Any) -> "Tensor":
+        return replace(self, hints=replace(self.hints, **changes))
 
     def before_snapshot(self) -> "Tensor":
         """The tensor as its witness says that it was."""
@@ -170,6 +179,10 @@ class Dump:
     notes: list[str] = field(default_factory=list)  # what a reader should know, such as what was inferred
 
     @property
+    def model_config(self) -> ModelConfig:
+        return ModelConfig(self.config)
+
+    @property
     def stages(self) -> list[str | None]:
         return sorted({tensor.stage for tensor in self.tensors}, key=stage_order)
 
@@ -177,7 +190,7 @@ class Dump:
         """The tensors in order of computation."""
         if self.in_execution_order:
             return sorted(self.tensors, key=lambda tensor: stage_order(tensor.stage))
-        return sorted(self.tensors, key=lambda tensor: (stage_order(tensor.stage), tensor_order(tensor.name)))
+        return sorted(self.tensors, key=lambda tensor: (stage_order(tensor.stage), tensor.key.order))
 
     def tensor(self, name: str, stage: str | None = None) -> Tensor:
         found = [tensor for tensor in self.tensors if tensor.name == name and stage in (None, tensor.stage)]

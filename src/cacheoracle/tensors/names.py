@@ -1,42 +1,71 @@
 """The canonical names of stages and tensors, and their order of computation."""
 
 import re
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any
 
 STAGES = ("cold-prefill", "verify", "cold", "warm", "reopen")
 GROUPS = ("trunk", "mtp", "attention", "recurrent")
+ROLES = ("keys", "values")
 KV_AXES = ("batch", "head", "position", "dim")
 
 _LAYERED = re.compile(r"(mtp\.)?layers\.([0-9]{1,9})\.(.+)", re.DOTALL)
 _NaturalKey = tuple[tuple[int, str, str], ...]
 
 
-class LayerName(NamedTuple):
-    mtp: bool
-    layer: int
-    part: str  # "keys", "values", "keys.scales", "conv", "0.keys" in a cache list ...
+@dataclass(frozen=True)
+class TensorKey:
+    """What a canonical name says. `TensorKey.of("layers.3.keys.scales")` has the layer 3 and the role "keys"."""
+
+    name: str
+    mtp: bool  # it belongs to the multi-token prediction head
+    layer: int | None
+    part: str  # what follows the layer: "keys", "keys.scales", "conv", "0.keys" in a cache list; else the whole name
+    role: str | None = None  # "keys" or "values", for those tensors and for their quantized parts
+    component: str | None = None  # "codes", "scales" or "biases" of a quantized cache
+
+    @staticmethod
+    @lru_cache(maxsize=1 << 16)
+    def of(name: str) -> "TensorKey":
+        match = _LAYERED.fullmatch(name)
+        if match is None:
+            return TensorKey(name, name.startswith("mtp."), None, name)
+        role, *rest = [word for word in match[3].split(".") if not word.isdigit()] or [""]
+        if role not in ROLES or rest not in ([], ["codes"], ["scales"], ["biases"]):
+            return TensorKey(name, bool(match[1]), int(match[2]), match[3])
+        return TensorKey(name, bool(match[1]), int(match[2]), match[3], role, rest[0] if rest else None)
 
     @property
     def prefix(self) -> str:
-        return f"{'mtp.' * self.mtp}layers.{self.layer}"
+        """The name of its layer, such as "layers.3" or "mtp.layers.0"."""
+        return f"mtp.layers.{self.layer}" if self.mtp else f"layers.{self.layer}"
 
     @property
-    def role(self) -> str | None:
-        """ "keys" or "values" for those tensors and for their quantized parts."""
-        words = [word for word in self.part.split(".") if not word.isdigit()]
-        plain = len(words) == 1 or words[1:] in (["codes"], ["scales"], ["biases"])
-        return words[0] if plain and words[0] in ("keys", "values") else None
+    def is_kv(self) -> bool:
+        """Whether it holds the keys or values themselves, and not a part of their quantized form."""
+        return self.role is not None and self.component is None
+
+    @property
+    def in_trunk(self) -> bool:
+        return self.layer is not None and not self.mtp
+
+    @property
+    def order(self) -> tuple[int, int, int, _NaturalKey]:
+        """The trunk's layers come first, keys before values. The other names follow, and then the MTP head."""
+        if self.layer is None:
+            return 2 if self.mtp else 1, 1 << 40, 0, natural_key(self.name)
+        return 2 if self.mtp else 0, self.layer, (*ROLES, None).index(self.role), natural_key(self.part)
 
 
-@lru_cache(maxsize=1 << 16)
-def split_name(name: str) -> LayerName | None:
-    match = _LAYERED.fullmatch(name)
-    return LayerName(bool(match[1]), int(match[2]), match[3]) if match else None
+def split_name(name: str) -> Any:
+    """Return the key of a layer's tensor, or None for any other name."""
+    key = TensorKey.of(name)
+    return None if key.layer is None else key
 
 
 def natural_key(text: str) -> _NaturalKey:
-    """Sorts `probe2` before `probe10`."""
+    """Return a key that sorts `probe2` before `probe10`."""
     pieces = re.split(r"([0-9]+)", text)
     numbers = [piece.lstrip("0") for piece in pieces[1::2]] + [""]
     return tuple((0, word, f"{len(number):06}{number}") for word, number in zip(pieces[::2], numbers, strict=True))
@@ -44,11 +73,3 @@ def natural_key(text: str) -> _NaturalKey:
 
 def stage_order(stage: str | None) -> tuple[int, _NaturalKey]:
     return (STAGES.index(stage), ()) if stage in STAGES else (len(STAGES), natural_key(stage or ""))
-
-
-def tensor_order(name: str) -> tuple[int, int, int, _NaturalKey]:
-    """The trunk's layers, keys before values; then the other names; then the MTP head, which runs last."""
-    layered = split_name(name)
-    if layered is None:
-        return 2 if name.startswith("mtp.") else 1, 1 << 40, 0, natural_key(name)
-    return 2 * layered.mtp, layered.layer, ("keys", "values", None).index(layered.role), natural_key(layered.part)

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.invariance.pack.requests import from_prompt, read_requests
 from cacheoracle.experiments.invariance.results import Check, Experiment, Invariance
-from cacheoracle.experiments.invariance.rows import in_common_windows, position_of
+from cacheoracle.experiments.invariance.rows import in_common_windows
 from cacheoracle.experiments.invariance.tokens import changed, long_enough
 from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.positions import Positions
 
 PROMPTS = st.lists(st.integers(0, 9), min_size=1, max_size=20)
 
@@ -104,8 +105,8 @@ def test_an_experiment_that_compared_nothing_has_not_passed():
 
 def ring(positions):
     """A ring of 4 rows that keeps position 0, after 10 tokens. Each row holds its position."""
-    details = {"keep": 1, "first_position": positions[1]}
-    keys = Tensor.of("layers.0.keys", np.array(positions, np.float32).reshape(1, 1, -1, 1), details=details)
+    placed = Positions.starting_at(positions[1], keep=1)
+    keys = Tensor.of("layers.0.keys", np.array(positions, np.float32).reshape(1, 1, -1, 1), positions=placed)
     return Dump(
         "", [keys], state={None: {"layers.0.max_size": 4, "layers.0.keep": 1, "layers.0.cursor": len(positions)}}
     )
@@ -116,7 +117,7 @@ def ring(positions):
 )
 def test_a_rings_surplus_is_cut_but_never_its_window(other, left):
     (cut,) = in_common_windows(ring([0, 4, 5, 6, 7, 8, 9]), ring(other))[0].tensors
-    assert cut.values().ravel().tolist() == [position_of(cut, row) for row in range(len(left))] == left
+    assert cut.values().ravel().tolist() == [cut.positions.of(row) for row in range(len(left))] == left
 
 
 def test_judging_dumps_needs_no_mlx():

@@ -3,18 +3,12 @@
 from dataclasses import replace
 
 from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.positions import Positions
 from cacheoracle.tensors.views import Rows
 
 # These say where the rows lie in a buffer, which follows from the sizes of the forwards. The rows are put in order.
 _PLACEMENT = ("cursor", "start_position")
 _WINDOWS = ("max_size", "chunk_size")
-
-
-def position_of(tensor: Tensor, row: int) -> int:
-    """The place in the sequence of a row. A ring holds its kept rows, and then those from `first_position` on."""
-    keep: int = tensor.details.get("keep", 0)
-    first: int = tensor.details.get("first_position", keep)
-    return row if row < keep else first + row - keep
 
 
 def in_common_windows(a: Dump, b: Dump) -> tuple[Dump, Dump]:
@@ -53,5 +47,5 @@ def _cut(tensor: Tensor, twin: Tensor, dump: Dump) -> Tensor:
         return tensor
     kept = state.get(f"{entry}.keep")
     keep = kept if isinstance(kept, int) else 0
-    details = {**tensor.details, "keep": keep, "first_position": position_of(tensor, keep + surplus)}
-    return tensor.viewed(Rows(tensor.data, axis, [(0, keep), (keep + surplus, rows)]), details=details)
+    positions = Positions.starting_at(tensor.positions.of(keep + surplus), keep)
+    return tensor.viewed(Rows(tensor.data, axis, [(0, keep), (keep + surplus, rows)]), positions=positions)

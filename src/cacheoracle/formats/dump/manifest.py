@@ -13,6 +13,8 @@ from cacheoracle.formats.limits import check_count, checked_shape
 from cacheoracle.tensors.dtypes import DType, dtype_named
 from cacheoracle.tensors.dump import Dump, State, Tensor, Witness
 from cacheoracle.tensors.health import Health
+from cacheoracle.tensors.hints import Quantization
+from cacheoracle.tensors.positions import Positions
 
 MANIFEST = "manifest.json"
 FORMAT = "cacheoracle-dump"
@@ -68,8 +70,8 @@ def encode_tensor(tensor: Tensor) -> dict[str, Any]:
         entry["health"] = {"nans": health.nans, "infinities": health.infinities, "all_zero": health.all_zero}
     if tensor.group:
         entry["group"] = tensor.group
-    if tensor.details:
-        entry["details"] = dict(tensor.details)
+    if details := _encode_details(tensor):
+        entry["details"] = details
     if witness := tensor.witness:
         entry["witness"] = {
             "policy": witness.policy,
@@ -79,6 +81,27 @@ def encode_tensor(tensor: Tensor) -> dict[str, Any]:
             "after": witness.after.tolist(),
         }
     return entry
+
+
+def _encode_details(tensor: Tensor) -> dict[str, Any]:
+    details: dict[str, Any] = {}
+    if (packing := tensor.quantization) and packing.decoded_from:
+        details |= {"storage": packing.decoded_from, "storage_bits": packing.bits, "storage_block": packing.group_size}
+    elif packing:
+        details |= {"bits": packing.bits, "group_size": packing.group_size}
+    if (positions := tensor.positions).dropped:
+        details |= {"first_position": positions.of(positions.keep), "keep": positions.keep}
+    return details
+
+
+def _decode_details(details: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a Tensor that a manifest's `details` give."""
+    sizes = {key: value for key, value in details.items() if type(value) is int and 0 < value < 1 << 40}
+    quantization = Quantization(sizes["bits"], sizes.get("group_size", 0)) if "bits" in sizes else None
+    if "storage_bits" in sizes:
+        quantization = Quantization(sizes["storage_bits"], sizes.get("storage_block", 0), str(details.get("storage")))
+    positions = Positions.starting_at(sizes.get("first_position", 0), sizes.get("keep", 0))
+    return {"quantization": quantization, "positions": positions}
 
 
 class Manifest:
@@ -157,7 +180,7 @@ class Manifest:
             witness=None if witness is None else self._witness(witness, name, dtype, int(np.prod(shape)), raw),
             group=self._field(entry, "group", str, None),
             origin=str(self.path),
-            details=self._field(entry, "details", dict, {}),
+            **_decode_details(self._field(entry, "details", dict, {})),
         )
 
     def _health(self, entry: dict[str, Any]) -> Health:

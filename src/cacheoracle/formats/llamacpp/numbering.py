@@ -11,8 +11,8 @@ def numbered(dump: Dump, other: Dump, theirs: list[Tensor]) -> Dump:
     """Full attention comes first, then sliding windows, then recurrent states; each in the model's order."""
     sections: dict[tuple[bool, int], list[int]] = {}
     for tensor in dump.tensors:
-        if "section" in tensor.details:
-            layers = sections.setdefault((tensor.role is None, tensor.details["section"]), [])
+        if tensor.hints.layer_group is not None:
+            layers = sections.setdefault((tensor.role is None, tensor.hints.layer_group), [])
             layers += [tensor.layer or 0]
     if len(sections) == 1:
         return dump
@@ -34,7 +34,7 @@ def numbered(dump: Dump, other: Dump, theirs: list[Tensor]) -> Dump:
     numbers = {old: new for olds, news in zip(ours, kinds, strict=True) for old, new in zip(olds, news, strict=True)}
     tensors = [
         replace(tensor, name=f"layers.{numbers[tensor.layer or 0]}.{tensor.name.rpartition('.')[2]}")
-        if "section" in tensor.details
+        if tensor.hints.layer_group is not None
         else tensor
         for tensor in dump.tensors
     ]

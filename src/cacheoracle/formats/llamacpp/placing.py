@@ -15,6 +15,7 @@ from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import KV_AXES, STAGES
+from cacheoracle.tensors.positions import Positions
 from cacheoracle.tensors.sources import Box, Source, whole, with_range
 from cacheoracle.tensors.views import Rows, Transposed
 
@@ -54,7 +55,7 @@ class _Placing:
         self.notes: list[str] = []
 
     def place(self, tensor: Tensor) -> list[Tensor]:
-        if "section" not in tensor.details:
+        if tensor.hints.layer_group is None:
             return [tensor]
         if tensor.role is None:
             return [self._recurrent(tensor)]
@@ -84,13 +85,14 @@ class _Placing:
         split = _Heads(tensor.data, heads, batched=bool(batch))
         tensor, theirs = self._common_window(tensor.viewed(split, name=theirs.name, axes=theirs.axis_names), theirs)
         role = str(tensor.role)
-        kind = role, dim, tensor.details.get("storage"), str(tensor.details["offers"])
+        storage = tensor.quantization.decoded_from if tensor.quantization else None
+        kind = role, dim, storage, tensor.hints.rope_layouts, tensor.hints.hadamard_blocks
         if kind not in self.representations:
             usual = offered(tensor) or [Representation()]
             choices = list(dict.fromkeys(with_declarations(each, role, self.options) for each in usual))
             best = min(choices, key=lambda choice: _distance(represented(tensor, choice), theirs))
             self.representations[kind] = best
-            stored = " ".join(filter(None, (tensor.details.get("storage"), role)))
+            stored = " ".join(filter(None, (storage, role)))
             reason = f", which fits layer {tensor.layer} best of {len(choices)} ways" if choices[1:] else ""
             if reason or best != Representation():
                 self.notes.append(f"llama.cpp's {stored} were read {applied(represented(tensor, best))}{reason}.")
@@ -98,13 +100,18 @@ class _Placing:
 
     def _common_window(self, tensor: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
         """Each engine keeps its own number of rows from before a sliding window. They are no part of the state."""
-        window = window_of(self.other, tensor.layer or 0, from_config=tensor.details["section"] > 0)
+        window = window_of(self.other, tensor.layer or 0, from_config=bool(tensor.hints.layer_group))
         count = min(tensor.shape[-2], theirs.shape[-2])
         ends = {len(self.other.tokens)} if self.other.tokens else set()
         state = self.other.state.get(theirs.stage, {})
         if type(offset := state.get(f"layers.{tensor.layer}.offset", state.get("offset"))) is int:
             ends = {offset}
-        if window is None or count < window or tensor.shape == theirs.shape or ends - {tensor.details["end"]}:
+        if (
+            window is None
+            or count < window
+            or tensor.shape == theirs.shape
+            or ends - {tensor.positions.of(tensor.shape[-2])}
+        ):
             return tensor, theirs
         self.notes.append(f"In sliding-window layers, the last {count} rows, which both sides hold, were compared.")
         if theirs.shape[-2] > count:
@@ -148,7 +155,8 @@ class _Heads(Source):
 
 def _last_rows(tensor: Tensor, count: int) -> Tensor:
     rows = tensor.shape[-2]
-    return tensor.viewed(Rows(tensor.data, len(tensor.shape) - 2, [(rows - count, rows)]))
+    positions = Positions.starting_at(tensor.positions.of(rows - count)) if tensor.positions.dropped else Positions()
+    return tensor.viewed(Rows(tensor.data, len(tensor.shape) - 2, [(rows - count, rows)]), positions=positions)
 
 
 def _distance(a: Tensor, b: Tensor) -> float:

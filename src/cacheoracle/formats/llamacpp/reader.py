@@ -4,9 +4,9 @@ The file has neither layer numbers nor head counts. Layers are numbered here in 
 are [position, width]; `placing` settles the rest.
 """
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,11 +16,13 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.llamacpp.layout import Block, Section, read_layout
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array
 from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.hints import Hints, Quantization
+from cacheoracle.tensors.positions import Positions
 from cacheoracle.tensors.sources import Box, InFile, Source, TensorFile, extent
 from cacheoracle.tensors.views import Rows, Transposed
 
 _PLAIN_TYPES = {0: FLOAT32, 1: FLOAT16, 30: BFLOAT16}
-_USUAL_BLOCKS = {"keys": [LARGEST_BLOCK, 0, 64], "values": [64, 0, LARGEST_BLOCK]}
+_USUAL_BLOCKS = {"keys": (LARGEST_BLOCK, 0, 64), "values": (64, 0, LARGEST_BLOCK)}
 
 
 def read_llamacpp(path: Path, options: ReadOptions) -> Dump:
@@ -59,16 +61,18 @@ def _tensors(file: TensorFile, section: Section, number: int, first: int) -> lis
             if not block.row_bytes:  # a layer may have only one of the two recurrent states
                 continue
             name = f"layers.{first + index}.{part}"
-            source, details = _source(file, block, section.positions.size, f"{file.path}:{name}")
-            details |= {"engine": "llama.cpp", "section": number, "end": int(section.positions.max()) + 1}
-            if section.recurrent:
-                fields: dict[str, Any] = {"axes": ("batch", "width"), "group": "recurrent"}
-            else:
-                source = Rows(source, 0, runs) if len(runs) > 1 else source
-                details["offers"] = _offers(part, section, "storage" in details)
-                fields = {"axes": ("position", "width")}
             where = f"{file.path}:{name}"
-            tensors.append(Tensor(name, source.dtype, source.shape, source, origin=where, details=details, **fields))
+            source = _source(file, block, section.positions.size, where)
+            hints = Hints(engine="llama.cpp", layer_group=number)
+            tensor = Tensor(name, source.dtype, source.shape, source, origin=where, hints=hints)
+            if section.recurrent:
+                tensors.append(replace(tensor, axes=("batch", "width"), group="recurrent"))
+                continue
+            quantization = source.quantization if isinstance(source, _Dequantized) else None
+            positions = Positions.starting_at(int(section.positions.min()))
+            source = Rows(source, 0, runs) if len(runs) > 1 else source
+            tensor = tensor.viewed(source, axes=("position", "width"), quantization=quantization, positions=positions)
+            tensors.append(_with_representations(tensor, part, section))
     return tensors
 
 
@@ -86,26 +90,25 @@ def _runs(positions: Array, path: Path) -> list[tuple[int, int]]:
     return [(int(piece[0]), int(piece[-1]) + 1) for piece in pieces if piece.size]
 
 
-def _offers(role: str, section: Section, quantized: bool) -> dict[str, list[Any]]:
-    """Its converter permutes some models' keys, and it may rotate a quantized cache without saying so."""
-    blocks = _USUAL_BLOCKS[role] if quantized else [0]
-    return {
-        "layouts": ["same", "paired", "split"] if role == "keys" else ["same"],
-        "hadamard": blocks if section.rotations is None else [section.rotations[role]],
-    }
+def _with_representations(tensor: Tensor, role: str, section: Section) -> Tensor:
+    """llama.cpp's converter permutes some models' keys, and it may rotate a quantized cache without saying so."""
+    blocks = _USUAL_BLOCKS[role] if tensor.quantization else (0,)
+    return tensor.with_hints(
+        rope_layouts=("same", "paired", "split") if role == "keys" else ("same",),
+        hadamard_blocks=blocks if section.rotations is None else (section.rotations[role],),
+    )
 
 
-def _source(file: TensorFile, block: Block, cells: int, where: str) -> tuple[Source, dict[str, Any]]:
+def _source(file: TensorFile, block: Block, cells: int, where: str) -> Source:
     dtype = _PLAIN_TYPES.get(block.type)
     if dtype is None and not block.transposed:
-        decoded = _Dequantized(InFile(file, block.offset, UINT8, (cells, block.row_bytes)), block.type, where)
-        return decoded, decoded.details
+        return _Dequantized(InFile(file, block.offset, UINT8, (cells, block.row_bytes)), block.type, where)
     if dtype is None or block.row_bytes % dtype.size:
         raise _unreadable(where, block.type, block.row_bytes)
     width = block.row_bytes // dtype.size
     if block.transposed:
-        return Transposed(InFile(file, block.offset, dtype, (width, cells)), (1, 0)), {}
-    return InFile(file, block.offset, dtype, (cells, width)), {}
+        return Transposed(InFile(file, block.offset, dtype, (width, cells)), (1, 0))
+    return InFile(file, block.offset, dtype, (cells, width))
 
 
 class _Dequantized(Source):
@@ -127,7 +130,7 @@ class _Dequantized(Source):
         super().__init__(FLOAT32, (cells, row_bytes // self._bytes * self._elements))
         self._packed = packed
         bits = int(next(char for char in kind.name if char.isdigit()))
-        self.details = {"storage": kind.name.lower(), "storage_bits": bits, "storage_block": self._elements}
+        self.quantization = Quantization(bits, self._elements, kind.name.lower())
 
     def read(self, box: Box) -> Array:
         rows, columns = box

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cacheoracle.reference.mlx.caches.logical import Logical, buffers, first_rows
+from cacheoracle.tensors.positions import Positions
 
 
 def plain(entry: Any) -> Logical:
@@ -13,7 +14,10 @@ def plain(entry: Any) -> Logical:
 
 def chunked(entry: Any) -> Logical:
     offset, start = int(entry.offset), int(entry.start_position)
-    parts = {role: first_rows(buffer, offset - start, first_position=start) for role, buffer in buffers(entry).items()}
+    parts = {
+        role: first_rows(buffer, offset - start, positions=Positions.starting_at(start))
+        for role, buffer in buffers(entry).items()
+    }
     state = {"offset": offset, "chunk_size": entry.chunk_size, "start_position": start}
     note = (
         "A chunked cache starts beyond its own offset, so it has lost its rows. mlx-lm 0.31 does this in a second "

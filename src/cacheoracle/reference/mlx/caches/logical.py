@@ -5,13 +5,16 @@ from typing import Any
 
 from cacheoracle.reference.mlx.arrays import MxArray
 from cacheoracle.tensors.dump import State
+from cacheoracle.tensors.hints import Quantization
+from cacheoracle.tensors.positions import Positions
 
 
 @dataclass(frozen=True)
 class Part:
     array: MxArray
     axes: tuple[str, ...] | None = None
-    details: dict[str, Any] = field(default_factory=dict)
+    positions: Positions = field(default_factory=Positions)
+    quantization: Quantization | None = None
     unused: MxArray | None = None  # the buffer's rows beyond the live ones
 
 
@@ -23,10 +26,12 @@ class Logical:
     note: str | None = None
 
 
-def first_rows(buffer: MxArray, rows: int, axes: tuple[str, ...] | None = None, **details: Any) -> Part:
+def first_rows(buffer: MxArray, rows: int, axes: tuple[str, ...] | None = None, **fields: Any) -> Part:
     """The live rows of a buffer whose last axis but one is the position."""
     rows = max(rows, 0)
-    return Part(buffer[..., :rows, :], axes, details, buffer[..., rows:, :] if rows < buffer.shape[-2] else None)
+    return Part(
+        buffer[..., :rows, :], axes, unused=buffer[..., rows:, :] if rows < buffer.shape[-2] else None, **fields
+    )
 
 
 def buffers(entry: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from cacheoracle.reference.mlx.arrays import MxArray
 from cacheoracle.reference.mlx.caches.logical import Logical, Part, buffers, first_rows
+from cacheoracle.tensors.positions import ring_order
 
 
 def rotating(entry: Any) -> Logical:
@@ -29,10 +30,7 @@ def batched(entry: Any) -> Logical:
 
 
 def _in_order(buffer: MxArray, cursor: int, wrapped: bool, keep: int, written: int) -> Part:
-    size = buffer.shape[2]
-    rows = size if wrapped else cursor
-    details = {"first_position": keep + written - rows, "keep": keep} if written > rows else {}
-    if not wrapped or cursor == size:
-        return first_rows(buffer, rows, None, **details)
-    pieces = buffer[..., :keep, :], buffer[..., cursor:, :], buffer[..., keep:cursor, :]
-    return Part(mx.concatenate(pieces, axis=2), details=details)
+    ranges, positions = ring_order(buffer.shape[2], cursor, wrapped, keep, written)
+    if len(ranges) == 1:
+        return first_rows(buffer, ranges[0][1], positions=positions)
+    return Part(mx.concatenate([buffer[..., start:stop, :] for start, stop in ranges], axis=2), positions=positions)

@@ -1,0 +1,27 @@
+"""Facts about how a tensor was stored, beyond its dtype and shape."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How keys or values are quantized. Each group of elements has a scale of its own."""
+
+    bits: int
+    group_size: int = 0  # 0 where it is unknown
+    decoded_from: str | None = None  # such as "q8_0", where the reader gives floats in place of the codes
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a file leaves open about a tensor. A reader sets these, `align` settles them, and none is ever saved."""
+
+    headerless: bool = False  # the file holds bare elements
+    shapeless: bool = False  # its shape is flat only because the file gives none
+    lone: bool = False  # it is the only array of a file that was given on its own
+    spelling: str | None = None  # its name in the file, if that is not its name here
+    stack: str | None = None  # such as "kv" or "layers.3.kv", for an array that may hold several layers or both roles
+    engine: str | None = None  # the program that wrote it, where the format fixes the order of the axes
+    layer_group: int | None = None  # set where the file groups layers by their kind of cache and gives no numbers
+    rope_layouts: tuple[str, ...] = ()  # the orders of the rotary dims that the engine may have used, the usual first
+    hadamard_blocks: tuple[int, ...] = ()  # likewise the block sizes of a Hadamard rotation; 0 for none
