@@ -12,21 +12,27 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
 
 
 def some(items: Sequence[object], most: int = 3) -> str:
-    """A list cut to its first few."""
+    """List the first few items, and count the rest."""
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
 def percent(fraction: float) -> str:
+    """Write a relative error. One that is too small or too large to read as a percentage keeps its exponent."""
     if not math.isfinite(fraction):
         return "an unbounded amount"
-    if fraction < 1e-4:
-        return f"{fraction:.1e}".replace("e-0", "e-") if fraction else "0"
-    return f"{100 * fraction:.2g}%" if fraction < 0.995 else f"{100 * fraction:.3g}%"
+    if not 1e-4 <= fraction < 100:
+        return f"{fraction:.1e}".replace("e-0", "e-").replace("e+0", "e") if fraction else "0"
+    return f"{100 * fraction:.2g}%" if fraction < 0.995 else f"{100 * fraction:,.0f}%"
+
+
+def clipped(text: str, most: int) -> str:
+    """Shorten the text in the middle, since names differ at either end."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
 
 
 def ranges(noun: str, numbers: Iterable[int], most: int = 5) -> str:
-    """As in "layers 0-3, 7"."""
+    """List numbers as ranges, as in "layers 0-3, 7"."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and number == runs[-1][1] + 1:
@@ -35,11 +41,11 @@ def ranges(noun: str, numbers: Iterable[int], most: int = 5) -> str:
             runs.append([number, number])
     listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
     plural = len(runs) > 1 or any(first != last for first, last in runs)
-    return f"{noun}{'s' * plural} {listed}{' and more' * (len(runs) > most)}"
+    return f"{noun}{'s' if plural else ''} {listed}{' and more' if len(runs) > most else ''}"
 
 
 def safe(text: object) -> str:
-    """Text from a file or a name, with escape codes and other unprintable characters spelled out."""
+    """Spell out escape codes and other unprintable characters, which a file or a name may hold."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
@@ -49,7 +55,7 @@ def wrapped(text: str, first: str = "", rest: str | None = None) -> str:
 
 
 def table(rows: Iterable[Sequence[object]], right: Iterable[int] = (), indent: str = "  ") -> str:
-    """Aligned columns. `right` lists those that align right."""
+    """Lay rows out in columns. `right` lists the columns that align right."""
     cells = [[safe(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     flush_right = set(right)

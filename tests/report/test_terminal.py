@@ -7,10 +7,9 @@ from report_cases import cache, copied, dump_of, judged, one_zero_sign
 
 from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.judge.verdict import judge
-from cacheoracle.report.sentences import clipped, percent
 from cacheoracle.report.terminal import SCREEN_LINES, render
 from cacheoracle.tensors.dump import Dump, Tensor, Witness
-from cacheoracle.text import WIDTH
+from cacheoracle.text import WIDTH, clipped, percent
 
 
 def lines_of(result):
@@ -114,7 +113,7 @@ def test_escape_codes_in_names_are_spelled_out():
 
 @pytest.mark.parametrize(
     ("fraction", "text"),
-    [(0, "0%"), (1e-7, "1e-7"), (2.54e-5, "2.5e-5"), (1e-4, "0.01%"), (0.0234, "2.3%"), (0.999, "100%"), (3e4, "3e4")],
+    [(0, "0"), (1e-7, "1.0e-7"), (2.54e-5, "2.5e-5"), (1e-4, "0.01%"), (0.0234, "2.3%"), (0.999, "100%"), (3e4, "3.0e4")],
 )
 def test_percent(fraction, text):
     assert percent(fraction) == text

@@ -24,7 +24,7 @@ Route = Callable[[Array, DType], Array]
 
 
 @dataclass(frozen=True)
-class Check:
+class RouteCheck:
     name: str
     must_keep_bits: bool  # cacheoracle relies on it
     altered: dict[DType, Alterations]
@@ -38,7 +38,7 @@ class Check:
 class Diagnosis:
     machine: dict[str, Any]
     patterns: dict[DType, int]
-    checks: list[Check]
+    checks: list[RouteCheck]
 
     @property
     def passed(self) -> bool:
@@ -61,7 +61,9 @@ def diagnose(device: str | None = None) -> Diagnosis:
     ]
     inputs = {dtype: patterns_of(dtype) for dtype in (BFLOAT16, FLOAT16, FLOAT32)}
     checks = [
-        Check(name, must, {dtype: Alterations().add(bits, route(bits, dtype), dtype) for dtype, bits in inputs.items()})
+        RouteCheck(
+            name, must, {dtype: Alterations().add(bits, route(bits, dtype), dtype) for dtype, bits in inputs.items()}
+        )
         for name, must, route in routes
     ]
     return Diagnosis(machine, {dtype: bits.size for dtype, bits in inputs.items()}, checks)

@@ -73,10 +73,10 @@ def render_step_summary(run: Run) -> str:
 
 
 def write_run_junit(run: Run, path: Path) -> None:
-    from cacheoracle.report.junit import Case, write_junit
+    from cacheoracle.report.junit import JunitCase, write_junit
 
     cases = [
-        Case(
+        JunitCase(
             f"cacheoracle.{attempt.gate.kind}",
             attempt.gate.name,
             attempt.seconds,
@@ -86,6 +86,6 @@ def write_run_junit(run: Run, path: Path) -> None:
         )
         for attempt in run.attempts
     ]
-    cases += [Case(f"cacheoracle.{gate.kind}", gate.name, 0, "skipped", "not selected") for gate in run.left_out]
+    cases += [JunitCase(f"cacheoracle.{gate.kind}", gate.name, 0, "skipped", "not selected") for gate in run.left_out]
     facts = {key: run.receipt[key] for key in ("commit", "dirty", "seal")} | {"receipt": run.path.name}
     write_junit(path, "cacheoracle gate", cases, facts)

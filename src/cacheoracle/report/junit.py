@@ -10,7 +10,7 @@ from cacheoracle.text import safe
 
 
 @dataclass(frozen=True)
-class Case:
+class JunitCase:
     group: str
     name: str
     seconds: float = 0.0
@@ -19,7 +19,7 @@ class Case:
     output: str = ""
 
 
-def write_junit(path: Path, suite_name: str, cases: Sequence[Case], properties: Mapping[str, object]) -> None:
+def write_junit(path: Path, suite_name: str, cases: Sequence[JunitCase], properties: Mapping[str, object]) -> None:
     problems = [case.problem for case in cases]
     totals = {
         "name": safe(suite_name),

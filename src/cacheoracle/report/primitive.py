@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from cacheoracle.experiments.primitive.findings import Audit, Check, Finding
+from cacheoracle.experiments.primitive.findings import Audit, ContractCheck, ContractFinding
 from cacheoracle.report.terminal import verdict_word
 from cacheoracle.text import counted, safe, table, wrapped
 
@@ -21,7 +21,7 @@ _PROMISES = {
 
 
 def audit_document(audit: Audit) -> dict[str, Any]:
-    def finding(each: Finding) -> dict[str, Any]:
+    def finding(each: ContractFinding) -> dict[str, Any]:
         entry = {key: value for key, value in asdict(each).items() if key != "note"}
         if each.example:
             del entry["example"]["size"]
@@ -63,12 +63,12 @@ def render_audit(audit: Audit) -> str:
     return "\n\n".join(filter(None, blocks))
 
 
-def _scope(check: Check) -> str:
+def _scope(check: ContractCheck) -> str:
     facts = ", ".join([counted(check.checked, "element"), *check.remarks])
     return check.skipped if check.status == "not checked" else f"{_PROMISES[check.contract]} ({facts})"
 
 
-def _extent(finding: Finding) -> str:
+def _extent(finding: ContractFinding) -> str:
     extent = f"{counted(finding.count, 'element')} of {finding.subject}"
     if finding.span is None or not all(map(math.isfinite, finding.span)):
         return extent
@@ -76,7 +76,7 @@ def _extent(finding: Finding) -> str:
     return f"{extent}, where |input.0| is {low:.4g}" + (f" to {high:.4g}" if high > low else "")
 
 
-def _finding(finding: Finding) -> str:
+def _finding(finding: ContractFinding) -> str:
     lines = [f"{click.style(finding.id, bold=True)}  {safe(_extent(finding))}", wrapped(finding.summary, "  ")]
     if example := finding.example:
         rows = [(each.tensor, each.bits, each.value) for each in example.readings]
@@ -90,5 +90,5 @@ def _finding(finding: Finding) -> str:
     return "\n".join(lines)
 
 
-def _note(finding: Finding) -> str:
+def _note(finding: ContractFinding) -> str:
     return wrapped(f"{_extent(finding)}. {finding.summary}", "Note: ")

@@ -8,7 +8,7 @@ from cacheoracle.judge.health import Concern
 from cacheoracle.judge.result import Criteria, Outcome, Result
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES
-from cacheoracle.text import counted, some
+from cacheoracle.text import clipped, counted, percent, some
 
 MOST_FACTS = 40
 _PROOFS = {
@@ -18,19 +18,6 @@ _PROOFS = {
 }
 _SLIGHT = "rounding-noise", *HARMLESS
 _SNAPSHOTS = {"deep": "deep snapshot (value + zeros)", "lazy": "lazy snapshot (a retained view)"}
-
-
-def percent(fraction: float) -> str:
-    """A relative error. One too small to read as a percentage keeps its exponent."""
-    if 0 < fraction < 1e-4 or fraction >= 100:
-        mantissa, exponent = f"{fraction:.1e}".split("e")
-        return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
-    return f"{100 * fraction:,.0f}%" if fraction >= 0.995 else f"{100 * fraction:.2g}%"
-
-
-def clipped(text: str, most: int) -> str:
-    """Both ends are kept, since names differ at either."""
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
 
 
 def comparison_of(result: Result, cause: Cause) -> Comparison | None:

@@ -6,15 +6,14 @@ from typing import Any
 
 import click
 
-from cacheoracle.experiments.sweep.readings import label_of, tier_of
+from cacheoracle.experiments.sweep.errors import label_of, tier_of
 from cacheoracle.experiments.sweep.run import Sweep
-from cacheoracle.experiments.sweep.samples import Sample
+from cacheoracle.experiments.sweep.samples import SweepSample
 from cacheoracle.experiments.sweep.spread import Spread
 from cacheoracle.experiments.sweep.tally import Row
 from cacheoracle.report import sweep_sentences as words
-from cacheoracle.report.sentences import clipped
 from cacheoracle.report.terminal import remarks, verdict_word
-from cacheoracle.text import counted, safe, table, wrapped
+from cacheoracle.text import clipped, counted, safe, table, wrapped
 
 SHOWN_PROBES = 13
 
@@ -104,7 +103,7 @@ def _spread(spread: Spread) -> dict[str, Any] | None:
     }
 
 
-def _sample(sample: Sample) -> dict[str, Any]:
+def _sample(sample: SweepSample) -> dict[str, Any]:
     events = sample.events
     return {
         "name": sample.name,
@@ -117,7 +116,7 @@ def _sample(sample: Sample) -> dict[str, Any]:
     }
 
 
-def _fault(sample: Sample) -> dict[str, Any]:
+def _fault(sample: SweepSample) -> dict[str, Any]:
     if (fault := sample.fault) is None:
         return {}
     return {

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from cacheoracle.experiments.sweep.readings import label_of
+from cacheoracle.experiments.sweep.errors import label_of
 from cacheoracle.experiments.sweep.run import Sweep
-from cacheoracle.experiments.sweep.samples import Fault, Sample
+from cacheoracle.experiments.sweep.samples import Fault, SweepSample
 from cacheoracle.experiments.sweep.tally import Row
 from cacheoracle.report import sentences
-from cacheoracle.report.sentences import percent
-from cacheoracle.text import counted, some
+from cacheoracle.text import counted, percent, some
 
 MOST_FAULTS = 3
 COLUMNS = "elements", "differ", "mean", "median", "99%", "largest", "relative L2", "after events"
@@ -54,9 +53,9 @@ def findings(sweep: Sweep) -> list[tuple[str, str]]:
     return found
 
 
-def own_faults(sweep: Sweep) -> dict[tuple[str, str], list[tuple[Sample, Fault]]]:
+def own_faults(sweep: Sweep) -> dict[tuple[str, str], list[tuple[SweepSample, Fault]]]:
     """By cause and probe. The step at which the runs part may have one; later steps prove nothing."""
-    grouped: dict[tuple[str, str], list[tuple[Sample, Fault]]] = {}
+    grouped: dict[tuple[str, str], list[tuple[SweepSample, Fault]]] = {}
     for sample in sweep.samples[: len(sweep.together) + 1]:
         if sample.fault and not sample.fault.inherited:
             grouped.setdefault((sample.fault.cause.id, label_of(sample.fault.probe)), []).append((sample, sample.fault))

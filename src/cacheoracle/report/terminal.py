@@ -7,7 +7,7 @@ from cacheoracle.judge.result import Result
 from cacheoracle.report import sentences
 from cacheoracle.report.probes import boundary_lines
 from cacheoracle.tensors.bits import describe
-from cacheoracle.text import WIDTH, counted, safe, table, wrapped
+from cacheoracle.text import WIDTH, counted, percent, safe, table, wrapped
 
 SMALL_SCREEN_LINES, SCREEN_LINES = 24, 36
 LEAST_MAP_ROWS, MOST_MAP_ROWS = 4, 8
@@ -100,5 +100,5 @@ def _sizes(found: Comparison) -> str:
     if found.max_error:
         facts.append(f"largest {'finite ' * bool(found.non_finite)}error {found.max_error:.3g}")
     if found.relative_error and not found.non_finite:
-        facts.append(f"relative L2 error {sentences.percent(found.relative_error)}")
+        facts.append(f"relative L2 error {percent(found.relative_error)}")
     return "; " + ", ".join(facts) if facts else ""

@@ -4,8 +4,8 @@ from bisect import bisect_right
 
 from cacheoracle.judge.result import Result
 from cacheoracle.report.grid import ABSENT, BITS_ONLY, EQUAL, HASH_ONLY, MEANINGS, NON_FINITE, Grid, layer_grids
-from cacheoracle.report.sentences import clipped, origin, percent
-from cacheoracle.text import safe
+from cacheoracle.report.sentences import origin
+from cacheoracle.text import clipped, percent, safe
 
 FRAME_LINES = 3  # the titles, the positions and the legend
 _COLUMNS = 80

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from report_cases import judged
 
-from cacheoracle.experiments.sweep.readings import tier_of
+from cacheoracle.experiments.sweep.errors import tier_of
 from cacheoracle.experiments.sweep.spread import Spread
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.primitive import layout, running, samples
-from cacheoracle.experiments.primitive.backward import Evidence, check_gradient
+from cacheoracle.experiments.primitive.backward import GradientTruth, check_gradient
 from cacheoracle.experiments.primitive.cases import Case, read_cases
-from cacheoracle.experiments.primitive.findings import Audit, Check, Contract
+from cacheoracle.experiments.primitive.findings import Audit, Contract, ContractCheck
 from cacheoracle.experiments.primitive.forward import check_output, check_range
 from cacheoracle.experiments.primitive.quantization import check_quantization
 from cacheoracle.experiments.primitive.truth import Formula, truth_of
@@ -21,7 +21,7 @@ from cacheoracle.reference.mlx.operations.operation import Named, NoBackward, Op
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from cacheoracle.tensors.dump import Dump
 
-Checks = dict[Contract, Check]
+Checks = dict[Contract, ContractCheck]
 
 
 def audit_operation(
@@ -84,7 +84,7 @@ def audit_native(named: Named, dumps: Sequence[Dump], *, step: float | None = No
             )
     if not any(check.checked for check in checks.values() if check.contract not in ("inputs", "repeat")):
         raise CacheOracleError(
-            f"No result in {dumps[0].label} can be judged against {operation.name}. Check its inputs."
+            f"No result in {dumps[0].label} can be judged against {operation.name}. ContractCheck its inputs."
         )
     return Audit(operation.spelled(len(cases[0].inputs)), cases, _finished(checks), dumps[0], native=True)
 
@@ -94,10 +94,10 @@ def _checks(operation: Operation, step: float | None, native: bool) -> Checks:
         raise CacheOracleError(f"--step is {step}. Give a finite number above zero.")
     quantizes = operation.has_inverse or step is not None
     left_out = {"output", "range", "derivative"} if quantizes else {"quantization", *["output"] * (not native)}
-    return {contract: Check(contract) for contract in get_args(Contract) if contract not in left_out}
+    return {contract: ContractCheck(contract) for contract in get_args(Contract) if contract not in left_out}
 
 
-def _finished(checks: Checks) -> list[Check]:
+def _finished(checks: Checks) -> list[ContractCheck]:
     for check in checks.values():
         check.skipped = "" if check.checked else check.skipped or "no input has a true value that can be told"
     return list(checks.values())
@@ -122,7 +122,7 @@ def _reference(native: Case, operation: Operation, label: str) -> Case:
     if shape != native.outputs[0].shape:
         raise CacheOracleError(
             f"{label} has an output of the shape {list(native.outputs[0].shape)}, but {operation.name} gives "
-            f"{list(shape)} for its inputs. Check the operation's name, its --arg and the shapes."
+            f"{list(shape)} for its inputs. ContractCheck the operation's name, its --arg and the shapes."
         )
     reference = Case(native.name, native.inputs, native.elementwise, incoming=native.incoming)
     running.fill(reference, operation, 0, differentiate=bool(native.gradients))
@@ -141,8 +141,8 @@ def _check_numbers(checks: Checks, case: Case, operation: Operation, reference: 
         for number in case.gradients:
             theirs = reference.gradients.get(number) if reference else None
             own = None if theirs is None else case.numbers(theirs)
-            evidence = Evidence(operation.wide_forward, truth, _wide_backward(operation, case, number), own)
-            check_gradient(checks["derivative"], case, number, evidence)
+            truths = GradientTruth(operation.wide_forward, truth, _wide_backward(operation, case, number), own)
+            check_gradient(checks["derivative"], case, number, truths)
 
 
 def _wide_backward(operation: Operation, case: Case, number: int) -> Formula | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cacheoracle.experiments.primitive.cases import Case
-from cacheoracle.experiments.primitive.findings import Check
+from cacheoracle.experiments.primitive.findings import ContractCheck
 from cacheoracle.experiments.primitive.mechanisms import explain
 from cacheoracle.experiments.primitive.slopes import (
     coordinates,
@@ -27,7 +27,7 @@ _MOST_TIES = 8
 
 
 @dataclass(frozen=True)
-class Evidence:
+class GradientTruth:
     """What the named operation can say about one gradient of one case."""
 
     formula: Formula
@@ -36,18 +36,18 @@ class Evidence:
     reference: Array | None = None  # its own gradient in the case's dtype, where a native kernel is being judged
 
 
-def check_gradient(check: Check, case: Case, number: int, evidence: Evidence) -> None:
+def check_gradient(check: ContractCheck, case: Case, number: int, truths: GradientTruth) -> None:
     assert case.incoming is not None
     tensor, incoming = case.gradients[number], case.numbers(case.incoming)
     found = case.numbers(tensor).ravel()
     points = np.arange(found.size) if case.elementwise else coordinates(found.size)
-    slopes, typical = slopes_of(case, number, evidence.formula, incoming, points)
+    slopes, typical = slopes_of(case, number, truths.formula, incoming, points)
 
     most = largest(tensor.dtype) / 4  # a factor may come last, so a product near the limit can overflow honestly
-    posed = evidence.output.posed & (np.abs(evidence.output.values) < most) & np.isfinite(incoming)
+    posed = truths.output.posed & (np.abs(truths.output.values) < most) & np.isfinite(incoming)
     # A result that overflowed or was lost is a finding of its own, and the gradient behind it is no second one.
     results = case.numbers(case.outputs[0])
-    posed &= np.isfinite(results) & ~((results == 0) & evidence.output.nonzero & case.elementwise)
+    posed &= np.isfinite(results) & ~((results == 0) & truths.output.nonzero & case.elementwise)
     posed = posed.ravel() if case.elementwise else np.full(points.size, posed.all())
     posed &= np.abs(slopes.value) < most / 4
     check.checked += int((posed & (slopes.smooth | slopes.kink)).sum())
@@ -58,15 +58,15 @@ def check_gradient(check: Check, case: Case, number: int, evidence: Evidence) ->
         check.flag(id, summary, case, tensor, marked, expected, note)
 
     broken = posed & ~np.isfinite(found[points])
-    wide = truth_of(evidence.backward, case) if evidence.backward else None
-    slack = _rounding_slack(case, found, typical, wide, evidence.reference)
+    wide = truth_of(truths.backward, case) if truths.backward else None
+    slack = _rounding_slack(case, found, typical, wide, truths.reference)
     relative = 8 * max(case.dtype.epsilon, tensor.dtype.epsilon)
     wrong = posed & slopes.contradict(found[points], relative, slack[points])
     extreme, strained = (mask.ravel() if case.elementwise else mask for mask in _hard_inputs(case))
     best, decisive = found[points], wrong & ~extreme
-    if evidence.reference is not None:
+    if truths.reference is not None:
         # A kernel is excused at the ends of the range only where MLX is in trouble there too.
-        extreme = extreme & ~np.isfinite(evidence.reference.ravel()[points])
+        extreme = extreme & ~np.isfinite(truths.reference.ravel()[points])
     elif wide:
         # In float64 the formula itself is judged, far more sharply than its rounded result can be.
         blur = 8 * precision_of(wide.values).epsilon * typical + 1e-5 * bool(strained.all())
@@ -85,7 +85,7 @@ def check_gradient(check: Check, case: Case, number: int, evidence: Evidence) ->
     flag("kink", "A kink or a tie: there is no one slope, so any finite gradient is accepted.", kinks, note=True)
     flag("non-finite-at-kink", "The gradient is not finite at a kink.", broken & slopes.kink, note=True)
     if not (case.elementwise or at_fault or decisive.any()) and kinks.any() and not broken.any() and not strained:
-        _check_ties(check, case, number, evidence.formula, points[kinks], slack + relative * np.abs(found))
+        _check_ties(check, case, number, truths.formula, points[kinks], slack + relative * np.abs(found))
 
     # One mechanism is one finding: if it shows at an ordinary input, the extreme inputs are counted with it.
     broken &= slopes.smooth
@@ -101,7 +101,7 @@ def check_gradient(check: Check, case: Case, number: int, evidence: Evidence) ->
         reason = (
             ""
             if at_fault
-            else explain(case, number, evidence.formula, points[decisive], best[decisive], slopes.value[decisive])
+            else explain(case, number, truths.formula, points[decisive], best[decisive], slopes.value[decisive])
         )
         flag("wrong-gradient", f"The gradient is not the slope of the forward{reason}.", wrong)
         wrong = np.zeros_like(wrong)
@@ -145,7 +145,7 @@ def _rounding_slack(case: Case, found: Array, typical: float, wide: Truth | None
     return slack
 
 
-def _check_ties(check: Check, case: Case, number: int, formula: Formula, kinks: Array, slack: Array) -> None:
+def _check_ties(check: ContractCheck, case: Case, number: int, formula: Formula, kinks: Array, slack: Array) -> None:
     """Equal elements that move together stay tied, so however they share the gradient, its sum is fixed."""
     assert case.incoming is not None
     x, tensor = case.arguments[number].ravel(), case.gradients[number]

@@ -14,14 +14,14 @@ Contract = Literal["output", "range", "derivative", "inputs", "repeat", "quantiz
 
 
 @dataclass(frozen=True)
-class Reading:
+class ElementBits:
     tensor: str
     index: tuple[int, ...]
     bits: str
     value: str
 
     @classmethod
-    def of(cls, tensor: Tensor, flat: int) -> "Reading":
+    def of(cls, tensor: Tensor, flat: int) -> "ElementBits":
         pattern = int(tensor.bits().ravel()[flat])
         index = tuple(map(int, np.unravel_index(flat, tensor.shape)))
         return cls(tensor.name, index, tensor.dtype.hex(pattern), describe(pattern, tensor.dtype))
@@ -30,13 +30,13 @@ class Reading:
 @dataclass(frozen=True)
 class Example:
     case: str | None
-    readings: list[Reading]  # the inputs, then the tensor at fault
+    readings: list[ElementBits]  # the inputs, then the tensor at fault
     expected: float | None
     size: float  # of its inputs, element-wise: the smallest example stands for its finding, or else the earliest
 
 
 @dataclass(frozen=True)
-class Finding:
+class ContractFinding:
     id: str
     subject: str  # the tensor at fault
     summary: str
@@ -47,16 +47,16 @@ class Finding:
 
 
 @dataclass
-class Check:
+class ContractCheck:
     """One contract. It holds only if it judged something and found no failure."""
 
     contract: Contract
     checked: int = 0
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[ContractFinding] = field(default_factory=list)
     skipped: str = ""  # why nothing was judged
     remarks: list[str] = field(default_factory=list)
 
-    def add(self, finding: Finding) -> None:
+    def add(self, finding: ContractFinding) -> None:
         for at, known in enumerate(self.findings):
             if (known.id, known.subject) == (finding.id, finding.subject):
                 smaller = min(known, finding, key=lambda each: each.example.size if each.example else np.inf)
@@ -78,14 +78,14 @@ class Check:
         place = int(places[np.argmin(sizes)])
         if tensor.name.startswith("gradient") and case.incoming and case.elementwise:
             beside.append(case.incoming)
-        readings = [Reading.of(each, place) for each in (*beside, tensor)]
+        readings = [ElementBits.of(each, place) for each in (*beside, tensor)]
         size = float(sizes.min()) if case.elementwise else 0.0
         span = None
         if case.elementwise:
             first = np.abs(case.numbers(case.inputs[0]).ravel()[places])
             span = float(first.min()), float(first.max())
         example = Example(case.name, readings, float(expected.ravel()[place]), size)
-        self.add(Finding(id, tensor.name, summary, places.size, example, span, note))
+        self.add(ContractFinding(id, tensor.name, summary, places.size, example, span, note))
 
     @property
     def status(self) -> Literal["holds", "fails", "not checked"]:
@@ -100,16 +100,16 @@ class Audit:
 
     call: str  # such as "mlx.core.power(input.0, 0)"
     cases: list[Case]
-    checks: list[Check]
+    checks: list[ContractCheck]
     dump: Dump
     native: bool = False  # the cases are a native kernel's, and the operation only says what is true
 
     @property
-    def failures(self) -> list[Finding]:
+    def failures(self) -> list[ContractFinding]:
         return [finding for check in self.checks for finding in check.findings if not finding.note]
 
     @property
-    def notes(self) -> list[Finding]:
+    def notes(self) -> list[ContractFinding]:
         return [finding for check in self.checks for finding in check.findings if finding.note]
 
     @property

@@ -3,14 +3,14 @@
 import numpy as np
 
 from cacheoracle.experiments.primitive.cases import Case
-from cacheoracle.experiments.primitive.findings import Check
+from cacheoracle.experiments.primitive.findings import ContractCheck
 from cacheoracle.experiments.primitive.truth import Formula, Truth, largest, smallest_normal
 from cacheoracle.tensors.dtypes import Array
 
 _OVERFLOW = "The result is not finite, though the inputs are finite and the true result is representable."
 
 
-def check_range(check: Check, case: Case, formula: Formula, truth: Truth) -> None:
+def check_range(check: ContractCheck, case: Case, formula: Formula, truth: Truth) -> None:
     output = case.outputs[0]
     if not output.dtype.is_float:
         check.skipped = "the result is not a float"
@@ -40,7 +40,7 @@ def check_range(check: Check, case: Case, formula: Formula, truth: Truth) -> Non
     check.flag("lost-subnormal", flushed, case, output, vanished & subnormal, truth.values, note=True)
 
 
-def check_output(check: Check, case: Case, truth: Truth, reference: Array) -> None:
+def check_output(check: ContractCheck, case: Case, truth: Truth, reference: Array) -> None:
     """A native kernel's results against the truth. It may round a little worse than `reference`, MLX's own."""
     output = case.outputs[0]
     found = case.numbers(output)

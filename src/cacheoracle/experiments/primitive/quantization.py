@@ -4,7 +4,7 @@ import numpy as np
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.primitive.cases import Case
-from cacheoracle.experiments.primitive.findings import Check
+from cacheoracle.experiments.primitive.findings import ContractCheck
 from cacheoracle.experiments.primitive.truth import smallest_normal
 from cacheoracle.reference.mlx.operations.operation import Operation
 from cacheoracle.tensors.bits import values
@@ -15,7 +15,7 @@ _FLOAT_MODES = {"mxfp4": (1, 0, 2), "nvfp4": (1, 0, 2), "mxfp8": (3, -6, 8)}
 _NVFP4_LEAST_GROUP = 6 * 2.0**-10  # a group below it has a scale that rounds to zero
 
 
-def check_quantization(check: Check, case: Case, operation: Operation, step: float | None) -> None:
+def check_quantization(check: ContractCheck, case: Case, operation: Operation, step: float | None) -> None:
     """Without an inverse the operation is itself the round trip. Without `step`, its second output holds the scales."""
     restored = operation.restore(case.outputs) if operation.has_inverse else case.outputs[0]
     x = case.arguments[0]

@@ -10,7 +10,7 @@ import numpy as np
 from cacheoracle.align.load import load
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.primitive.cases import Case, read_cases
-from cacheoracle.experiments.primitive.findings import Check, Finding
+from cacheoracle.experiments.primitive.findings import ContractCheck, ContractFinding
 from cacheoracle.experiments.primitive.samples import incoming_gradient
 from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.judge.result import Criteria
@@ -47,19 +47,19 @@ def dump_of(cases: list[Case], label: str) -> Dump:
     return Dump(label, [tensor for case in cases for tensor in case.tensors], "primitive", in_execution_order=True)
 
 
-def check_inputs(check: Check, case: Case) -> None:
+def check_inputs(check: ContractCheck, case: Case) -> None:
     for who, before, after in case.after:
         check.checked += before.size
         summary = f"The {who} changed {before.name}."
         if (before.dtype, before.shape) != (after.dtype, after.shape):
-            check.add(Finding("mutated-input", before.name, summary, before.size))
+            check.add(ContractFinding("mutated-input", before.name, summary, before.size))
         else:
             changed = before.bits() != after.bits()
 
             check.flag("mutated-input", summary, case, replace(after, name=before.name), changed, case.numbers(before))
 
 
-def check_repeat(check: Check, cases: list[Case], again: Dump, where: str) -> None:
+def check_repeat(check: ContractCheck, cases: list[Case], again: Dump, where: str) -> None:
     """Only the first tensor that differs is a finding: the gradients of an unsteady forward are no news."""
     result = judge(again, dump_of(cases, "the first run"), Criteria(complete=True, explain=False))
     check.checked += sum(outcome.comparison.pair.oracle.size for outcome in result.outcomes)
@@ -72,7 +72,7 @@ def check_repeat(check: Check, cases: list[Case], again: Dump, where: str) -> No
         )
     summary = f"The same inputs gave other bits {where}."
     if pair.native.dtype != pair.oracle.dtype or pair.lengths:
-        check.add(Finding("not-repeatable", pair.name, summary, pair.oracle.size))
+        check.add(ContractFinding("not-repeatable", pair.name, summary, pair.oracle.size))
         return
     for case in cases:
         if case.name == pair.oracle.stage:
@@ -80,7 +80,7 @@ def check_repeat(check: Check, cases: list[Case], again: Dump, where: str) -> No
             check.flag("not-repeatable", summary, case, pair.native, differing, case.numbers(pair.oracle))
 
 
-def check_fresh_processes(check: Check, cases: list[Case], named: Named) -> None:
+def check_fresh_processes(check: ContractCheck, cases: list[Case], named: Named) -> None:
     with tempfile.TemporaryDirectory(prefix="cacheoracle-") as name:
         folder = Path(name)
         write_dump(dump_of(cases, "the first run"), folder / "first")

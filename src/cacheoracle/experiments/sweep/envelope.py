@@ -8,7 +8,7 @@ from typing import Any
 
 from cacheoracle._version import __version__
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.experiments.sweep.readings import Key, Reading, context_fault, label_of, readings_of
+from cacheoracle.experiments.sweep.errors import Key, ProbeError, context_fault, label_of, probe_errors
 from cacheoracle.files import read_json, write_text
 from cacheoracle.judge.result import Result
 
@@ -47,38 +47,38 @@ class Envelope:
 
 def breaches(result: Result, envelope: Envelope) -> list[str]:
     """Each way in which the result lies outside the envelope, as a sentence. With none, it lies inside."""
-    readings = readings_of(result)
-    envelope = _in_stage_of(readings, envelope)
+    errors = probe_errors(result)
+    envelope = _in_stage_of(errors, envelope)
     found = [f"No envelope covers this: {fault}."] if (fault := context_fault(result)) else []
     if result.criteria.complete:
         found += [f"{tensor.label} is missing from {result.native.label}." for tensor in result.missing]
-    for reading in readings:
-        if breach := _breach(reading, envelope):
-            found.append(f"{label_of(reading.key)}: {breach}.")
-    compared = {reading.key for reading in readings}
+    for error in errors:
+        if breach := _breach(error, envelope):
+            found.append(f"{label_of(error.key)}: {breach}.")
+    compared = {error.key for error in errors}
     absent = (key for key in envelope.probes if key not in compared)
     return found + [f"{label_of(key)} is in the envelope, but was not compared." for key in absent]
 
 
-def _in_stage_of(readings: list[Reading], envelope: Envelope) -> Envelope:
+def _in_stage_of(errors: list[ProbeError], envelope: Envelope) -> Envelope:
     """As with dumps, a side that names no stage pairs with one that has a single stage."""
-    ours, theirs = {reading.key[0] for reading in readings}, {stage for stage, _ in envelope.probes}
+    ours, theirs = {error.key[0] for error in errors}, {stage for stage, _ in envelope.probes}
     if len(ours) != 1 or len(theirs) != 1 or None not in ours | theirs:
         return envelope
     (stage,) = ours
     return replace(envelope, probes={(stage, name): limits for (_, name), limits in envelope.probes.items()})
 
 
-def _breach(reading: Reading, envelope: Envelope) -> str | None:
-    if reading.unbounded or reading.equal:
-        return reading.unbounded
-    if (limits := envelope.probes.get(reading.key)) is None:
+def _breach(error: ProbeError, envelope: Envelope) -> str | None:
+    if error.unbounded or error.equal:
+        return error.unbounded
+    if (limits := envelope.probes.get(error.key)) is None:
         return "it differs, and the envelope does not list it"
-    allowed = [bounds for bounds in (limits.usual, limits.after_event if reading.after_event else None) if bounds]
+    allowed = [bounds for bounds in (limits.usual, limits.after_event if error.after_event else None) if bounds]
     if not allowed:
         return "it differs, and every bit was equal when the envelope was measured"
     for title, figure in (("largest error", "max_error"), ("relative L2 error", "relative_error")):
-        seen, limit = getattr(reading, figure), envelope.margin * max(getattr(each, figure) for each in allowed)
+        seen, limit = getattr(error, figure), envelope.margin * max(getattr(each, figure) for each in allowed)
         if not seen <= limit:
             return f"the {title} is {seen:.3g}, above the envelope's {limit:.3g}"
     return None

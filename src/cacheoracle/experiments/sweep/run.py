@@ -8,8 +8,8 @@ from cacheoracle.align.load import load
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.sweep.envelope import DEFAULT_MARGIN, Envelope, Limits, breaches
-from cacheoracle.experiments.sweep.readings import Key, readings_of, tier_of
-from cacheoracle.experiments.sweep.samples import Sample, summarise
+from cacheoracle.experiments.sweep.errors import Key, probe_errors, tier_of
+from cacheoracle.experiments.sweep.samples import SweepSample, summarise
 from cacheoracle.experiments.sweep.series import OneRun, check_same_step, pair_series
 from cacheoracle.experiments.sweep.spread import Spread
 from cacheoracle.experiments.sweep.tally import Tally
@@ -31,13 +31,13 @@ class Sweep:
     first: Result  # the first sample's, for the criteria, the notes and where the dumps came from
     missing: list[str]  # samples that only the oracle has
     enforced: Envelope | None
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[SweepSample] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)  # of the samples before the runs part
     parted: int | None = None  # the index of the step from which on the runs are apart
     concerns: dict[tuple[str, str], tuple[str, Concern]] = field(default_factory=dict)  # the first of each kind
 
     @property
-    def together(self) -> list[Sample]:
+    def together(self) -> list[SweepSample]:
         """The samples in which both sides computed from the same weights, noise aside."""
         return self.samples[: self.parted]
 
@@ -102,7 +102,7 @@ def sweep(
     found: Sweep | None = None
     apart = Tally()  # since the runs last agreed; it counts only if they come together again
     for_good = False
-    previous: tuple[Sample, dict[Key, float]] | None = None
+    previous: tuple[SweepSample, dict[Key, float]] | None = None
     with progress("Sweeping", len(series.samples)) as advance:
         for name, *paths in series.samples:
             result = _judged(paths, sides, criteria, options)
@@ -110,8 +110,8 @@ def sweep(
                 found = Sweep(native, oracle, over or _guess_over(name, result), result, series.missing, envelope)
             comparisons = [outcome.comparison for outcome in result.outcomes]
             measured = {
-                reading.key: (reading, Spread.of(each, name))
-                for reading, each in zip(readings_of(result), comparisons, strict=True)
+                error.key: (error, Spread.of(each, name))
+                for error, each in zip(probe_errors(result), comparisons, strict=True)
             }
             outside = breaches(result, envelope)[:MOST_BREACHES_KEPT] if envelope else []
             sample = summarise(name, result, measured, previous, outside)
@@ -122,8 +122,8 @@ def sweep(
                 found.parted, apart = None, Tally()
             elif previous and found.parted is None and sample.fault and sample.fault.parts_the_runs:
                 found.parted = len(found.samples)
-            for (reading, spread), each in zip(measured.values(), comparisons, strict=True):
-                (found.tally if found.parted is None else apart).take(reading, spread, each.pair.oracle.dtype.is_float)
+            for (error, spread), each in zip(measured.values(), comparisons, strict=True):
+                (found.tally if found.parted is None else apart).take(error, spread, each.pair.oracle.dtype.is_float)
             for concern in result.concerns:
                 found.concerns.setdefault((concern.kind, concern.side), (name, concern))
             found.samples.append(sample)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from cacheoracle.causes.events import find_events
 from cacheoracle.causes.findings import HARMLESS, Cause
-from cacheoracle.experiments.sweep.readings import (
+from cacheoracle.experiments.sweep.errors import (
     BACKWARD_TIERS,
     Key,
-    Reading,
+    ProbeError,
     context_fault,
     label_of,
     routing_cause,
@@ -57,7 +57,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Sample:
+class SweepSample:
     name: str
     verdict: Verdict
     errors: dict[str, float | None]  # the worst relative L2 error in each tier; None where every bit is equal
@@ -71,17 +71,17 @@ class Sample:
 def summarise(
     name: str,
     result: Result,
-    measured: Mapping[Key, tuple[Reading, Spread]],
-    previous: tuple[Sample, Mapping[Key, float]] | None,
+    measured: Mapping[Key, tuple[ProbeError, Spread]],
+    previous: tuple[SweepSample, Mapping[Key, float]] | None,
     breaches: list[str],
-) -> Sample:
+) -> SweepSample:
     """`previous` is the step before, with its probes' relative errors. Batches have none."""
     errors: dict[str, float | None] = {}
-    for (_, probe), (reading, spread) in measured.items():
+    for (_, probe), (error, spread) in measured.items():
         worst = errors.setdefault(tier := tier_of(probe), None)
-        errors[tier] = worst if reading.equal else max(worst or 0.0, spread.relative)
-    odd = (f"{label_of(key)}: {reading.unbounded}" for key, (reading, _) in measured.items() if reading.unbounded)
-    return Sample(
+        errors[tier] = worst if error.equal else max(worst or 0.0, spread.relative)
+    odd = (f"{label_of(key)}: {error.unbounded}" for key, (error, _) in measured.items() if error.unbounded)
+    return SweepSample(
         name,
         result.verdict,
         errors,
@@ -104,7 +104,7 @@ def _events(result: Result) -> RoutingEvents | None:
 
 
 def _fault(
-    result: Result, spreads: Mapping[Key, Spread], previous: tuple[Sample, Mapping[Key, float]] | None
+    result: Result, spreads: Mapping[Key, Spread], previous: tuple[SweepSample, Mapping[Key, float]] | None
 ) -> Fault | None:
     cause = next(
         (each for each in result.causes if each.id not in ("rounding-noise", "routing-event", *HARMLESS)), None
@@ -125,7 +125,7 @@ def _fault(
 
 
 def _sources(
-    key: Key, spreads: Mapping[Key, Spread], before: Sample, errors_before: Mapping[Key, float], drift: list[float]
+    key: Key, spreads: Mapping[Key, Spread], before: SweepSample, errors_before: Mapping[Key, float], drift: list[float]
 ) -> list[float]:
     """The errors that a probe could have inherited: from earlier probes, and through the weights."""
     keys = list(spreads)

@@ -10,7 +10,7 @@ from typing import Any
 from blake3 import blake3
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.experiments.sweep.readings import PARAMETER_TIERS, tier_of
+from cacheoracle.experiments.sweep.errors import PARAMETER_TIERS, tier_of
 from cacheoracle.formats.dump.files import find_manifest
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.health import Health

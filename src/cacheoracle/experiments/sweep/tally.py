@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from cacheoracle.experiments.sweep.envelope import Bounds
-from cacheoracle.experiments.sweep.readings import Key, Reading, tier_of
+from cacheoracle.experiments.sweep.errors import Key, ProbeError, tier_of
 from cacheoracle.experiments.sweep.spread import Spread
 
 
@@ -34,12 +34,12 @@ class Tally:
     probes: dict[Key, Row] = field(default_factory=dict)  # in order of computation
     integers: set[Key] = field(default_factory=set)  # such as labels: their errors are of no tier's kind
 
-    def take(self, reading: Reading, spread: Spread, is_float: bool) -> None:
-        row = self.probes.setdefault(reading.key, Row())
-        bounds = None if reading.equal else Bounds(reading.max_error, reading.relative_error)
-        (row.after_event if reading.after_event else row.usual).add(Totals(spread, bounds))
+    def take(self, error: ProbeError, spread: Spread, is_float: bool) -> None:
+        row = self.probes.setdefault(error.key, Row())
+        bounds = None if error.equal else Bounds(error.max_error, error.relative_error)
+        (row.after_event if error.after_event else row.usual).add(Totals(spread, bounds))
         if not is_float:
-            self.integers.add(reading.key)
+            self.integers.add(error.key)
 
     def add(self, other: "Tally") -> None:
         for key, row in other.probes.items():

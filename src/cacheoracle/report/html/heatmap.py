@@ -9,8 +9,7 @@ import numpy as np
 from markupsafe import Markup
 
 from cacheoracle.report.grid import ABSENT, BITS_ONLY, EQUAL, HASH_ONLY, MEANINGS, NON_FINITE, Grid, has_size, span
-from cacheoracle.report.sentences import clipped, percent
-from cacheoracle.text import safe
+from cacheoracle.text import clipped, percent, safe
 
 SHADES = 16  # as many as the style sheet has
 WIDTH = 500

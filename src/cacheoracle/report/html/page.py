@@ -6,8 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from cacheoracle._version import __version__
-from cacheoracle.report.sentences import clipped, percent
-from cacheoracle.text import counted, safe
+from cacheoracle.text import clipped, counted, percent, safe
 
 _MOST_CHARACTERS = 1200
 _MOST_NAME_CHARACTERS = 100

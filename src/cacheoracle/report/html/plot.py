@@ -9,8 +9,7 @@ from markupsafe import Markup
 
 from cacheoracle.report.grid import MEANINGS, NON_FINITE, edges_of, has_size
 from cacheoracle.report.html.heatmap import KINDS, Tick, decade, round_step
-from cacheoracle.report.sentences import clipped, percent
-from cacheoracle.text import safe
+from cacheoracle.text import clipped, percent, safe
 
 WIDTH, LEFT, RIGHT, TOP, BOTTOM, LANE = 1000, 62, 984, 22, 212, 236
 MOST_POINTS = 300

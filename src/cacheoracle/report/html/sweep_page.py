@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from cacheoracle.experiments.sweep.readings import label_of
+from cacheoracle.experiments.sweep.errors import label_of
 from cacheoracle.experiments.sweep.run import Sweep
 from cacheoracle.files import write_text
 from cacheoracle.report import sweep_sentences as words

@@ -24,7 +24,7 @@ _TIERS = {tier: tier for tier in ("fwd", "agrad", "grad", "delta", "weight")} | 
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ProbeError:
     key: Key
     equal: bool
     max_error: float
@@ -49,16 +49,16 @@ def routing_cause(result: Result) -> Cause | None:
     return next((cause for cause in result.causes if cause.id == "routing-event"), None)
 
 
-def readings_of(result: Result) -> list[Reading]:
+def probe_errors(result: Result) -> list[ProbeError]:
     """In order of computation."""
-    event, after_event, readings = routing_cause(result), False, []
+    event, after_event, errors = routing_cause(result), False, []
     for outcome in result.outcomes:
         found, pair = outcome.comparison, outcome.comparison.pair
         after_event |= event is not None and (event.stage, event.tensor) == (pair.stage, pair.name)
         unbounded = "a snapshot changed its bits" if outcome.verdict == "measurement" else _unbounded(found)
         key = pair.stage, pair.name
-        readings.append(Reading(key, found.equal, found.max_error, _relative_error(found), after_event, unbounded))
-    return readings
+        errors.append(ProbeError(key, found.equal, found.max_error, _relative_error(found), after_event, unbounded))
+    return errors
 
 
 def context_fault(result: Result) -> str | None:
