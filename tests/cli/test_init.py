@@ -92,9 +92,15 @@ def test_pinning_anew_needs_force_and_keeps_the_gates(cli, pinned):
     assert "--force" in cli("init", "model", "--prompt", "Other").err
     assert "does not exist" in cli("init", "./absent", "--force").err
     assert PIN.read_text() == before
-    assert cli("init", "--force", "--prompt", "Other").status == 0
+    assert cli("init", "--force", "--prompt", "Other", "--switch", "ROUTE=1", "--kv-bits", "8").status == 0
     assert PIN.read_text().startswith("# Ours.\n") and PIN.read_text().endswith(GATES)
     assert tomllib.loads(PIN.read_text())["reference"]["prompt"] == "Other"
+
+
+def test_a_new_key_goes_before_the_comment_on_the_next_table(cli):
+    PIN.write_text(f'[reference]\nprompt = "Hi"  # ours\n\n{GATES}')
+    assert cli("init", "--force").status == 0
+    assert 'prompt = "Hi"  # ours\n' in PIN.read_text() and GATES in PIN.read_text()
 
 
 def test_a_writer_needs_no_model(cli):

@@ -60,9 +60,9 @@ def test_a_pin_of_version_1(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"1234e56"', "1234e56", "revision: 1.234e+59 is not a string"),
-        ('"0.30"', "0.30", "Put it in quotes"),
-        ('"0"', "0", "Put it in quotes"),
+        ('"1234e56"', "1234e56", "revision = 1.234e+59. Give text, in quotes"),
+        ('"0.30"', "0.30", "Give text, in quotes"),
+        ('"0"', "0", "Give text, in quotes"),
         ("revision", "revison", "Did you mean revision?"),
         ("[pinned]", "[pined]", "Did you mean pinned?"),
         ("mlx =", "mlx_lm =", "Did you mean mlx-lm?"),
@@ -70,8 +70,8 @@ def test_a_pin_of_version_1(tmp_path):
         ("version = 1", "version = 2", "version 2"),
         ("[1, 2]", "[1, true]", "True at position 1"),
         ("[1, 2]", '[1]\nprompt = "a"', "both given"),
-        ("[1, 2]", "[1]\nprefill_step = 1.0", "no whole number"),
-        ("[1, 2]", '[1]\ntrust_remote_code = "false"', "neither true nor false"),
+        ("[1, 2]", "[1]\nprefill_step = 1.0", "Give a whole number"),
+        ("[1, 2]", '[1]\ntrust_remote_code = "false"', "Give true or false"),
         ('"mtp=deep"', '"deep"', "both lazy and deep"),
         ('"keys"', '"keys', "not valid TOML"),
         (PIN_VERSION_1, "", "pins nothing"),

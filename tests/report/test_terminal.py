@@ -113,7 +113,15 @@ def test_escape_codes_in_names_are_spelled_out():
 
 @pytest.mark.parametrize(
     ("fraction", "text"),
-    [(0, "0"), (1e-7, "1.0e-7"), (2.54e-5, "2.5e-5"), (1e-4, "0.01%"), (0.0234, "2.3%"), (0.999, "100%"), (3e4, "3.0e4")],
+    [
+        (0, "0"),
+        (1e-7, "1.0e-7"),
+        (2.54e-5, "2.5e-5"),
+        (1e-4, "0.01%"),
+        (0.0234, "2.3%"),
+        (0.999, "100%"),
+        (3e4, "3.0e4"),
+    ],
 )
 def test_percent(fraction, text):
     assert percent(fraction) == text

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from cacheoracle.cli.device import device_option
+from cacheoracle.cli.options import PATH, device_option
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import whole_folder
@@ -13,7 +13,7 @@ from cacheoracle.report.demo import demo_document, render_demo
 
 
 @click.command()
-@click.option("--keep", type=click.Path(path_type=Path), metavar="DIR", help="Leave the dumps in this new folder.")
+@click.option("--keep", type=PATH, metavar="DIR", help="Leave the dumps in this new folder.")
 @device_option
 @json_option
 def command(keep: Path | None, device: str | None, as_json: bool) -> int:

@@ -5,7 +5,8 @@ import click
 
 from cacheoracle.align.load import load
 from cacheoracle.align.options import ReadOptions
-from cacheoracle.cli.options.criteria import FILE, check_outputs, criteria_options, html_option
+from cacheoracle.cli.options import FILE, PATH
+from cacheoracle.cli.options.criteria import check_outputs, criteria_options, html_option
 from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.judge.criteria import make_criteria
@@ -15,10 +16,10 @@ from cacheoracle.report.terminal import render
 
 
 @click.command()
-@click.argument("native", type=click.Path(path_type=Path))
-@click.argument("oracle", type=click.Path(path_type=Path))
+@click.argument("native", type=PATH)
+@click.argument("oracle", type=PATH)
 @criteria_options
-@click.option("--floor", type=click.Path(path_type=Path), help="The reference dumped in float32, to measure the noise.")
+@click.option("--floor", type=PATH, help="The reference dumped in float32, to measure the noise.")
 @read_options
 @html_option
 @click.option("--markdown", is_flag=True, help="Print the report as a block to paste into a bug report.")

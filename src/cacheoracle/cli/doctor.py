@@ -1,6 +1,6 @@
 import click
 
-from cacheoracle.cli.device import device_option
+from cacheoracle.cli.options import device_option
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.report.snapshots import doctor_document, render_doctor
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from cacheoracle.cli.options.criteria import FILE
+from cacheoracle.cli.options import FILE
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.text import safe

@@ -54,14 +54,16 @@ def _pin(path: Path, given: dict[str, Any], switches: tuple[str, ...], force: bo
     previous = read_text(path) if path.exists() else ""
     pinned_before = "reference" in parse_toml(previous, path)
     base = read_pin(path).settings if pinned_before else Settings()
-    settings = overlay(replace(base, pinned={}, device=None, origin=str(path)), given, "The options")
+    settings = overlay(replace(base, pinned={}, device=None, origin=str(path)), given, "The command line")
     if base.device == "cpu" and "device" not in given:
         settings = replace(settings, device="cpu")
     if "model" in given and "revision" not in given:
         settings = replace(settings, revision=None)
     asked = assignments(switches, "--switch")
     named = {**(base.switches or {}), **asked}
-    settings = overlay(settings, {"switches": named | switches_set(settings.runtime, named) | asked}, "The options")
+    settings = overlay(
+        settings, {"switches": named | switches_set(settings.runtime, named) | asked}, "The command line"
+    )
 
     from cacheoracle.reference.session import Reference
 

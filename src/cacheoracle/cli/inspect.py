@@ -5,6 +5,7 @@ import click
 
 from cacheoracle.align.load import load
 from cacheoracle.align.options import ReadOptions
+from cacheoracle.cli.options import PATH
 from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.formats.dump.files import measure
@@ -13,7 +14,7 @@ from cacheoracle.text import safe
 
 
 @click.command()
-@click.argument("path", metavar="DUMP", type=click.Path(path_type=Path))
+@click.argument("path", metavar="DUMP", type=PATH)
 @read_options
 @json_option
 def command(path: Path, reading: ReadOptions, as_json: bool) -> int:

@@ -5,26 +5,24 @@ from typing import Any
 import click
 
 from cacheoracle.align.options import ReadOptions, parse_options
+from cacheoracle.cli.options import PATH
+from cacheoracle.cli.options.criteria import tolerance_options
 from cacheoracle.cli.options.model import dump_option, model_options_without
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.pin.file import read_pin
 from cacheoracle.pin.settings import Settings
 from cacheoracle.tensors.dtypes import dtype_named
 
-_PATH = click.Path(path_type=Path)
-
 
 @click.command()
 @click.argument("names", nargs=-1, metavar="[EXPERIMENT]...")
 @model_options_without("policy")
-@click.option("--atol", type=float, help="Accept this absolute error. It never accepts a NaN.")
-@click.option("--rtol", type=float, help="Accept this relative error.")
-@click.option("--tolerance", type=click.Choice(["noise"]), help="Pass where rounding noise is the sole cause.")
+@tolerance_options
 @click.option("--drafts", type=int, default=4, metavar="K", help="decode, rollback: tokens in one forward. Default: 4.")
-@click.option("--requests", type=_PATH, metavar="FILE", help="pack: a JSON list of prompts or of lists of token ids.")
+@click.option("--requests", type=PATH, metavar="FILE", help="pack: a JSON list of prompts or of lists of token ids.")
 @click.option("--engine", metavar="COMMAND", help="pack: run the batches in this command, with {batches} and {out}.")
 @click.option("--timeout", type=click.IntRange(1), default=600, metavar="SECONDS", help="For --engine. Default: 600.")
-@click.option("--runs", type=_PATH, metavar="DIR", help="pack: judge the folders A1, A2, B and A3 in this one.")
+@click.option("--runs", type=PATH, metavar="DIR", help="pack: judge the folders A1, A2, B and A3 in this one.")
 @dump_option("invariance")
 @json_option
 def command(

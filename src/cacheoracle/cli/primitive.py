@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from cacheoracle.cli.device import device_option
+from cacheoracle.cli.options import PATH, device_option
 from cacheoracle.cli.options.dump import export_option
 from cacheoracle.cli.options.model import dump_option
 from cacheoracle.cli.output import json_option, show
@@ -18,13 +18,7 @@ from cacheoracle.cli.output import json_option, show
 @click.option("--backward", metavar="MODULE:FUNCTION", help="A backward to check in place of MLX's own.")
 @click.option("--inverse", metavar="MODULE:FUNCTION", help="The function that dequantizes the operation's outputs.")
 @click.option("--step", type=float, help="The quantization step, where no output states it.")
-@click.option(
-    "--native",
-    "natives",
-    multiple=True,
-    type=click.Path(path_type=Path),
-    help="Check a native kernel's dump instead. Repeat it with further runs.",
-)
+@click.option("--native", "natives", multiple=True, type=PATH, help="Check a native kernel's dump. Repeat for reruns.")
 @dump_option("primitive")
 @export_option
 @json_option

@@ -4,7 +4,7 @@ import click
 
 from cacheoracle.align.load import load
 from cacheoracle.align.options import ReadOptions
-from cacheoracle.cli.device import device_option
+from cacheoracle.cli.options import PATH, device_option
 from cacheoracle.cli.options.model import dump_option
 from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option, show
@@ -15,7 +15,7 @@ from cacheoracle.report.snapshots import probe_document, render_probe
 
 
 @click.command()
-@click.argument("path", metavar="DUMP", type=click.Path(path_type=Path))
+@click.argument("path", metavar="DUMP", type=PATH)
 @click.option("--policy", multiple=True, metavar="POLICY|GROUP=POLICY", help="For --dump: raw (default), lazy or deep.")
 @dump_option("probe")
 @device_option

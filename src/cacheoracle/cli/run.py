@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from cacheoracle.cli.options import PATH
 from cacheoracle.cli.options.dump import export_option, finish
 from cacheoracle.cli.options.model import dump_option, layer_option, model_options
 from cacheoracle.cli.output import json_option
@@ -19,7 +20,7 @@ _IN_A_PLAN = ("prompt", "tokens", "chat_template", "template_args", "prefill_ste
 
 @click.command()
 @model_options
-@click.option("--plan", "plan_path", type=click.Path(path_type=Path), help="Walk the path of this plan.json.")
+@click.option("--plan", "plan_path", type=PATH, help="Walk the path of this plan.json.")
 @click.option("--drafts", type=int, help=f"Tokens in the verify forward. Default: {Walk.drafts}.")
 @click.option("--accepted", type=int, help="How many of them are kept. Default: half.")
 @click.option("--decode", type=int, help=f"Tokens decoded in each later stage. Default: {Walk.decode}.")

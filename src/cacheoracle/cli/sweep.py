@@ -4,14 +4,15 @@ from typing import Any, Literal
 import click
 
 from cacheoracle.align.options import ReadOptions
-from cacheoracle.cli.options.criteria import FILE, check_outputs, criteria_options, html_option
+from cacheoracle.cli.options import FILE, PATH
+from cacheoracle.cli.options.criteria import check_outputs, criteria_options, html_option
 from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option, show
 
 
 @click.command()
-@click.argument("native", type=click.Path(path_type=Path))
-@click.argument("oracle", type=click.Path(path_type=Path))
+@click.argument("native", type=PATH)
+@click.argument("oracle", type=PATH)
 @click.option(
     "--over",
     type=click.Choice(["steps", "batches"]),

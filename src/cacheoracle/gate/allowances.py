@@ -1,19 +1,22 @@
 """The two ways to let a difference pass: an entry for one element, or a tolerance. Each needs its reason."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from cacheoracle import schema
 from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.stream import compare
-from cacheoracle.gate.tables import Table
 from cacheoracle.judge.result import Outcome, Result, Verdict
+from cacheoracle.schema import FLAG, Table
 from cacheoracle.tensors.bits import widen
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.views import Mapped, Patched
+
+_INDEX = schema.list_of(schema.integer()).called("the coordinates of one element, as in [0, 1, 0, 2]")
+_BITS = schema.text("the bits as the report prints them, such as 0x80000000", r"\s*0[xX][0-9a-fA-F]{1,16}\s*")
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,11 @@ class DeclaredTolerance:
     def parse(cls, table: Table) -> "DeclaredTolerance":
         table.allow(("reason", "atol", "rtol", "noise", "envelope"))
         found = cls(
-            table.text("reason", "the reason why the bits cannot be equal"),
-            table.number("atol"),
-            table.number("rtol"),
-            table.flag("noise"),
-            table.optional_text("envelope", "the path of the file that `sweep` wrote"),
+            text_of(table, "reason", "the reason why the bits cannot be equal"),
+            table.get("atol", schema.number()),
+            table.get("rtol", schema.number()),
+            table.get("noise", FLAG, False),
+            text_of(table, "envelope", "the path of the file that `sweep` wrote") if "envelope" in table else None,
         )
         if found.numeric + found.noise + bool(found.envelope) != 1:
             raise table.error("must give exactly one of: atol or rtol (or both), noise = true, envelope.")
@@ -44,7 +47,7 @@ class DeclaredTolerance:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """For `make_criteria`."""
+        """These are the arguments for `make_criteria`."""
         return {"atol": self.atol, "rtol": self.rtol, "tolerance": "noise" if self.noise else None}
 
     def document(self) -> dict[str, Any]:
@@ -64,17 +67,14 @@ class Accepted:
     @classmethod
     def parse(cls, table: Table) -> "Accepted":
         table.allow(("stage", "tensor", "index", "native", "oracle", "reason", "approver"))
-        index = table.entries.get("index")
-        if not isinstance(index, list) or not all(type(at) is int and at >= 0 for at in index):
-            raise table.wrong("index", "the coordinates of one element, as in [0, 1, 0, 2]")
         entry = cls(
-            table.optional_text("stage", "the name of a stage"),
-            table.text("tensor", "the name of one tensor"),
-            tuple(index),
-            _pattern(table, "native"),
-            _pattern(table, "oracle"),
-            table.text("reason", "the reason why this difference is harmless"),
-            table.text("approver", "the name of whoever approved it"),
+            text_of(table, "stage", "the name of a stage") if "stage" in table else None,
+            text_of(table, "tensor", "the name of one tensor"),
+            tuple(table.need("index", _INDEX)),
+            int(table.need("native", _BITS), 16),
+            int(table.need("oracle", _BITS), 16),
+            text_of(table, "reason", "the reason why this difference is harmless"),
+            text_of(table, "approver", "the name of whoever approved it"),
         )
         if entry.native == entry.oracle:
             raise table.error("gives the same bits for both sides, so it accepts nothing. Copy them from the report.")
@@ -87,15 +87,12 @@ class Accepted:
         return " ".join(filter(None, (self.stage, self.tensor, str(list(self.index)))))
 
 
-def _pattern(table: Table, key: str) -> int:
-    value = table.entries.get(key)
-    if not isinstance(value, str) or not re.fullmatch("0[xX][0-9a-fA-F]{1,16}", value.strip()):
-        raise table.wrong(key, 'the bits as the report prints them, in quotes, as in "0x80000000"')
-    return int(value, 16)
+def text_of(table: Table, key: str, wanted: str) -> str:
+    return str(table.need(key, schema.text(wanted))).strip()
 
 
 def apply_entries(result: Result, entries: Sequence[Accepted]) -> tuple[Result, list[str]]:
-    """The result without the accepted elements, and a sentence for each entry that does not match.
+    """Return the result without the accepted elements, and a sentence for each entry that does not match.
 
     The native gets the oracle's bits at those elements and is compared again. So an entry covers nothing but its own
     element, and works against an oracle of hashes too.
@@ -138,7 +135,7 @@ def _is_about(entry: Accepted, pair: Pair) -> bool:
 
 
 def _local(entry: Accepted, pair: Pair) -> tuple[int, ...]:
-    return tuple(at - pair.start * (axis == pair.position_axis) for axis, at in enumerate(entry.index))
+    return tuple(at - pair.start if axis == pair.position_axis else at for axis, at in enumerate(entry.index))
 
 
 def _mismatch(entry: Accepted, outcome: Outcome) -> str | None:

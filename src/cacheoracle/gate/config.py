@@ -3,19 +3,22 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from cacheoracle import schema
 from cacheoracle.align.options import ReadOptions, parse_options
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.gate.allowances import Accepted, DeclaredTolerance
-from cacheoracle.gate.tables import Table
+from cacheoracle.gate.allowances import Accepted, DeclaredTolerance, text_of
 from cacheoracle.judge.criteria import make_criteria
 from cacheoracle.judge.result import Criteria
 from cacheoracle.pin.file import Pin
 from cacheoracle.pin.overlay import overlay
 from cacheoracle.pin.settings import Settings
+from cacheoracle.schema import TABLE, TEXT, Rule, Table
 from cacheoracle.tensors.names import STAGES
 
 DEFAULT_SECONDS = 600
-MOST_SECONDS = 7 * 24 * 3600
+_SECONDS = Rule(
+    "a number of seconds above 0, and at most a week", lambda value: type(value) in (int, float) and 0 < value <= 604800
+)
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,10 @@ def parse_gates(pin: Pin) -> list[Gate]:
         raise CacheOracleError(f"{path}: gate is not a list of tables. Write each under [[gate]], in double brackets.")
     gates: dict[str, Gate] = {}
     for number, entries in enumerate(tables, 1):
-        name = Table(entries, f"{path}: gate {number}").text("name", "a name")
-        table = Table(entries, f"{path}: the gate {name!r}")
+        name = text_of(Table(entries, f"{path}: gate {number}"), "name", "a name")
+        table = Table({key.replace("-", "_"): value for key, value in entries.items()}, f"{path}: the gate {name!r}")
+        if len(table.entries) < len(entries):
+            raise table.error("gives a key twice, with - and with _. Remove one.")
         if name in gates:
             raise table.error("is listed twice. Give each gate its own name.")
         gates[name] = _gate(name, table, pin, reading)
@@ -84,53 +89,55 @@ def _gate(name: str, table: Table, pin: Pin, reading: ReadOptions) -> Gate:
         table.allow(["name", "timeout", *_KEYS, *_KEYS["engine"]])
         raise table.error(f"has {' and '.join(kinds) or 'nothing to run'}. Give exactly one of: {', '.join(_KEYS)}.")
     table.allow(["name", "timeout", kinds[0], *_KEYS[kinds[0]]])
-    timeout = table.number("timeout", "a number of seconds")
-    if timeout is not None and not 0 < timeout <= MOST_SECONDS:
-        raise table.wrong("timeout", f"a number of seconds above 0, and at most {MOST_SECONDS}")
-    common = name, timeout or DEFAULT_SECONDS
+    common = name, table.get("timeout", _SECONDS, DEFAULT_SECONDS)
     if "command" in table:
         return CommandGate(*common, _command(table, "command"))
 
-    tolerance = None
-    if "tolerance" in table:
-        if not isinstance(table.entries["tolerance"], dict):
-            raise table.wrong("tolerance", 'a table with its reason, as in { noise = true, reason = "other kernels" }')
-        tolerance = DeclaredTolerance.parse(Table(table.entries["tolerance"], f"{table.where}: tolerance"))
-    settings = overlay(pin.settings, table.table("reference"), f"{table.where}: reference", pin.path.parent)
+    declared = table.get("tolerance", TABLE.called('a table with its reason, as in { noise = true, reason = "why" }'))
+    tolerance = None if declared is None else DeclaredTolerance.parse(table.table("tolerance"))
+    settings = overlay(pin.settings, table.get("reference", TABLE, {}), f"{table.where}: reference", pin.path.parent)
     shared = *common, settings, tolerance
     if "invariance" in table:
         if tolerance and tolerance.envelope:
             raise table.error("has an envelope, which only a parity gate takes. Give atol, rtol or noise.")
         return InvarianceGate(*shared, _experiments(table))
 
-    oracle = table.optional_text("oracle", "the path of a manifest or a dump")
-    stages = table.texts("stages", STAGES[0])
+    oracle = text_of(table, "oracle", "the path of a manifest or a dump") if "oracle" in table else None
+    stages = _texts(table, "stages", STAGES[0])
     if oracle is None and not set(stages) <= set(STAGES):
         raise table.wrong("stages", f"some of: {', '.join(STAGES)}")
     return ParityGate(
         *shared,
         engine=_command(table, "engine"),
         criteria=_criteria(table, tolerance),
-        plan=table.optional_text("plan", "the path of a plan.json"),
+        plan=text_of(table, "plan", "the path of a plan.json") if "plan" in table else None,
         pinned=bool({"reference", "pinned"} & pin.tables.keys()) or "reference" in table or "plan" in table,
         oracle=oracle,
         stages=stages,
-        tensors=table.texts("tensors", "layers.*") or ("*",),
-        state=table.texts("state", "layers.*.offset"),
-        reading=parse_options(table.table("native"), f"{table.where}: native", reading),
+        tensors=_texts(table, "tensors", "layers.*") or ("*",),
+        state=_texts(table, "state", "layers.*.offset"),
+        reading=parse_options(table.get("native", TABLE, {}), f"{table.where}: native", reading),
         accepted=_accepted(table, tolerance),
     )
 
 
+def _texts(table: Table, key: str, example: str) -> tuple[str, ...]:
+    """The result is empty only if the key is absent. One text may stand for a list of one."""
+    items = [value] if isinstance(value := table.entries.get(key, ()), str) else value
+    if key in table and not schema.list_of(TEXT, least=1).accepts(items):
+        raise table.wrong(key, f'a list that is not empty, as in ["{example}"]')
+    return tuple(dict.fromkeys(item.strip() for item in items))
+
+
 def _command(table: Table, key: str) -> str:
-    command = table.text(key, "a shell command")
+    command = text_of(table, key, "a shell command")
     if all(line.strip()[:1] in ("", "#") for line in command.splitlines()):
         raise table.error(f"has only comments as its {key}, so it would check nothing. Give a command.")
     return command
 
 
 def _criteria(table: Table, tolerance: DeclaredTolerance | None) -> Criteria:
-    policies = table.texts("native_policy", "recurrent=deep")
+    policies = _texts(table, "native_policy", "recurrent=deep")
     try:
         return make_criteria(**tolerance.arguments if tolerance else {}, native_policy=policies)
     except CacheOracleError as error:
@@ -140,7 +147,7 @@ def _criteria(table: Table, tolerance: DeclaredTolerance | None) -> Criteria:
 def _experiments(table: Table) -> tuple[str, ...]:
     from cacheoracle.experiments.invariance import EXPERIMENTS
 
-    names = table.texts("invariance", "pack")
+    names = _texts(table, "invariance", "pack")
     if names == ("all",):
         return ()
     if not set(names) <= set(EXPERIMENTS):
@@ -149,10 +156,7 @@ def _experiments(table: Table) -> tuple[str, ...]:
 
 
 def _accepted(table: Table, tolerance: DeclaredTolerance | None) -> tuple[Accepted, ...]:
-    tables = table.entries.get("accept", [])
-    if not isinstance(tables, list):
-        raise table.wrong("accept", "a table for each element, under [[gate.accept]]")
-    entries = [Accepted.parse(Table(each, f"{table.where}: accept {at}")) for at, each in enumerate(tables, 1)]
+    entries = list(map(Accepted.parse, table.tables("accept", "a table for each element, under [[gate.accept]]")))
     if entries and tolerance and not tolerance.numeric:
         raise table.error("has accept entries beside a tolerance that judges whole tensors. Keep one of the two.")
     if len({str(entry) for entry in entries}) < len(entries):

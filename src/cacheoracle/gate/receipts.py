@@ -11,10 +11,12 @@ from typing import Any
 
 from blake3 import blake3
 
+from cacheoracle import schema
 from cacheoracle._version import __version__
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json, whole_file, whole_folder, write_text
 from cacheoracle.formats.dump.files import file_hash
+from cacheoracle.schema import FLAG, TABLE, TEXT, Table
 
 RECEIPT, NOTE = "cacheoracle-receipt", "cacheoracle-note"
 VERSION = 1
@@ -92,21 +94,20 @@ def read_record(path: Path) -> Record:
     record: Record = read_json(path)
     if not is_record(record):
         raise CacheOracleError(f"{path} is neither a receipt nor a note. Give a file that `cacheoracle gate` wrote.")
-    if type(record.get("version")) is int and record["version"] > VERSION:
-        raise CacheOracleError(
-            f"{path} has version {record['version']}, and this cacheoracle reads version {VERSION}. Upgrade it."
-        )
+    table = Table(record, path, "Run the gate again.")
+    table.version(VERSION)
     if record.get("seal") != seal_of(record):
         raise CacheOracleError(
             f"{path} was edited after it was written: its seal does not match its fields. "
             "Restore it, and record a correction with `cacheoracle gate --correct`."
         )
-    match record:
-        case {"format": "cacheoracle-note", "corrects": {"file": str(), "seal": str()}, "text": str()}:
-            return record
-        case {"format": "cacheoracle-receipt", "passed": bool(), "summary": [str(), *_], "evidence": dict()}:
-            return record
-    raise CacheOracleError(f"{path} lacks fields that every receipt or note has. Run the gate again.")
+    if table.need("format", schema.one_of(RECEIPT, NOTE)) == NOTE:
+        for owner, key in ((table, "text"), (table.table("corrects"), "file"), (table.table("corrects"), "seal")):
+            owner.need(key, schema.ANY_TEXT)
+    else:
+        for key, rule in (("passed", FLAG), ("summary", schema.list_of(TEXT, least=1)), ("evidence", TABLE)):
+            table.need(key, rule)
+    return record
 
 
 def verify_record(path: Path) -> Record:

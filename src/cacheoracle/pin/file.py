@@ -1,4 +1,4 @@
-"""Finding and reading cacheoracle.toml."""
+"""Finds and reads cacheoracle.toml."""
 
 import os
 import tomllib
@@ -9,8 +9,9 @@ from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_text
-from cacheoracle.pin.overlay import KEYS, check_version, overlay, refuse_unknown
+from cacheoracle.pin.overlay import RULES, overlay
 from cacheoracle.pin.settings import Settings
+from cacheoracle.schema import TABLE, Table
 
 PIN_NAME = "cacheoracle.toml"
 PIN_VERSION = 1
@@ -26,7 +27,7 @@ class Pin:
 
 
 def locate_pin(start: Path | None = None) -> Path | None:
-    """The nearest pin in `start` (by default the working folder) or above it."""
+    """Find the nearest pin in `start` (by default the working folder) or above it."""
     folder = (start or Path.cwd()).absolute()
     return next((each / PIN_NAME for each in (folder, *folder.parents) if os.path.lexists(each / PIN_NAME)), None)
 
@@ -41,14 +42,13 @@ def read_pin(path: Path) -> Pin:
     tables = parse_toml(read_text(path), path)
     if not tables.keys() - {"version"}:
         raise CacheOracleError(f"{path} pins nothing. Write it with `cacheoracle init --force MODEL`, or remove it.")
-    check_version(tables, PIN_VERSION, path, "pin")
-    if stray := [key for key in tables if key in KEYS and key not in OWN_TABLES]:
+    document = Table(tables, path)
+    document.version(PIN_VERSION, default=1)
+    if stray := [key for key in tables if key in RULES and key not in OWN_TABLES]:
         raise CacheOracleError(f"{path} has {stray[0]} outside any table. Move it under [reference].")
-    refuse_unknown(tables, ("version", *OWN_TABLES, *OTHER_TABLES), str(path))
-    reference = tables.get("reference", {})
-    if not isinstance(reference, dict):
-        raise CacheOracleError(f"{path}: reference is not a table. Write [reference], with its keys below.")
-    refuse_unknown(reference, [key for key in KEYS if key not in OWN_TABLES], f"{path}: [reference]")
+    document.allow(("version", *OWN_TABLES, *OTHER_TABLES))
+    reference = document.get("reference", TABLE.called("a table: write [reference], with its keys below"), {})
+    Table(reference, f"{path}: [reference]").allow([key for key in RULES if key not in OWN_TABLES])
     table = reference | {key: tables[key] for key in ("switches", "pinned") if key in tables}
     return Pin(path, overlay(Settings(origin=str(path)), table, str(path), path.parent), tables)
 

@@ -1,34 +1,65 @@
-"""Checking the settings that a user wrote, in the pin or as options, and laying them over others."""
+"""Checks the settings that a user wrote, in the pin or as options, and applies them on top of others."""
 
-import difflib
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cacheoracle import schema
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.policies import Policies
 from cacheoracle.pin.settings import BUILT_IN, DEVICES, MODEL_DTYPES, RESTORES, Settings
 from cacheoracle.pin.tokens import checked_tokens, parse_tokens
+from cacheoracle.schema import FLAG, TABLE, TEXT, Rule, Table
 from cacheoracle.tensors.dtypes import find_dtype
 
 RUNTIMES = ("mlx-lm", "mtplx")
+_RUNTIME = "|".join([*RUNTIMES, r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*"])
 MODEL_FACTS = ("digest", "tokenizer")
 FACTS = (*MODEL_FACTS, "mlx", "mlx-lm", "mtplx", "source", "chip")
 
 
-def overlay(settings: Settings, table: Mapping[str, Any], where: str, folder: Path = Path()) -> Settings:
-    """`table` has the keys of the pin's `[reference]`, and `switches` and `pinned`. Its paths start at `folder`."""
-    refuse_unknown(table, KEYS, where)
+_TOKENS = Rule("a list of token ids, or the path of a file", lambda value: isinstance(value, str | list | tuple))
+_SPECS = schema.list_of(TEXT, least=1)
+_POLICIES = Rule("a policy in quotes, or a list or table of them", lambda value: _SPECS.accepts(_specs(value)))
+_COUNT = 2**31 - 1
+RULES = {
+    "model": TEXT,
+    "revision": TEXT,
+    "adapter": TEXT,
+    "runtime": schema.text("mlx-lm, mtplx, or module:factory for your own", _RUNTIME),
+    "dtype": Rule(schema.one_of(*MODEL_DTYPES).wanted, lambda value: str(find_dtype(str(value))) in MODEL_DTYPES),
+    "device": schema.one_of(*DEVICES, "gpu"),
+    "prompt": schema.text(pattern="[^\0]+"),
+    "tokens": _TOKENS,
+    "chat_template": FLAG,
+    "policy": _POLICIES,
+    "bank_policy": _POLICIES,
+    "trust_remote_code": FLAG,
+    "template_args": TABLE,
+    "restore": schema.one_of(*RESTORES),
+    "prefill_step": schema.integer(1, _COUNT),
+    "kv_bits": schema.one_of(2, 3, 4, 5, 6, 8),
+    "kv_group_size": schema.one_of(32, 64, 128),
+    "max_kv_size": schema.integer(5, _COUNT),  # mlx-lm's ring keeps the first four tokens
+    "switches": TABLE,
+    "pinned": TABLE,
+}
+
+
+def overlay(settings: Settings, given: Mapping[str, Any], where: str, folder: Path = Path()) -> Settings:
+    """`given` has the keys of the pin's `[reference]`, and `switches` and `pinned`. Its paths start at `folder`."""
+    table = Table(given, where)
+    table.allow(RULES)
     if "prompt" in table and "tokens" in table:
         raise CacheOracleError(f"{where}: a prompt and tokens are both given. Keep one.")
-    changes: dict[str, Any] = {}
-    for key, value in table.items():
+    changes = {key: table.need(key, RULES[key]) for key in given}
+    for key, value in changes.items():
         try:
-            changes[key] = _value(key, value, settings, folder)
+            changes[key] = _parsed(key, value, settings, folder)
         except CacheOracleError as error:
             raise CacheOracleError(f"{where}: {key}: {error}") from None
     implied: dict[str, Any] = {}
@@ -48,34 +79,37 @@ def overlay(settings: Settings, table: Mapping[str, Any], where: str, folder: Pa
     return result
 
 
-def refuse_unknown(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
-    for key in table:
-        if key not in known:
-            close = difflib.get_close_matches(key.strip().lower(), list(known), 1)
-            hint = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join(known)}."
-            raise CacheOracleError(f"{where} has the unknown key {key!r}. {hint}")
+def _parsed(key: str, value: Any, settings: Settings, folder: Path) -> Any:
+    match key:
+        case "policy" | "bank_policy":
+            return Policies.parse(_specs(value), getattr(settings, key))
+        case "tokens":
+            return parse_tokens(value, folder) if isinstance(value, str) else checked_tokens(value, "The value")
+        case "model" | "adapter":
+            return None if key == "model" and value == BUILT_IN else _place(value, folder, key == "model")
+        case "dtype":
+            return str(find_dtype(value))
+        case "device":
+            return "metal" if value == "gpu" else value
+        case "template_args":
+            try:
+                json.dumps(value, allow_nan=False)
+            except (TypeError, ValueError):
+                raise CacheOracleError("a date, a NaN or an infinity cannot be passed. Put it in quotes.") from None
+        case "switches":
+            if odd := [name for name in value if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name)]:
+                raise CacheOracleError(f"{odd[0]!r} is not the name of an environment variable.")
+            return {name: Table(value, "the table").need(name, schema.text(pattern="[^\0]*")) for name in value}
+        case "pinned":
+            Table(value, "the table").allow(FACTS)
+            return {fact: Table(value, "the table").need(fact, TEXT) for fact in value}
+    return value
 
 
-def check_version(document: Mapping[str, Any], known: int, path: Path, noun: str) -> None:
-    version = document.get("version", known)
-    if type(version) is not int:
-        raise CacheOracleError(f"{path} gives its version as {version!r:.40}. Write the whole number {known}.")
-    if version != known:
-        raise CacheOracleError(
-            f"{path} is a {noun} of version {version}, and this cacheoracle reads version {known}. Upgrade cacheoracle."
-        )
-
-
-def _value(key: str, value: Any, settings: Settings, folder: Path) -> Any:
-    if key in ("policy", "bank_policy"):
-        specs = [f"{group}={policy}" for group, policy in value.items()] if isinstance(value, dict) else value
-        specs = specs if isinstance(specs, list | tuple) and specs else [specs]
-        return Policies.parse([_text(spec) for spec in specs], getattr(settings, key))
-    if key == "tokens":
-        return parse_tokens(value, folder) if isinstance(value, str) else checked_tokens(value, "The value")
-    if key in ("model", "adapter"):
-        return None if key == "model" and value == BUILT_IN else _place(_text(value), folder, key == "model")
-    return _PLAIN[key](value)
+def _specs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [f"{group}={policy}" for group, policy in value.items()]
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _check_together(settings: Settings, where: str) -> None:
@@ -93,91 +127,3 @@ def _place(text: str, folder: Path, may_be_on_hub: bool) -> str:
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (never raises)
     on_hub = may_be_on_hub and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) and not os.path.exists(path)  # noqa: PTH110
     return text if on_hub else os.path.normpath(path.absolute())
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise CacheOracleError(f"{value!r:.60} is not a string. Put it in quotes, so that it is read as written.")
-    if not value or "\0" in value:
-        raise CacheOracleError("the text is empty or holds a NUL. Give a value, or leave the setting out.")
-    return value
-
-
-def _flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise CacheOracleError(f"{value!r:.60} is neither true nor false. Write one of them, without quotes.")
-    return value
-
-
-def _at_least(least: int) -> Callable[[object], int]:
-    def check(value: object) -> int:
-        if type(value) is not int or not least <= value < 2**31:
-            raise CacheOracleError(f"{value!r:.60} is out of range or no whole number. Give one of at least {least}.")
-        return value
-
-    return check
-
-
-def _one_of(*choices: Any) -> Callable[[object], Any]:
-    def check(value: object) -> Any:
-        if type(value) is not type(choices[0]) or value not in choices:
-            raise CacheOracleError(f"{value!r:.60} is not supported. Use one of: {', '.join(map(str, choices))}.")
-        return value
-
-    return check
-
-
-def _runtime(value: object) -> str:
-    name = _text(value)
-    if name not in RUNTIMES and not re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*", name):
-        raise CacheOracleError(f"{name!r} is not a runtime. Use mlx-lm, mtplx, or module:factory for your own.")
-    return name
-
-
-def _table(value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise CacheOracleError(f'{value!r:.60} is not a table. Write one such as {{ name = "value" }}.')
-    return dict(value)
-
-
-def _template_args(value: object) -> dict[str, Any]:
-    try:
-        json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError):
-        raise CacheOracleError("a date or a number that is not finite cannot be passed. Put it in quotes.") from None
-    return _table(value)
-
-
-def _switches(value: object) -> dict[str, str]:
-    switches = _table(value)
-    for name, setting in switches.items():
-        if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name):
-            raise CacheOracleError(f"{name!r} is not the name of an environment variable.")
-        if setting != "":
-            _text(setting)
-    return switches
-
-
-def _pinned(value: object) -> dict[str, str]:
-    refuse_unknown(_table(value), FACTS, "the table")
-    return {fact: _text(expected) for fact, expected in _table(value).items()}
-
-
-_PLAIN: dict[str, Callable[[Any], Any]] = {
-    "revision": _text,
-    "runtime": _runtime,
-    "trust_remote_code": _flag,
-    "prompt": _text,
-    "chat_template": _flag,
-    "template_args": _template_args,
-    "dtype": lambda value: _one_of(*MODEL_DTYPES)(str(find_dtype(_text(value)) or value)),
-    "device": lambda value: _one_of(*DEVICES)("metal" if value == "gpu" else value),
-    "restore": _one_of(*RESTORES),
-    "prefill_step": _at_least(1),
-    "kv_bits": _one_of(2, 3, 4, 5, 6, 8),
-    "kv_group_size": _one_of(32, 64, 128),
-    "max_kv_size": _at_least(5),  # mlx-lm's ring keeps the first four tokens
-    "switches": _switches,
-    "pinned": _pinned,
-}
-KEYS = ("model", "adapter", "tokens", "policy", "bank_policy", *_PLAIN)

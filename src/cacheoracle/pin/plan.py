@@ -4,10 +4,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from cacheoracle import schema
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json
-from cacheoracle.pin.overlay import check_version, refuse_unknown
 from cacheoracle.pin.tokens import checked_tokens
+from cacheoracle.schema import Rule, Table
 from cacheoracle.tensors.names import STAGES
 
 FORMAT = "cacheoracle-plan"
@@ -82,13 +83,14 @@ def steps_of(length: int, step: int | None) -> Ids:
 
 
 def read_plan(path: Path) -> Plan:
-    """From a plan.json, or from the folder of the dump that holds one."""
+    """Read a plan.json, given as the file or as the folder of its dump."""
     path = path / "plan.json" if path.is_dir() else path
     document = read_json(path)
     if not isinstance(document, dict) or document.get("format", FORMAT) != FORMAT:
         raise CacheOracleError(f"{path} is not a plan. Give the plan.json of a dump that `cacheoracle run` wrote.")
-    check_version(document, VERSION, path, "plan")
-    refuse_unknown(document, ("format", "version", *(each.name for each in fields(Plan))), str(path))
+    table = Table(document, path)
+    table.version(VERSION, default=1)
+    table.allow(("format", "version", *(each.name for each in fields(Plan))))
     _check_stages(document, path)
     values: dict[str, Any] = {
         key: value if key in ("accepted", "rollback") else checked_tokens(value, f"{path}: {key}")
@@ -103,12 +105,10 @@ def read_plan(path: Path) -> Plan:
                 f"{path}: {key} adds up to {sum(steps):,}, and {whole} has {length:,} ids. "
                 "Give steps of at least one token that cover them all."
             )
-    plan = Plan(**values)
-    if plan.drafts and (type(plan.accepted) is not int or not 0 <= plan.accepted <= len(plan.drafts)):
-        raise CacheOracleError(f"{path}: accepted is {plan.accepted!r:.40}. Give a count from 0 to {len(plan.drafts)}.")
-    if "rollback" in document and (plan.rollback not in ROLLBACKS or not plan.drafts):
-        raise CacheOracleError(f"{path}: rollback is {plan.rollback!r:.40}. It is trim or replay, and needs drafts.")
-    return plan
+    if "drafts" in table:
+        table.need("accepted", schema.integer(0, len(values["drafts"])))
+    table.get("rollback", Rule("trim or replay, and drafts", lambda value: value in ROLLBACKS and "drafts" in table))
+    return Plan(**values)
 
 
 def _check_stages(document: dict[str, Any], path: Path) -> None:

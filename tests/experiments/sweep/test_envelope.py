@@ -113,12 +113,12 @@ def test_options_that_would_be_ignored_are_refused(cli, tmp_path, options):
     [
         ({"format": "other"}, "is not an envelope"),
         ({"version": 2}, "Upgrade cacheoracle"),
-        ({"margin": float("nan")}, "'margin' of the envelope is nan"),
-        ({"samples": 0}, "'samples' of the envelope is 0"),
+        ({"margin": float("nan")}, "has margin = nan"),
+        ({"samples": 0}, "has samples = 0"),
         ({"probes": []}, "lists no probes"),
         ({"probes": [{"tensor": "x"}] * 2}, "lists x twice"),
         ({"probes": [{"tensor": "x", "usal": None}]}, "unknown key 'usal'"),
-        ({"probes": [{"tensor": "x", "usual": {"max_error": "1e-3"}}]}, "'max_error' of x is '1e-3'"),
+        ({"probes": [{"tensor": "x", "usual": {"max_error": "1e-3"}}]}, "probes 1: usual has max_error = '1e-3'"),
     ],
 )
 def test_a_damaged_envelope_is_refused(tmp_path, changes, message):

@@ -1,30 +1,33 @@
 """What the commands that judge share: the options that loosen a verdict, and the files that they write."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import click
 
+from cacheoracle.cli.options import FILE, Command, with_options
 from cacheoracle.errors import CacheOracleError
 
-FILE = click.Path(path_type=Path, dir_okay=False)
 html_option = click.option("--html", type=FILE, help="Write the report, with pictures, as one page that works offline.")
 
-_CRITERIA = (
-    click.option("--complete", is_flag=True, help="Fail if NATIVE lacks any tensor of ORACLE."),
-    click.option("--atol", type=float, help="Accept this absolute error. It never accepts a NaN."),
-    click.option("--rtol", type=float, help="Accept this error, relative to the oracle's value."),
-    click.option("--tolerance", type=click.Choice(["noise"]), help="Pass where rounding noise is the sole cause."),
-    click.option("--native-policy", multiple=True, metavar="GROUP=deep", help="The engine deep-clones this group."),
-)
+
+def tolerance_options(command: Command) -> Command:
+    return with_options(
+        command,
+        click.option("--atol", type=float, help="Accept this absolute error. It never accepts a NaN."),
+        click.option("--rtol", type=float, help="Accept this error, relative to the oracle's value."),
+        click.option("--tolerance", type=click.Choice(["noise"]), help="Pass where rounding noise is the sole cause."),
+    )
 
 
-def criteria_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """They reach the command under the names that `make_criteria` takes."""
-    for option in reversed(_CRITERIA):
-        command = option(command)
-    return command
+def criteria_options(command: Command) -> Command:
+    """The options reach the command under the names that `make_criteria` takes."""
+    return with_options(
+        command,
+        click.option("--complete", is_flag=True, help="Fail if NATIVE lacks any tensor of ORACLE."),
+        tolerance_options,
+        click.option("--native-policy", multiple=True, metavar="GROUP=deep", help="The engine deep-clones this group."),
+    )
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:

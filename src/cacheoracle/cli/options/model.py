@@ -1,62 +1,54 @@
-"""The options of the commands that run a model, laid over the pin."""
+"""The options of the commands that run a model. They override the pin."""
 
 import functools
 import json
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import click
 
+from cacheoracle.cli.options import PATH, Command, Decorator, with_options
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.file import find_pin
 from cacheoracle.pin.overlay import overlay
 from cacheoracle.pin.settings import BUILT_IN, Settings
 from cacheoracle.pin.tokens import parse_layers
 
-Command = Callable[..., Any]
-_POLICY = "POLICY|GROUP=POLICY"
+_POLICY: dict[str, Any] = {"multiple": True, "metavar": "POLICY|GROUP=POLICY"}
+_GROUPS = "Groups: trunk, mtp, attention, recurrent. Repeatable."
 _IDENTITY = ("model", "revision", "adapter", "runtime", "device")  # what an option cannot change under a pin
 
-_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "model": ("--model", {"help": "A hub id or a folder. Default: the pin's, else a built-in seeded model."}),
-    "revision": ("--revision", {"help": "The hub model's branch, tag or commit."}),
-    "adapter": ("--adapter", {"metavar": "DIR", "help": "A folder of LoRA adapters to apply."}),
-    "runtime": ("--runtime", {"help": "mlx-lm (the default), mtplx, or module:factory."}),
-    "trust_remote_code": ("--trust-remote-code", {"is_flag": True, "help": "Let the model run code of its own."}),
-    "prompt": ("--prompt", {"help": "The text to prefill."}),
-    "tokens": ("--tokens", {"metavar": "1,2,3|FILE", "help": "Token ids in place of a prompt. Needs no tokenizer."}),
-    "chat_template": ("--chat-template/--no-chat-template", {"help": "Default: used where the model has one."}),
-    "template_args": (
-        "--template-arg",
-        {"multiple": True, "metavar": "NAME=VALUE", "help": "Such as reasoning_effort=high. Repeatable."},
-    ),
-    "dtype": ("--dtype", {"metavar": "bfloat16|float16|float32", "help": "Cast the weights. Default: as stored."}),
-    "device": ("--device", {"metavar": "metal|cpu", "help": "Default: Metal where there is one."}),
-    "policy": (
-        "--policy",
-        {
-            "multiple": True,
-            "metavar": _POLICY,
-            "help": "How the cache is snapshot for the dump: raw (the default), lazy or deep. "
-            "Groups: trunk, mtp, attention, recurrent. Repeatable.",
-        },
-    ),
-    "bank_policy": (
-        "--bank-policy",
-        {"multiple": True, "metavar": _POLICY, "help": "How it is snapshot to be restored. Default: lazy."},
-    ),
-    "restore": ("--restore", {"metavar": "share|clone", "help": "Restore by a view (the default) or by x + zeros."}),
-    "prefill_step": ("--prefill-step", {"type": int, "help": "Tokens in each forward. Default: one forward."}),
-    "kv_bits": ("--kv-bits", {"type": int, "help": "Quantize the cache to this many bits."}),
-    "kv_group_size": ("--kv-group-size", {"type": int, "help": "Elements that share a scale. Default: 64."}),
-    "max_kv_size": ("--max-kv-size", {"type": int, "help": "Keep this many rows in a rotating cache."}),
-}
+_OPTIONS: dict[str, Decorator] = {}
 
 
-def setting_options(*left_out: str) -> Callable[[Command], Command]:
-    """Adds the options, and passes those that were given to the command as `given`, a table like the pin's."""
+def _option(flag: str, help: str, name: str = "", **fields: Any) -> None:
+    name = name or flag[2:].replace("-", "_")
+    _OPTIONS[name] = click.option(flag, name, default=None, help=help, **fields)
+
+
+_option("--model", "A hub id or a folder. Default: the pin's, else a built-in seeded model.")
+_option("--revision", "The hub model's branch, tag or commit.")
+_option("--adapter", "A folder of LoRA adapters to apply.", metavar="DIR")
+_option("--runtime", "mlx-lm (the default), mtplx, or module:factory.")
+_option("--trust-remote-code", "Let the model run code of its own.", is_flag=True)
+_option("--prompt", "The text to prefill.")
+_option("--tokens", "Token ids in place of a prompt. Needs no tokenizer.", metavar="1,2,3|FILE")
+_option("--chat-template/--no-chat-template", "Default: used where the model has one.", "chat_template")
+_option("--template-arg", "Such as reasoning_effort=high.", "template_args", multiple=True, metavar="NAME=VALUE")
+_option("--dtype", "Cast the weights. Default: as stored.", metavar="bfloat16|float16|float32")
+_option("--device", "Default: Metal where there is one.", metavar="metal|cpu")
+_option("--policy", f"How the cache is snapshot for the dump: raw (the default), lazy or deep. {_GROUPS}", **_POLICY)
+_option("--bank-policy", "How it is snapshot to be restored. Default: lazy.", **_POLICY)
+_option("--restore", "Restore by a view (the default) or by x + zeros.", metavar="share|clone")
+_option("--prefill-step", "Tokens in each forward. Default: one forward.", type=int)
+_option("--kv-bits", "Quantize the cache to this many bits.", type=int)
+_option("--kv-group-size", "Elements that share a scale. Default: 64.", type=int)
+_option("--max-kv-size", "Keep this many rows in a rotating cache.", type=int)
+
+
+def setting_options(*left_out: str) -> Decorator:
+    """Add the options, and pass those that were given to the command as `given`, a table like the pin's."""
     names = [name for name in _OPTIONS if name not in left_out]
 
     def decorate(command: Command) -> Command:
@@ -67,29 +59,26 @@ def setting_options(*left_out: str) -> Callable[[Command], Command]:
                 given["template_args"] = assignments(given["template_args"], "--template-arg", _json_or_text)
             return command(given=given, **arguments)
 
-        for name in reversed(names):
-            flag, fields = _OPTIONS[name]
-            wrapper = click.option(flag, name, default=None, **fields)(wrapper)
-        return wrapper
+        return with_options(wrapper, *(_OPTIONS[name] for name in names))
 
     return decorate
 
 
-def model_options_without(*left_out: str) -> Callable[[Command], Command]:
+def model_options_without(*left_out: str) -> Decorator:
+    """Add the options, and pass them to the command as `settings`, applied on top of the pin."""
+
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def wrapper(given: dict[str, Any], no_pin: bool, **rest: Any) -> Any:
             return command(settings=settings_from(given, no_pin), **rest)
 
         no_pin = click.option("--no-pin", is_flag=True, help="Ignore cacheoracle.toml.")
-        return setting_options(*left_out)(no_pin(wrapper))
+        return with_options(wrapper, setting_options(*left_out), no_pin)
 
     return decorate
 
 
 model_options = model_options_without()
-model_options.__doc__ = "Adds the options, and passes them to the command as `settings`, laid over the pin."
-
 layer_option = click.option(
     "--layer",
     "layers",
@@ -100,13 +89,13 @@ layer_option = click.option(
 )
 
 
-def dump_option(default: str = "oracle") -> Callable[[Command], Command]:
+def dump_option(default: str = "oracle") -> Decorator:
     return click.option(
         "--dump",
         "dump_path",
         is_flag=False,
         flag_value=default,
-        type=click.Path(path_type=Path),
+        type=PATH,
         metavar="[DIR]",
         help=f"Write the dump to this folder. Default: {default}/.",
     )
@@ -117,7 +106,7 @@ def settings_from(given: dict[str, Any], no_pin: bool = False) -> Settings:
     base = pin.settings if pin else Settings()
     if "template_args" in given:
         given = given | {"template_args": {**base.template_args, **given["template_args"]}}
-    settings = overlay(base, given, "The options")
+    settings = overlay(base, given, "The command line")
     if pin:
         from cacheoracle.pin.facts import refuse_drift
 

@@ -1,7 +1,6 @@
 """The options that say how to read a foreign dump."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import click
 
 from cacheoracle.align.options import OPTION_NAMES, ReadOptions, parse_options
+from cacheoracle.cli.options import Command, with_options
 
 _OPTIONS = (
     click.option("--shape", metavar="1,2,46,256", help="The shape of headerless files. Default: the counterpart's."),
@@ -27,17 +27,15 @@ _OPTIONS = (
 )
 
 
-def read_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options, and passes them to the command as `reading`. They override the pin's `[native]` table."""
+def read_options(command: Command) -> Command:
+    """Add the options, and pass them to the command as `reading`. They override the pin's `[native]` table."""
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> Any:
         flags = {name: value for name in OPTION_NAMES if (value := given.pop(name)) not in (None, ())}
         return command(reading=parse_options(flags, base=_pinned(given, flags)), **given)
 
-    for option in reversed(_OPTIONS):
-        wrapper = option(wrapper)
-    return wrapper
+    return with_options(wrapper, *_OPTIONS)
 
 
 def _pinned(given: dict[str, Any], flags: dict[str, Any]) -> ReadOptions:

@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from cacheoracle import schema
 from cacheoracle._version import __version__
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.sweep.errors import Key, ProbeError, context_fault, label_of, probe_errors
 from cacheoracle.files import read_json, write_text
 from cacheoracle.judge.result import Result
+from cacheoracle.schema import Table
 
 FORMAT = "cacheoracle-envelope"
 VERSION = 1
@@ -124,56 +126,19 @@ def read_envelope(path: Path) -> Envelope:
     document = read_json(path)
     if not _is_envelope(document):
         raise CacheOracleError(f"{path} is not an envelope. Write one with `cacheoracle sweep --write-envelope`.")
-    if type(document.get("version")) is int and document["version"] != VERSION:
-        raise CacheOracleError(
-            f"{path} is an envelope of version {document.get('version')!r}, and this cacheoracle reads version "
-            f"{VERSION}. Upgrade cacheoracle."
-        )
-    try:
-        return _decode(document)
-    except _Damaged as fault:
-        raise CacheOracleError(f"{path} is damaged: {fault}. Correct it, or write it again with `sweep`.") from None
-
-
-class _Damaged(Exception):
-    pass
-
-
-def _decode(document: dict[str, Any]) -> Envelope:
-    if type(document.get("version")) is not int:
-        raise _Damaged(f"its version is {document.get('version')!r:.40}, not a whole number")
-    entries = document.get("probes")
-    if not isinstance(entries, list) or not entries:
-        raise _Damaged("it lists no probes")
+    table = Table(document, path, "Correct it, or write it again with `sweep`.")
+    table.version(VERSION)
     probes: dict[Key, Limits] = {}
-    for entry in entries:
-        if not isinstance(entry, dict) or not isinstance(entry.get("tensor"), str):
-            raise _Damaged("a probe has no name under 'tensor'")
-        if not isinstance(entry.get("stage"), str | None):
-            raise _Damaged(f"the stage of {entry['tensor']} is not text")
-        key = entry.get("stage"), entry["tensor"]
-        if unknown := entry.keys() - {"stage", "tensor", "usual", "after_event"}:
-            raise _Damaged(f"{label_of(key)} has the unknown key {min(unknown)!r}")
-        if key in probes:
-            raise _Damaged(f"it lists {label_of(key)} twice")
-        probes[key] = Limits(*(_bounds(entry.get(kind), label_of(key)) for kind in ("usual", "after_event")))
-    margin, samples, events = (
-        _number(document, name, "the envelope", least)
-        for name, least in (("margin", 1), ("samples", 1), ("samples_with_events", 0))
-    )
-    return Envelope(probes, margin, int(samples), int(events))
+    for entry in table.tables("probes"):
+        entry.allow(("stage", "tensor", "usual", "after_event"))
+        if (key := (entry.get("stage", schema.ANY_TEXT), entry.need("tensor", schema.ANY_TEXT))) in probes:
+            raise table.error(f"lists {label_of(key)} twice.")
+        probes[key] = Limits(*(_bounds(entry.table(k)) if k in entry else None for k in ("usual", "after_event")))
+    if not probes:
+        raise table.error("lists no probes.")
+    margin, samples = (table.need(key, schema.number(1)) for key in ("margin", "samples"))
+    return Envelope(probes, float(margin), int(samples), int(table.need("samples_with_events", schema.number())))
 
 
-def _bounds(entry: object, owner: str) -> Bounds | None:
-    if entry is None:
-        return None
-    if not isinstance(entry, dict):
-        raise _Damaged(f"the bounds of {owner} are {entry!r:.40}, not an object or null")
-    return Bounds(_number(entry, "max_error", owner, 0), _number(entry, "relative_error", owner, 0))
-
-
-def _number(entry: dict[str, Any], name: str, owner: str, least: int) -> float:
-    value = entry.get(name)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < 1e300:
-        raise _Damaged(f"{name!r} of {owner} is {value!r:.40}, not a finite number of at least {least}")
-    return float(value)
+def _bounds(table: Table) -> Bounds:
+    return Bounds(*(float(table.need(key, schema.number())) for key in ("max_error", "relative_error")))

@@ -9,6 +9,7 @@ from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.invariance.pack.batches import PHASES, Digests, Runs
 from cacheoracle.files import read_json
+from cacheoracle.schema import TEXT, Rule, Table
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import natural_key
 from cacheoracle.text import some
@@ -68,20 +69,10 @@ def _with_axes(dump: Dump, axes: tuple[str, ...] | None) -> Dump:
 
 
 def _read_weights(path: Path) -> tuple[Digests, Digests]:
-    document = read_json(path)
+    def is_digests(value: object) -> bool:
+        return all(map(TEXT.accepts, value.values() if isinstance(value, dict) and value else [value]))
 
-    def digests(key: str) -> Digests:
-        given = document.get(key) if isinstance(document, dict) else None
-        table = {"all weights": given} if isinstance(given, str) else given
-        if (
-            not isinstance(table, dict)
-            or not table
-            or not all(isinstance(each, str) and each for each in table.values())
-        ):
-            raise CacheOracleError(
-                f'{path} has no digests under "{key}". Write {{"before": ..., "after": ...}}, '
-                "each one digest as a string, or an object of names and digests."
-            )
-        return table
-
-    return digests("before"), digests("after")
+    table, rule = Table(read_json(path), path), Rule("one digest, or an object of names and digests", is_digests)
+    before, after = (table.need(key, rule) for key in ("before", "after"))
+    before, after = ({"all weights": each} if isinstance(each, str) else each for each in (before, after))
+    return before, after

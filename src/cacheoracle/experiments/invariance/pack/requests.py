@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from cacheoracle import schema
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.invariance.tokens import changed, repeated
 from cacheoracle.files import parse_json, read_text
@@ -46,8 +48,8 @@ def _is_json(line: str) -> bool:
     return True
 
 
-def _request(entry: object, where: str) -> list[int] | str:
-    request = entry.get("tokens", entry.get("prompt")) if isinstance(entry, dict) else entry
+def _request(entry: Any, where: str) -> list[int] | str:
+    request: Any = entry.get("tokens", entry.get("prompt")) if isinstance(entry, dict) else entry
     if isinstance(request, str) and request:
         if re.fullmatch(r"\s*[0-9]+([\s,]+[0-9]+)+\s*", request) and not (
             isinstance(entry, dict) and "prompt" in entry
@@ -56,6 +58,6 @@ def _request(entry: object, where: str) -> list[int] | str:
                 f'{where} is text that looks like token ids. Write them as a list, or the text as {{"prompt": ...}}.'
             )
         return request
-    if isinstance(request, list) and request and all(type(token) is int and 0 <= token < 2**31 for token in request):
-        return request
+    if schema.list_of(schema.integer(0, 2**31 - 1), least=1).accepts(request):
+        return list(request)
     raise CacheOracleError(f"{where} is {entry!r:.60}, which is no request. {_FORMS}")
