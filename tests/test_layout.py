@@ -1,12 +1,17 @@
 """The order of imports that docs/development.md states."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "src/cacheoracle"
-PARTS = "tensors pin formats compare causes judge reference experiments report writers gate api testing cli".split()  # noqa: SIM905
+PARTS = """tensors pin formats align compare causes judge reference mistakes check experiments report writers gate api
+testing cli""".split()  # noqa: SIM905
+# The packages that only one folder may import.
+FRAMEWORKS = {"reference/mlx": ("mlx", "mlx_lm", "mtplx"), "reference/torch": ("torch", "transformers", "peft")}
 
 
 def imports(path):
@@ -17,15 +22,39 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("part", PARTS)
-def test_a_part_imports_only_from_earlier_ones_and_only_the_reference_imports_mlx(part):
-    later = PARTS[PARTS.index(part) + 1 :]
-    foreign = () if part == "reference" else ("mlx", "mlx_lm", "mtplx")
-    files = [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
-    assert files
+def test_every_package_has_its_place_in_the_order():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= set(PARTS)
+
+
+def test_a_part_imports_only_from_earlier_ones():
     assert not [
-        f"{path.name}: {'.'.join(name)}"
-        for path in files
+        f"{path.relative_to(PACKAGE)}: {'.'.join(name)}"
+        for at, part in enumerate(PARTS)
+        for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]
         for name in imports(path)
-        if name[0] in foreign or (name[0] == "cacheoracle" and set(name[1:2]) & set(later))
+        if name[0] == "cacheoracle" and set(name[1:2]) & set(PARTS[at + 1 :])
     ]
+
+
+@pytest.mark.parametrize("folder", FRAMEWORKS)
+def test_only_its_back_end_imports_a_framework(folder):
+    assert not [
+        f"{path.relative_to(PACKAGE)}: {'.'.join(name)}"
+        for path in PACKAGE.rglob("*.py")
+        if not path.is_relative_to(PACKAGE / folder)
+        for name in imports(path)
+        if name[0] in FRAMEWORKS[folder]
+    ]
+
+
+def test_the_reference_outside_its_back_ends_imports_with_no_framework():
+    modules = [
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+        for path in PACKAGE.glob("reference/**/*.py")
+        if not any(path.is_relative_to(PACKAGE / folder) for folder in FRAMEWORKS)
+    ]
+    assert "cacheoracle.reference.session" in modules
+    blocked = [name for names in FRAMEWORKS.values() for name in names]
+    script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import {', '.join(modules)}"
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr

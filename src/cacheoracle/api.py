@@ -69,7 +69,7 @@ def snapshot(cache: Sequence[Any], policy: str | Iterable[str] = "raw", *, stage
     from cacheoracle.reference.capture import capture
 
     taken = capture(cache, Policies.parse(_listed(policy)), stage)
-    if not taken.waiting:
+    if not taken.has_lazy_snapshot:
         return taken.dump()
     dump = _Deferred("the live cache", [], "model", {stage: taken.state}, notes=taken.notes)
     del dump.tensors

@@ -9,9 +9,10 @@ from tiny_models import NEEDS_FLOAT32, tiny_config
 from cacheoracle.align.load import load
 from cacheoracle.judge.verdict import judge
 from cacheoracle.reference.capture import capture
-from cacheoracle.reference.mlx.entries import fork
-from cacheoracle.reference.mlx.saving import load_cache, save_cache
+from cacheoracle.reference.entries import fork
+from cacheoracle.reference.mlx.backend import BACKEND
 from cacheoracle.reference.mlx.seeded import seeded_model
+from cacheoracle.reference.saving import load_cache, save_cache
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT32
 from cacheoracle.tensors.hints import Quantization
 
@@ -252,7 +253,7 @@ def test_copies_and_files_hold_the_same_state(history, tmp_path, kind):
     caches.save_prompt_cache(str(tmp_path / "theirs.safetensors"), run.cache)
     forked = fork(run.cache)
     assert judge(run.feed(1, batch=batch), live).verdict == "different"
-    loaded = load_cache(tmp_path / "ours.safetensors", empty)
+    loaded = load_cache(tmp_path / "ours.safetensors", empty, BACKEND)
     for copy in (capture(forked).dump(), capture(loaded).dump(), load(tmp_path / "theirs.safetensors")):
         result = judge(copy, live)
         assert (result.verdict, result.missing, result.state.missing) == ("identical", [], [])

@@ -12,8 +12,8 @@ from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.facts import BUILT_IN_DIGEST
 from cacheoracle.pin.policies import Policies
 from cacheoracle.reference.capture import capture
+from cacheoracle.reference.entries import NamedCache
 from cacheoracle.reference.mlx.arrays import from_bits, snapshot_array, to_bits
-from cacheoracle.reference.mlx.entries import Cache
 from cacheoracle.reference.mlx.seeded import BUILT_IN_CONFIG, builtin_model
 from cacheoracle.tensors.dtypes import BFLOAT16, DTYPES, FLOAT16
 
@@ -43,7 +43,7 @@ def negative_zeros():
     entries[1][0] = rows[...]
     for entry in entries[::2]:
         entry.update_and_fetch(rows, mx.ones_like(rows))
-    return Cache(entries, ["layers.0", "layers.1", "mtp.layers.0"])
+    return NamedCache(entries, ["layers.0", "layers.1", "mtp.layers.0"])
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Running the reference model. This is the only package that imports MLX."""
+"""Run the reference model. Only a back end's folder imports a framework; the rest goes through `Backend`."""

@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import mlx.core as mx
-
 from cacheoracle.pin.policies import RAW
 from cacheoracle.reference.capture import Capture, require_cached
-from cacheoracle.reference.mlx.caches.logical import Part
+from cacheoracle.reference.logical import Part
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.positions import Positions
 
 
 class CacheRun:
-    """`tokens` are those that the cache stands for. `outputs` are the rows computed since the last look."""
+    """`tokens` are those that the cache stands for. `outputs` are the rows computed since the last capture."""
 
     def __init__(self, reference: Reference, cache: list[Any] | None = None, tokens: Sequence[int] = ()) -> None:
         self.reference = reference
@@ -46,13 +44,13 @@ class CacheRun:
         self.outputs = []
         return str(output.rollback)
 
-    def look(self, stage: str | None = None, outputs: bool = True) -> "CacheRun":
+    def capture(self, stage: str | None = None, outputs: bool = True) -> "CacheRun":
         """Capture the raw bits, whatever policy the settings name: an experiment is not about its own measurement."""
         taken = self.reference.capture(self.cache, stage, None, RAW)
         for name in ("logits", "hidden") if outputs and self.outputs else ():
             pieces = [getattr(output, name) for output in self.outputs]
             if all(piece is not None for piece in pieces):
-                rows = mx.concatenate(pieces, axis=1)
+                rows = self.reference.backend.join_rows(pieces)
                 taken.add(name, Part(rows, positions=Positions.starting_at(len(self.tokens) - rows.shape[1])))
         require_cached(taken.tensors)
         self._captures.append(taken)
@@ -60,7 +58,7 @@ class CacheRun:
         return self
 
     def dump(self) -> Dump:
-        """What the looks since the last dump have captured."""
+        """What the captures since the last dump hold."""
         captures, self._captures = self._captures, []
         tensors = [tensor for taken in captures for tensor in taken.tensors]
         return Dump(

@@ -1,26 +1,9 @@
-"""What a dump of the reference says about its own origin."""
+"""The notes that a dump of the reference carries about its own origin."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from cacheoracle.pin.settings import Settings
 from cacheoracle.tensors.dump import Tensor
-
-
-def provenance_of(settings: Settings, facts: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
-    chosen = {
-        "dtype": dtype,
-        "policy": str(settings.policy),
-        "prompt": settings.prompt,
-        "chat_template": settings.chat_template,
-        "template_args": dict(settings.template_args) or None,
-        "prefill_step": settings.prefill_step,
-        "kv_bits": settings.kv_bits,
-        "kv_group_size": settings.kv_bits and settings.kv_group_size,
-        "max_kv_size": settings.max_kv_size,
-        "adapter": settings.adapter,
-    }
-    return {key: value for key, value in {**facts, **chosen}.items() if value is not None}
 
 
 def notes_on(settings: Settings, tensors: Sequence[Tensor]) -> list[str]:

@@ -13,9 +13,9 @@ from cacheoracle.pin.policies import RAW
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.capture import Capture, capture
 from cacheoracle.reference.child import run_child
-from cacheoracle.reference.mlx.saving import load_cache, save_cache
+from cacheoracle.reference.saving import load_cache, save_cache
 from cacheoracle.reference.session import Reference
-from cacheoracle.reference.stages import capture_stage, decode, move_on
+from cacheoracle.reference.stages import capture_stage, decode, write_once_more
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.hashes import raw_hash
 
@@ -43,7 +43,7 @@ def reopen(
     release: Callable[[], None],
 ) -> tuple[Capture, Ids]:
     """The stage, and the tokens that were fed. `release` is called once the cache is on disk."""
-    taken = Capture(STAGE)
+    taken = Capture(reference.backend, STAGE)
     with tempfile.TemporaryDirectory(prefix="cacheoracle-") as name:
         folder, saved = Path(name), _fingerprint(cache)
         by_runtime = _save(reference, cache, folder / _CACHE, saved, taken.notes)
@@ -71,7 +71,7 @@ def _save(reference: Reference, cache: list[Any], path: Path, saved: dict[str, A
         notes.append(f"Saving by {reference.settings.runtime} loses state ({fault}), so `reopen` used a file of ours.")
         try:
             save_cache(cache, path)
-        except RuntimeError as error:
+        except OSError as error:
             raise CacheOracleError(f"{path} cannot be written ({error}). Free some space, or set TMPDIR.") from None
     return not fault
 
@@ -80,13 +80,13 @@ def _continue(settings: dict[str, Any], fields: dict[str, Any]) -> None:
     job, reference = _Job(**fields), Reference(Settings.from_json(settings))
     if reference.provenance["digest"] != job.digest:
         raise CacheOracleError("The model's files changed during the run. Let their writer finish, then retry.")
-    load = reference.runtime.load if job.saved_by_runtime else load_cache
-    cache = load(Path(job.folder, _CACHE), reference.empty_like_used())
+    path, fresh = Path(job.folder, _CACHE), reference.empty_like_used()
+    cache = reference.runtime.load(path, fresh) if job.saved_by_runtime else load_cache(path, fresh, reference.backend)
     if fault := _changed(job.fingerprint, cache):
         raise CacheOracleError(f"The cache did not survive the disk ({fault}). Stop before it with --until warm.")
     fed, emitted, output = decode(reference, cache, job.first, job.tokens)
     taken = capture_stage(reference, cache, STAGE, output, emitted, job.layers)
-    move_on(reference, cache, taken, output)
+    write_once_more(reference, cache, taken, output)
     write_dump(replace(taken.dump(), tokens=list(fed)), Path(job.folder, _DUMP))
 
 

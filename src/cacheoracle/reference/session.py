@@ -1,15 +1,17 @@
 """A loaded reference, and the steps that every run of it is made of."""
 
+import math
 import os
 import sys
 import uuid
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import mlx.core as mx
+import numpy as np
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.environment import apply_switches, claim_switches, users_environment
@@ -17,16 +19,15 @@ from cacheoracle.pin.facts import checked_facts
 from cacheoracle.pin.hub import model_folder
 from cacheoracle.pin.plan import Plan, steps_of
 from cacheoracle.pin.policies import RAW, Policies
-from cacheoracle.pin.settings import DEFAULT_PROMPT, Settings
+from cacheoracle.pin.settings import DEFAULT_PROMPT, MODEL_DTYPES, Settings
 from cacheoracle.progress import progress
+from cacheoracle.reference.backend import is_array
 from cacheoracle.reference.capture import Capture, capture, groups_of
-from cacheoracle.reference.mlx import modules, shaping
-from cacheoracle.reference.mlx.arrays import MxArray, choose_device
-from cacheoracle.reference.mlx.caches import logical_state
-from cacheoracle.reference.mlx.caches.logical import Part
-from cacheoracle.reference.mlx.entries import arrays_in, fork, leaves, map_leaves
-from cacheoracle.reference.provenance import notes_on, provenance_of
-from cacheoracle.reference.runtimes import load_runtime
+from cacheoracle.reference.entries import arrays_in, fork, leaves, map_leaves
+from cacheoracle.reference.logical import DeviceArray, Part
+from cacheoracle.reference.provenance import notes_on
+from cacheoracle.reference.runtimes import backend_for, load_runtime
+from cacheoracle.tensors.bits import from_numpy
 from cacheoracle.tensors.dump import Dump
 
 Bank = dict[str, Any]  # each entry's snapshot, by its name
@@ -34,14 +35,14 @@ Bank = dict[str, Any]  # each entry's snapshot, by its name
 
 @dataclass(frozen=True)
 class Output:
-    logits: MxArray  # [batch, position, token]
-    hidden: MxArray | None
+    logits: DeviceArray  # [batch, position, token]
+    hidden: DeviceArray | None
     rollback: str | None = None  # how `verify` went back
 
     @property
     def greedy(self) -> list[int]:
         """The likeliest next token of each row of the first sequence."""
-        return list(mx.argmax(self.logits[0], axis=-1).tolist())
+        return list(self.logits[0].argmax(-1).tolist())
 
 
 class Reference:
@@ -51,25 +52,27 @@ class Reference:
         self.settings = settings
         facts = checked_facts(settings)
         apply_switches(facts["switches"])
-        facts["device"] = choose_device(settings.device)
+        self.backend = backend_for(settings.runtime)
+        facts["device"] = self.backend.choose_device(settings.device)
         folder, _ = model_folder(settings)
         with progress("Loading the model"), self._guard("load", "Check its files, and that the runtime supports it."):
             self.runtime = load_runtime(folder, settings)
-            dtype = modules.model_dtype(self.model) if self._has_modules else None
+            dtype = self._weights_dtype()
             if settings.dtype not in (None, dtype):
                 if not self._has_modules:
                     raise CacheOracleError("--dtype casts the runtime's `model`, and this runtime has none. Drop it.")
-                modules.cast(self.model, str(settings.dtype))
+                self.backend.cast(self.model, str(settings.dtype))
         self._on_disk = self._has_modules
         if evaluate:
             with progress("Loading the model"):
                 self._read_weights()
         self.notes = list(self.runtime.notes)
         self.config = dict(self.runtime.config)
-        self.vocabulary = modules.vocabulary_size(self.model if self._has_modules else None, self.config)
-        if self._has_modules and (rope := modules.rope_settings(self.runtime.layers)):
+        self.vocabulary = self._vocabulary_size()
+        if self._has_modules and (rope := self.backend.rope_settings(self.model, self.runtime.layers)):
             self.config["cacheoracle_rope"] = rope
-        self.provenance = provenance_of(settings, facts, settings.dtype or dtype)
+        recorded = {**facts, "dtype": settings.dtype or dtype, **settings.recorded}
+        self.provenance = {key: value for key, value in recorded.items() if value is not None}
 
     @property
     def model(self) -> Any:
@@ -88,7 +91,7 @@ class Reference:
         return tokens
 
     def check_tokens(self, ids: Sequence[int]) -> None:
-        """MLX does not check an index: it would read past the embedding table without a word."""
+        """Refuse an id outside the vocabulary. MLX would silently read past the embedding table."""
         for token in ids:
             if token < 0 or (self.vocabulary is not None and token >= self.vocabulary):
                 raise CacheOracleError(
@@ -96,20 +99,25 @@ class Reference:
                     "Check that the ids come from its own tokenizer."
                 )
 
+    def token_array(self, ids: Sequence[int]) -> DeviceArray:
+        return self.backend.from_bits(*from_numpy(np.array([ids], np.int32)))
+
     def make_cache(self) -> list[Any]:
         with self._guard("make a cache for"):
             cache = self.runtime.make_cache()
         if not isinstance(cache, list) or not cache:
             raise CacheOracleError(f"The runtime's make_cache gave {cache!r:.60}. Return a list with an entry a layer.")
-        return shaping.limited(cache, self.settings.max_kv_size) if self.settings.max_kv_size else cache
+        return self.backend.limit_cache(cache, self.settings.max_kv_size) if self.settings.max_kv_size else cache
 
     def forward(
-        self, ids: Sequence[int] | MxArray, cache: list[Any], every_row: bool = False, phase: str | None = None
+        self, ids: Sequence[int] | DeviceArray, cache: list[Any], every_row: bool = False, phase: str | None = None
     ) -> Output:
         """One evaluated forward. The output holds the last row, or every row."""
         logits, hidden = self._advance(ids, cache, phase)
         if not every_row:  # copies, so that the other rows are freed
-            logits, hidden = (None if rows is None else mx.contiguous(rows[:, -1:]) for rows in (logits, hidden))
+            logits, hidden = (
+                None if rows is None else self.backend.join_rows([rows[:, -1:]]) for rows in (logits, hidden)
+            )
         self._evaluate(cache, logits, hidden)
         return Output(logits, hidden)
 
@@ -149,7 +157,7 @@ class Reference:
             return {
                 name: self.runtime.snapshot(entry, policies.of(groups_of(name, live)))
                 for name, entry in leaves(cache)
-                if (live := logical_state(entry)).parts
+                if (live := self.backend.logical_state(entry)).parts
             }
 
     def restore(self, bank: Bank, clone: bool | None = None) -> list[Any]:
@@ -164,7 +172,7 @@ class Reference:
         """An empty cache of the classes that one has after a forward."""
         cache = self.make_cache()
         if self.settings.kv_bits:
-            shaping.quantize(cache, self.settings)
+            self.backend.quantize_cache(cache, self.settings)
         return cache
 
     def capture(
@@ -183,7 +191,7 @@ class Reference:
             return self.runtime.restore(self.runtime.snapshot(entry, policy), fresh.get(name), False)
 
         with self._guard("snapshot the cache of"):
-            taken = capture(cache, policies, stage, layers, hold, final)
+            taken = capture(cache, policies, stage, layers, hold, final, self.backend)
         if output is not None:
             taken.add("logits", Part(output.logits))
             if output.hidden is None:
@@ -212,34 +220,52 @@ class Reference:
     def _has_modules(self) -> bool:
         return hasattr(self.model, "named_modules")
 
+    def _weights_dtype(self) -> str | None:
+        """Return the float dtype that most of the parameters have."""
+        sizes: Counter[str] = Counter()
+        for array in self.backend.parameters(self.model).values() if self._has_modules else ():
+            if (name := str(array.dtype).rpartition(".")[2]) in MODEL_DTYPES:
+                sizes[name] += math.prod(array.shape)
+        return max(sizes, key=sizes.__getitem__, default=None)
+
+    def _vocabulary_size(self) -> int | None:
+        arguments = getattr(getattr(self.model, "args", None), "__dict__", None)
+        for table in (self.config.get("text_config"), self.config, arguments):
+            if isinstance(table, dict) and type(size := table.get("vocab_size")) is int:
+                return size
+        modules = self.model.modules() if self._has_modules else ()
+        tables = [each for each in modules if type(each).__name__.endswith("Embedding") and hasattr(each, "weight")]
+        return max((table.weight.shape[0] for table in tables), default=None)
+
     def _read_weights(self) -> None:
         if self._on_disk:
             with self._guard("load", "Check its files."):
-                mx.eval(self.model.parameters())
+                self.backend.evaluate(list(self.backend.parameters(self.model).values()))
             self._on_disk = False
 
     def _advance(
-        self, ids: Sequence[int] | MxArray, cache: list[Any], phase: str | None
-    ) -> tuple[MxArray, MxArray | None]:
-        batch: MxArray = ids if isinstance(ids, mx.array) else mx.array([list(ids)], mx.int32)
-        self.check_tokens(batch.flatten().tolist())
+        self, ids: Sequence[int] | DeviceArray, cache: list[Any], phase: str | None
+    ) -> tuple[DeviceArray, DeviceArray | None]:
+        self.check_tokens(ids if isinstance(ids, Sequence) else ids.flatten().tolist())
+        batch: Any = ids if is_array(ids) else self.token_array(ids)
         self._read_weights()
         self.runtime.phase = phase or ("decode" if batch.shape[1] == 1 else "prefill")
         with self._guard("run"):
             result = self.runtime.forward(batch, cache)
         logits, hidden = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-        if not isinstance(logits, mx.array) or logits.ndim != 3 or logits.shape[:2] != batch.shape:
+        if not is_array(logits) or logits.ndim != 3 or logits.shape[:2] != batch.shape:
             raise CacheOracleError(
                 f"The runtime's forward gave {getattr(logits, 'shape', type(logits).__name__)} for ids of shape "
-                f"{batch.shape}. Return the logits as an MLX array [batch, position, token], with every row."
+                f"{batch.shape}. Return the logits as {self.backend.array_name} [batch, position, token], "
+                "with every row."
             )
         if self.settings.kv_bits:
-            shaping.quantize(cache, self.settings)
+            self.backend.quantize_cache(cache, self.settings)
         return logits, hidden
 
-    def _evaluate(self, cache: list[Any], *outputs: MxArray | None) -> None:
+    def _evaluate(self, cache: list[Any], *outputs: DeviceArray | None) -> None:
         with self._guard("run"):
-            mx.eval(list(arrays_in([outputs, cache])))
+            self.backend.evaluate(list(arrays_in([outputs, cache])))
 
     @contextmanager
     def _guard(self, action: str, advice: str = "CACHEORACLE_DEBUG=1 shows the traceback.") -> Iterator[None]:

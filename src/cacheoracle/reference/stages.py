@@ -4,15 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-import mlx.core as mx
-
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.plan import Ids, Plan, Walk, steps_of
 from cacheoracle.pin.settings import Settings
 from cacheoracle.progress import progress
 from cacheoracle.reference.capture import Capture, require_cached
-from cacheoracle.reference.mlx.caches.logical import Part
-from cacheoracle.reference.mlx.entries import fork, leaves
+from cacheoracle.reference.entries import fork, leaves
+from cacheoracle.reference.logical import Part
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES, split_name
@@ -23,40 +21,40 @@ _TURN_TOKENS = 8
 
 def prefill(source: Settings | Reference, layers: Collection[int] = ()) -> Dump:
     """With `layers`, only those keep their bytes. Every array is hashed."""
-    reference = _opened(source)
+    reference = _loaded(source)
     cache = _checked_cache(reference, layers)
     plan = Plan(tuple(reference.tokens), steps_of(len(reference.tokens), reference.settings.prefill_step))
     output = reference.prefill(plan.tokens, cache, plan.prefill_steps)
     moves_on = reference.settings.policy.uses("lazy")
     taken = reference.capture(cache, STAGES[0], output, layers=layers, final=not moves_on)
-    move_on(reference, cache, taken, output)
-    return _with_state(reference.dump([taken], plan))
+    write_once_more(reference, cache, taken, output)
+    return _require_cache(reference.dump([taken], plan))
 
 
 def run(source: Settings | Reference, path: Walk | Plan | None = None, layers: Collection[int] = ()) -> Dump:
     """Follow a plan, or walk where the model's greedy choices lead and record that as the plan."""
     from cacheoracle.reference.reopen import reopen
 
-    life = _Life(_opened(source), path or Walk(), layers)
-    steps = [life.cold_prefill, life.verify, life.cold, life.warm]
-    with progress("Running the stages", len(life.stages)) as advance:
-        for step in steps[: len(life.stages)]:
+    runner = _StageRunner(_loaded(source), path or Walk(), layers)
+    steps = [runner.cold_prefill, runner.verify, runner.cold, runner.warm]
+    with progress("Running the stages", len(runner.stages)) as advance:
+        for step in steps[: len(runner.stages)]:
             step()
             advance(1)
-        if "reopen" not in life.stages:
-            life.settle()
-            return _with_state(life.reference.dump(life.captures, life.plan))
+        if "reopen" not in runner.stages:
+            runner.read_last_snapshot()
+            return _require_cache(runner.reference.dump(runner.captures, runner.plan))
 
         def release() -> None:
-            life.settle()
+            runner.read_last_snapshot()
             if not isinstance(source, Reference):  # the new process loads the weights again, and two may not fit
-                del life.reference.runtime, life.cache
-                mx.clear_cache()
+                del runner.reference.runtime, runner.cache
+                runner.reference.backend.free_memory()
 
-        tokens = life.given.reopen_decoded if life.given else life.walk.decode
-        taken, fed = reopen(life.reference, life.cache, life.output.greedy[-1], tokens or 0, layers, release)
-    dump = life.reference.dump([*life.captures, taken], replace(life.plan, reopen_decoded=fed))
-    return _with_state(dump)
+        tokens = runner.given.reopen_decoded if runner.given else runner.walk.decode
+        taken, fed = reopen(runner.reference, runner.cache, runner.output.greedy[-1], tokens or 0, layers, release)
+    dump = runner.reference.dump([*runner.captures, taken], replace(runner.plan, reopen_decoded=fed))
+    return _require_cache(dump)
 
 
 def decode(reference: Reference, cache: list[Any], first: int, tokens: Ids | int) -> tuple[Ids, list[int], Output]:
@@ -74,17 +72,17 @@ def capture_stage(
     reference: Reference, cache: list[Any], stage: str, output: Output, emitted: Sequence[int], layers: Collection[int]
 ) -> Capture:
     taken = reference.capture(cache, stage, output, layers=layers)
-    taken.add("next_tokens", Part(mx.array([list(emitted)], mx.int32), ("batch", "step")))
+    taken.add("next_tokens", Part(reference.token_array(emitted), ("batch", "step")))
     return taken
 
 
-def move_on(reference: Reference, cache: list[Any], taken: Capture, output: Output) -> None:
+def write_once_more(reference: Reference, cache: list[Any], taken: Capture, output: Output) -> None:
     """Write to the cache once more, as a server would before its lazy snapshot is read."""
-    if taken.waiting:
+    if taken.has_lazy_snapshot:
         reference.forward(output.greedy[-1:], cache)
 
 
-class _Life:
+class _StageRunner:
     """The stages of one process. Each method takes the cache one stage further, and adds to the plan."""
 
     plan: Plan
@@ -138,8 +136,8 @@ class _Life:
         self.plan = replace(self.plan, turn=self.turn, turn_steps=steps, warm_decoded=fed)
         self._capture("warm", output, first + emitted)
 
-    def settle(self) -> None:
-        move_on(self.reference, self.cache, self.captures[-1], self.output)
+    def read_last_snapshot(self) -> None:
+        write_once_more(self.reference, self.cache, self.captures[-1], self.output)
         _ = self.captures[-1].tensors
 
     def _capture(self, stage: str, output: Output, emitted: list[int]) -> None:
@@ -168,7 +166,7 @@ class _Life:
         return steps_of(len(tokens), self.reference.settings.prefill_step)
 
 
-def _opened(source: Settings | Reference) -> Reference:
+def _loaded(source: Settings | Reference) -> Reference:
     """The weights are read last, so that a wrong layer or prompt is refused at once."""
     return source if isinstance(source, Reference) else Reference(source, evaluate=False)
 
@@ -184,6 +182,6 @@ def _checked_cache(reference: Reference, layers: Collection[int]) -> list[Any]:
     return cache
 
 
-def _with_state(dump: Dump) -> Dump:
+def _require_cache(dump: Dump) -> Dump:
     require_cached(dump.tensors)
     return dump

@@ -79,7 +79,7 @@ def origin_document(origin: Origin) -> dict[str, Any]:
     def step(each: Step) -> dict[str, Any]:
         operands = [{"role": role, **value(operand)} for role, operand in each.operands]
         facts = {"operation": each.operation, "site": each.site, "moves": each.moves}
-        return facts | value(each.value) | {"operands": operands, "first": each.value.oddity if each.first else None}
+        return facts | value(each.value) | {"operands": operands, "first": each.value.special if each.first else None}
 
     return {
         "verdict": "different" if origin.disturbed else "identical",
@@ -100,7 +100,7 @@ def render_origin(origin: Origin) -> str:
         if step.moves and following and following.moves and not step.first:
             continue
         name = "(moved)" if step.moves and not step.first else step.operation
-        note = f"<- first {step.value.oddity}" if step.first else ""
+        note = f"<- first {step.value.special}" if step.first else ""
         rows.append((step.site, name, str(list(step.value.index)), *_bits(step.value), note))
     if len(rows) > SHOWN_STEPS:
         rows[SHOWN_STEPS // 2 : -SHOWN_STEPS // 2] = [(f"... {len(rows) - SHOWN_STEPS} more", *[""] * 5)]
@@ -126,7 +126,7 @@ def _conclusions(origin: Origin) -> list[str]:
         )
     said += [_first_appearance(step) for step in origin.steps if step.first]
     if oldest.operation == "unseen":
-        what = f"The {oldest.value.oddity} is already in" if oldest.value.oddity else "The steps start at"
+        what = f"The {oldest.value.special} is already in" if oldest.value.special else "The steps start at"
         said.append(f"{what} an array whose making cannot be watched, such as the result of a custom kernel.")
     if last.operation == "snapshot" and origin.stored != origin.unobserved:
         said.append(
@@ -137,7 +137,7 @@ def _conclusions(origin: Origin) -> list[str]:
 
 
 def _first_appearance(step: Step) -> str:
-    oddity = step.value.oddity
+    oddity = step.value.special
     if step.operation == "snapshot":
         return f"The {oddity} appears only in the snapshot."
     if step.operation == "parameter":

@@ -5,7 +5,7 @@ import os
 import mlx.core as mx
 import mlx.nn as nn
 
-from cacheoracle.reference.mlx.entries import copy_entry
+from cacheoracle.reference.entries import copy_entry
 from cacheoracle.reference.runtimes.mlx_lm import MlxLm
 
 

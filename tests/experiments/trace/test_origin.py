@@ -70,7 +70,7 @@ def test_a_nan_that_comes_of_an_overflow(tmp_path):
 
     wrap(reference.model.layers[0].mlp.down_proj, overflow)
     found = origin(reference, "logits", (0, 0, 9))
-    firsts = [(step.value.oddity, step.operation, step.site, step.value.index) for step in found.steps if step.first]
+    firsts = [(step.value.special, step.operation, step.site, step.value.index) for step in found.steps if step.first]
     assert firsts[0] == ("infinity", "multiply", "layers.0.mlp.down_proj", (0, 1, 7))
     assert firsts[1:] == [("NaN", "rms_norm", "layers.1.input_layernorm", (0, 1, 7))]
 
@@ -87,7 +87,7 @@ def test_a_value_that_appears_only_in_the_snapshot(tmp_path):
 
     reference.runtime.snapshot = spoiling
     found = origin(reference, "layers.0.keys", (0, 0, 1, 2))
-    assert (found.source.operation, found.computed.oddity) == ("snapshot", None)
+    assert (found.source.operation, found.computed.special) == ("snapshot", None)
     assert "appears only in the snapshot" in render_origin(found)
 
 

@@ -10,7 +10,7 @@ from cacheoracle.experiments.trace.origin import origin
 from cacheoracle.experiments.trace.probes import trace
 from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.mlx.tracing import probing
+from cacheoracle.reference.mlx.tracing.probes import probing
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
 

@@ -86,4 +86,4 @@ class Bench:
 
     def plain_run(self) -> Dump:
         """Prefill and decode, with no look before the end."""
-        return self.prefilled().decode(self.decoded).look().dump()
+        return self.prefilled().decode(self.decoded).capture().dump()

@@ -19,7 +19,7 @@ def run(bench: Bench, checker: Checker) -> None:
     def computed(tokens: list[int], width: int) -> Dump:
         """The last `width` tokens share one forward. Both runs have the same shapes, so they take the same kernels."""
         trial = bench.trial().prefill(tokens[:-width]) if width < length else bench.trial()
-        return trial.forward(tokens[-width:]).look().dump()
+        return trial.forward(tokens[-width:]).capture().dump()
 
     longest = min(length, max(bench.settings.prefill_step or length, _SHORT_FORWARD))
     # A mask can be right for an empty cache and wrong at an offset, so a short forward after a prefill is tried too.

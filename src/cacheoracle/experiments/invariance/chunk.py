@@ -14,7 +14,7 @@ def run(bench: Bench, checker: Checker) -> None:
     length = len(bench.prompt)
 
     def prefilled(steps: tuple[int, ...]) -> Dump:
-        return bench.trial(bench.reference.empty_like_used()).prefill(bench.prompt, steps).look().dump()
+        return bench.trial(bench.reference.empty_like_used()).prefill(bench.prompt, steps).capture().dump()
 
     if bench.settings.kv_bits:
         checker.note(

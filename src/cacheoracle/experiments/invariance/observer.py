@@ -25,21 +25,20 @@ def _snapshotted(bench: Bench, policies: Policies) -> Dump:
         # Held to the end, as a server's would be: a live snapshot keeps MLX from reusing the buffer.
         taken = bench.reference.capture(trial.cache, None, None, policies)
         held.append((taken, bench.reference.bank(trial.cache, policies)))
-        if not taken.waiting:
+        if not taken.has_lazy_snapshot:
             _ = taken.tensors
         trial.forward([token])
     for taken, _bank in held:
         _ = taken.tensors
-    return trial.look().dump()
+    return trial.capture().dump()
 
 
 def _probed(bench: Bench, checker: Checker) -> Dump:
-    from cacheoracle.reference.mlx.tracing import probing
 
     trial = bench.trial()
-    with probing(bench.reference.model, trial.cache) as probes:
+    with bench.reference.backend.probing(bench.reference.model, trial.cache) as probes:
         trial.prefill(bench.prompt).decode(bench.decoded)
     if not probes.count:
         raise CacheOracleError("No probe fired. Check that the runtime's forward calls the modules of its `model`.")
     checker.facts["probes"] = probes.count
-    return trial.look().dump()
+    return trial.capture().dump()

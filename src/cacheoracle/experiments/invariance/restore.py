@@ -21,7 +21,7 @@ def _bank_holds(bench: Bench, checker: Checker) -> None:
 
     def look() -> tuple[Dump, Dump]:
         banked = bench.trial(reference.restore(bank, clone=False), bench.prompt)
-        return banked.look().dump(), source.look(outputs=False).dump()
+        return banked.capture().dump(), source.capture(outputs=False).dump()
 
     before = look()
     borrower = bench.trial(reference.restore(bank), bench.prompt)
@@ -45,4 +45,4 @@ def _warm_equals_cold(bench: Bench, checker: Checker) -> None:
     warm.decode(bench.decoded)
     cold = bench.prefilled().prefill(turn).decode(bench.decoded)
     sides = "restored from the bank, beside a second borrower", "never banked"
-    checker.compare("warm equals cold", warm.look("warm").dump(), cold.look("warm").dump(), sides)
+    checker.compare("warm equals cold", warm.capture("warm").dump(), cold.capture("warm").dump(), sides)

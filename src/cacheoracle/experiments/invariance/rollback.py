@@ -20,11 +20,11 @@ def run(bench: Bench, checker: Checker) -> None:
         trial = bench.prefilled()
         if (method := trial.verify(tokens, count)) not in methods:
             methods.append(method)
-        return trial.look("verify").decode(bench.decoded).look("cold").dump()
+        return trial.capture("verify").decode(bench.decoded).capture("cold").dump()
 
     def never_drafted(tokens: list[int]) -> Dump:
         trial = bench.prefilled().forward(tokens) if tokens else bench.prefilled()
-        return trial.look("verify", outputs=False).decode(bench.decoded).look("cold").dump()
+        return trial.capture("verify", outputs=False).decode(bench.decoded).capture("cold").dump()
 
     sides = f"{len(drafts)} drafts, all rejected", "no drafts"
     checker.compare("rejecting every draft equals drafting none", rolled_back(drafts, 0), never_drafted([]), sides)
@@ -53,6 +53,6 @@ def run(bench: Bench, checker: Checker) -> None:
 
 
 def _width_matters(bench: Bench, checker: Checker, drafts: list[int], kept: list[int]) -> bool:
-    wide, narrow = (bench.prefilled().forward(tokens).look().dump() for tokens in (drafts, kept))
+    wide, narrow = (bench.prefilled().forward(tokens).capture().dump() for tokens in (drafts, kept))
     shared = without_last(wide, len(drafts) - len(kept)), without_last(narrow, 0)
     return not checker.judge(*shared).passed

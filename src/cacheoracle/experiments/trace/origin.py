@@ -11,7 +11,7 @@ from cacheoracle.reference.mlx.modules import parameters_of
 from cacheoracle.reference.mlx.tracing.feeds import Index, element
 from cacheoracle.reference.mlx.tracing.lineage import Step, Value, lineage
 from cacheoracle.reference.mlx.tracing.probes import probing
-from cacheoracle.reference.mlx.tracing.tape import Node, Result, Tape
+from cacheoracle.reference.mlx.tracing.tape import Node, NodeOutput, Tape
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
 from cacheoracle.tensors.dump import Tensor
@@ -40,8 +40,8 @@ class Origin:
     @property
     def source(self) -> Step | None:
         """The step at which the element's -0.0, NaN or infinity first appears, on its way into the dump."""
-        oddity = self.stored.oddity or self.computed.oddity
-        return next((step for step in reversed(self.steps) if step.first and step.value.oddity == oddity), None)
+        special = self.stored.special or self.computed.special
+        return next((step for step in reversed(self.steps) if step.first and step.value.special == special), None)
 
     @property
     def exit_status(self) -> int:
@@ -74,16 +74,18 @@ def origin(reference: Reference, name: str, index: Index) -> Origin:
     whole = (node_at(start.node).outputs or [])[0]
     steps = lineage(start, Value(index, *element(whole, index)), node_at)
     if dumped and dumped.witness:
-        first = stored.oddity not in (None, before.oddity)
+        first = stored.special not in (None, before.special)
         steps.append(Step("snapshot", dumped.witness.policy, stored, [("operand", before)], first=first))
     return Origin(name, steps, before)
 
 
-def _taped(reference: Reference, name: str, until: int | None) -> tuple[Tape, Result]:
+def _taped(reference: Reference, name: str, until: int | None) -> tuple[Tape, NodeOutput]:
     layers = layers_to_probe(reference)
-    parameters = {f"{prefix}.{path}": array for prefix, layer in layers.items() for path, array in parameters_of(layer)}
+    parameters = {
+        f"{prefix}.{path}": array for prefix, layer in layers.items() for path, array in parameters_of(layer).items()
+    }
     inside = set(map(id, parameters.values()))
-    parameters |= {path: array for path, array in parameters_of(reference.model) if id(array) not in inside}
+    parameters |= {path: array for path, array in parameters_of(reference.model).items() if id(array) not in inside}
     tape, cache = Tape(parameters, until), reference.make_cache()
     with tape.running(), probing(reference.model, cache, layers, mark=tape.place) as probes:
         tape.site = lambda: probes.site

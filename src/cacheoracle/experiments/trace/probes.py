@@ -10,8 +10,7 @@ from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.plan import steps_of
 from cacheoracle.pin.policies import RAW
 from cacheoracle.progress import progress
-from cacheoracle.reference.mlx.tracing.calls import named_layers
-from cacheoracle.reference.mlx.tracing.probes import probing
+from cacheoracle.reference.calls import named_layers
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.reference.stages import prefill
 from cacheoracle.tensors.dump import Dump
@@ -35,7 +34,9 @@ def trace(reference: Reference, layers: Collection[int] = ()) -> Trace:
     plain = prefill(reference, layers)
     cache, tensors, state = reference.make_cache(), [], {}
     steps = steps_of(len(reference.tokens), reference.settings.prefill_step)
-    with probing(reference.model, cache, probed, keep=lambda name: not layers or _number(name) in layers) as probes:
+    with reference.backend.probing(
+        reference.model, cache, probed, keep=lambda name: not layers or _number(name) in layers
+    ) as probes:
         for number, output in enumerate(forwards(reference, cache, "Tracing"), 1):
             stage = STAGES[0] if len(steps) == 1 else f"forward-{number}"
             taken = reference.capture(cache, stage, output, RAW, layers)

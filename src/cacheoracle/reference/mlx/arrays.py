@@ -53,7 +53,6 @@ def snapshot_array(array: MxArray, policy: str) -> MxArray:
 
 
 def restore_array(array: MxArray, clone: bool) -> MxArray:
-    """Never the banked object itself: a cache writes into the objects that it holds."""
     return snapshot_array(array, "deep" if clone else "lazy")
 
 

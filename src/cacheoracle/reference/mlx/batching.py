@@ -13,9 +13,9 @@ from mlx.utils import tree_flatten
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.reference.cache_run import CacheRun
+from cacheoracle.reference.calls import patched
+from cacheoracle.reference.entries import NamedCache, leaves
 from cacheoracle.reference.mlx.arrays import MxArray, to_bits
-from cacheoracle.reference.mlx.entries import Cache, leaves
-from cacheoracle.reference.mlx.patching import patched
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.hashes import raw_hash
@@ -38,7 +38,7 @@ def run_batch(
     names = getattr(caches[0], "names", None)
 
     def named(cache: list[Any]) -> list[Any]:
-        return cache if names is None else Cache(cache, names)
+        return cache if names is None else NamedCache(cache, names)
 
     generator = module.BatchGenerator(
         lambda ids, cache: reference.forward(ids, named(cache)).logits,
@@ -48,22 +48,22 @@ def run_batch(
         prefill_step_size=reference.settings.prefill_step or max(map(len, requests)),
         stream=mx.default_stream(mx.default_device()),
     )
-    trials = [CacheRun(reference, cache, [*request, *decoded]) for request, cache in zip(requests, caches, strict=True)]
+    runs = [CacheRun(reference, cache, [*request, *decoded]) for request, cache in zip(requests, caches, strict=True)]
     with closing(generator), nullcontext() if pad_token == OWN_PAD_TOKEN else _padding_with(module, pad_token):
         ids = generator.insert(
             [list(request) for request in requests],
             caches=caches,
             samplers=[_feeding(decoded) for _ in requests],
-            logits_processors=[[_recording(trial)] for trial in trials],
+            logits_processors=[[_recording(run)] for run in runs],
         )
-        running = dict(zip(ids, trials, strict=True))
+        running = dict(zip(ids, runs, strict=True))
         while responses := generator.next_generated():
             for response in responses:
                 if response.finish_reason:
                     running.pop(response.uid).cache = named(response.prompt_cache)
     if running:
         raise CacheOracleError("The batch generator stopped before every request had finished. Please report it.")
-    return [trial.look().dump() for trial in trials]
+    return [run.capture().dump() for run in runs]
 
 
 def weight_digests(reference: Reference) -> dict[str, str]:
@@ -87,9 +87,9 @@ def _feeding(tokens: Sequence[int]) -> Callable[[MxArray], MxArray]:
     return lambda logprobs: mx.array([next(queue, tokens[-1])], mx.uint32)
 
 
-def _recording(trial: CacheRun) -> Callable[[MxArray, MxArray], MxArray]:
+def _recording(run: CacheRun) -> Callable[[MxArray, MxArray], MxArray]:
     def record(context: MxArray, logits: MxArray) -> MxArray:
-        trial.outputs.append(Output(logits[:, None], None))
+        run.outputs.append(Output(logits[:, None], None))
         return logits
 
     return record

@@ -1,7 +1,6 @@
 """Facts read from a loaded model's modules, so that no architecture needs code of its own."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +8,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from cacheoracle.pin.settings import MODEL_DTYPES
-from cacheoracle.reference.mlx.arrays import MxArray, dtype_of
+from cacheoracle.reference.mlx.arrays import MxArray
 
 _ROPE_FACTS = {
     "dims": ("dims", "dim"),
@@ -58,17 +56,8 @@ def last_output(modules: Sequence[Any]) -> Iterator[list[MxArray]]:
             object.__setattr__(module, "__class__", kind)
 
 
-def parameters_of(module: Any) -> list[tuple[str, MxArray]]:
-    return list(tree_flatten(module.parameters()))
-
-
-def model_dtype(model: Any) -> str | None:
-    """The float dtype that most of the parameters have."""
-    sizes: Counter[str] = Counter()
-    for _, array in parameters_of(model):
-        if (name := dtype_of(array).name) in MODEL_DTYPES:
-            sizes[name] += array.size
-    return max(sizes, key=sizes.__getitem__, default=None)
+def parameters_of(model: Any) -> dict[str, MxArray]:
+    return dict(tree_flatten(model.parameters()))
 
 
 def cast(model: Any, dtype: str) -> None:
@@ -76,24 +65,13 @@ def cast(model: Any, dtype: str) -> None:
     wanted = getattr(model, "cast_predicate", lambda name: True)
     weights = [
         (name, array.astype(getattr(mx, dtype)))
-        for name, array in parameters_of(model)
+        for name, array in parameters_of(model).items()
         if mx.issubdtype(array.dtype, mx.floating) and wanted(name)
     ]
     model.load_weights(weights, strict=False)
 
 
-def vocabulary_size(model: Any, config: Mapping[str, Any]) -> int | None:
-    for table in (config.get("text_config"), config, getattr(getattr(model, "args", None), "__dict__", None)):
-        if isinstance(table, Mapping) and type(size := table.get("vocab_size")) is int:
-            return size
-    embeddings = [
-        module for module in (model.modules() if model else ()) if type(module).__name__.endswith("Embedding")
-    ]
-    return max((module["weight"].shape[0] for module in embeddings if "weight" in module), default=None)
-
-
-def rope_settings(layers: Sequence[Any]) -> list[dict[str, Any]]:
-    """The rotation that each layer really applies, which config.json alone does not always tell."""
+def rope_settings(model: Any, layers: Sequence[Any]) -> list[dict[str, Any]]:
     groups: list[tuple[dict[str, Any], list[int]]] = []
     for number, layer in enumerate(layers):
         found = [(path, module) for path, module in layer.named_modules() if "rope" in type(module).__name__.lower()]

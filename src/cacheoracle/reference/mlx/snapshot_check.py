@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import ArraysCache, KVCache
 
+from cacheoracle.reference.entries import copy_entry
 from cacheoracle.reference.mlx.arrays import MxArray, from_bits, restore_array, snapshot_array, to_bits
-from cacheoracle.reference.mlx.entries import copy_entry
 from cacheoracle.tensors.dtypes import Array, DType
 from cacheoracle.tensors.sources import Shape
 

@@ -1,14 +1,28 @@
 """What runs the model: mlx-lm, MTPLX, or the user's own."""
 
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.hub import read_config
 from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.backend import Backend, load_backend
+from cacheoracle.reference.runtimes import custom
 from cacheoracle.reference.runtimes.base import Runtime
 
-_RUNTIMES = {"mlx-lm": ("mlx_lm", "MlxLm"), "mtplx": ("mtplx", "Mtplx")}
+# For each runtime: its back end's folder, its module there, and its class. A user's own runtime runs on MLX.
+_RUNTIMES = {"mlx-lm": ("mlx", "runtime", "MlxLm"), "mtplx": ("mlx", "mtplx_runtime", "Mtplx")}
+
+
+def backend_for(runtime: str) -> Backend:
+    return load_backend(_RUNTIMES[runtime][0] if runtime in _RUNTIMES else "mlx")
+
+
+def runtime_class(runtime: str) -> type[Runtime]:
+    backend, module, name = _RUNTIMES[runtime]
+    found: type[Runtime] = getattr(importlib.import_module(f"cacheoracle.reference.{backend}.{module}"), name)
+    return found
 
 
 def load_runtime(folder: Path | None, settings: Settings) -> Runtime:
@@ -18,6 +32,5 @@ def load_runtime(folder: Path | None, settings: Settings) -> Runtime:
             f"{folder / 'config.json'} asks to run the model's own code, {code}. "
             "Read that file, and if you trust it pass --trust-remote-code."
         )
-    module, factory = _RUNTIMES.get(settings.runtime, ("custom", "load"))
-    runtime: Runtime = getattr(importlib.import_module(f"{__name__}.{module}"), factory)(folder, settings)
-    return runtime
+    factory: Callable[..., Runtime] = runtime_class(settings.runtime) if settings.runtime in _RUNTIMES else custom.load
+    return factory(folder, settings)

@@ -7,9 +7,10 @@ from types import MappingProxyType
 from typing import Any
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.reference.mlx.arrays import MxArray, restore_array, snapshot_array
-from cacheoracle.reference.mlx.entries import copy_entry, leaves
-from cacheoracle.reference.mlx.saving import load_cache, save_cache
+from cacheoracle.reference.backend import load_backend
+from cacheoracle.reference.entries import leaves, snapshot_entry
+from cacheoracle.reference.logical import DeviceArray
+from cacheoracle.reference.saving import load_cache, save_cache
 
 
 class Runtime(ABC):
@@ -24,7 +25,7 @@ class Runtime(ABC):
         """An empty cache: one entry for each layer."""
 
     @abstractmethod
-    def forward(self, ids: MxArray, cache: list[Any]) -> tuple[MxArray, MxArray | None]:
+    def forward(self, ids: DeviceArray, cache: list[Any]) -> tuple[DeviceArray, DeviceArray | None]:
         """The logits and the final hidden state of every row of `ids`, which is [batch, position]."""
 
     def tokenize(self, text: str, further: bool = False) -> list[int]:
@@ -42,18 +43,18 @@ class Runtime(ABC):
 
     def snapshot(self, entry: Any, policy: str) -> Any:
         """Whatever `restore` needs to bring this entry back."""
-        return copy_entry(entry, lambda array: snapshot_array(array, policy))
+        return snapshot_entry(entry, policy)
 
     def restore(self, banked: Any, fresh: Any, clone: bool) -> Any:
         """An entry with the banked state. `fresh` is an empty one of the same layer, which may be filled."""
-        return copy_entry(banked, lambda array: restore_array(array, clone))
+        return snapshot_entry(banked, "deep" if clone else "lazy")  # a cache writes into the objects that it holds
 
     def save(self, cache: list[Any], path: Path) -> None:
         save_cache(cache, path)
 
     def load(self, path: Path, fresh: list[Any]) -> list[Any]:
         """The cache that `save` wrote, in another process. `fresh` is an empty one, which may be filled."""
-        return load_cache(path, fresh)
+        return load_cache(path, fresh, load_backend("mlx"))
 
     @property
     def layers(self) -> Sequence[Any]:

@@ -11,7 +11,7 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.environment import runtime_source
 from cacheoracle.pin.hub import read_config
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.mlx.arrays import MxArray
+from cacheoracle.reference.logical import DeviceArray
 from cacheoracle.reference.runtimes.base import Runtime
 
 _REQUIRED = ("make_cache", "forward")
@@ -45,7 +45,7 @@ class _Completed(Runtime):
         cache: list[Any] = self._own.make_cache()
         return cache
 
-    def forward(self, ids: MxArray, cache: list[Any]) -> Any:
+    def forward(self, ids: DeviceArray, cache: list[Any]) -> Any:
         return self._own.forward(ids, cache)
 
     def tokenize(self, text: str, further: bool = False) -> list[int]:

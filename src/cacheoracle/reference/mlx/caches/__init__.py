@@ -1,13 +1,13 @@
-"""The logical state of each cache class: its live rows, oldest first, and its offsets, cursors and flags."""
+"""A reader for each of mlx-lm's and MTPLX's cache classes. It gives an entry's logical state."""
 
 from collections.abc import Callable
 from typing import Any
 
+from cacheoracle.reference.logical import LogicalState
 from cacheoracle.reference.mlx.caches import compressed, keyed, mtplx, quantized, recurrent, rings, unknown
-from cacheoracle.reference.mlx.caches.logical import Logical
 
 # By name, so that no runtime has to be imported in order to recognise its classes.
-READERS: dict[str, Callable[[Any], Logical]] = {
+READERS: dict[str, Callable[[Any], LogicalState]] = {
     "KVCache": keyed.plain,
     "ConcatenateKVCache": keyed.plain,
     "ChunkedKVCache": keyed.chunked,
@@ -25,7 +25,7 @@ READERS: dict[str, Callable[[Any], Logical]] = {
 _PACKAGES = ("mlx_lm", "mtplx", "cacheoracle")
 
 
-def logical_state(entry: Any) -> Logical:
+def logical_state(entry: Any) -> LogicalState:
     for kind in type(entry).__mro__:
         if kind.__name__ in READERS and kind.__module__.partition(".")[0] in _PACKAGES:
             return READERS[kind.__name__](entry)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cacheoracle.reference.mlx.caches.logical import Logical, Part
+from cacheoracle.reference.logical import LogicalState, Part
 
 _SECOND_AXIS = {
     "window": "position",
@@ -13,10 +13,10 @@ _SECOND_AXIS = {
 }
 
 
-def compressed(entry: Any) -> Logical:
+def compressed(entry: Any) -> LogicalState:
     parts = {
         name: Part(array, ("batch", axis, "dim"))
         for name, axis in _SECOND_AXIS.items()
         if (array := getattr(entry, name)) is not None
     }
-    return Logical("attention", parts, {"offset": entry.offset, "max_size": entry.window_size})
+    return LogicalState("attention", parts, {"offset": entry.offset, "max_size": entry.window_size})

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from cacheoracle.reference.mlx.caches.logical import Logical, buffers, first_rows
+from cacheoracle.reference.logical import LogicalState, buffers, first_rows
 from cacheoracle.tensors.positions import Positions
 
 
-def plain(entry: Any) -> Logical:
+def plain(entry: Any) -> LogicalState:
     offset = int(entry.offset)
     parts = {role: first_rows(buffer, offset) for role, buffer in buffers(entry).items()}
-    return Logical("attention", parts, {"offset": offset})
+    return LogicalState("attention", parts, {"offset": offset})
 
 
-def chunked(entry: Any) -> Logical:
+def chunked(entry: Any) -> LogicalState:
     offset, start = int(entry.offset), int(entry.start_position)
     parts = {
         role: first_rows(buffer, offset - start, positions=Positions.starting_at(start))
@@ -23,10 +23,10 @@ def chunked(entry: Any) -> Logical:
         "A chunked cache starts beyond its own offset, so it has lost its rows. mlx-lm 0.31 does this in a second "
         "forward when a chunk is shorter than its buffer: upgrade it."
     )
-    return Logical("attention", parts, state, note if start > offset else None)
+    return LogicalState("attention", parts, state, note if start > offset else None)
 
 
-def batched(entry: Any) -> Logical:
+def batched(entry: Any) -> LogicalState:
     parts = {role: first_rows(buffer, entry._idx) for role, buffer in buffers(entry).items()}
     state = {"offset": entry.offset.tolist(), "left_padding": entry.left_padding.tolist(), "cursor": entry._idx}
-    return Logical("attention", parts, state)
+    return LogicalState("attention", parts, state)

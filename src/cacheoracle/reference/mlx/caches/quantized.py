@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from cacheoracle.reference.mlx.caches.logical import Logical, buffers, first_rows
+from cacheoracle.reference.logical import LogicalState, buffers, first_rows
 from cacheoracle.tensors.hints import Quantization
 
 
-def quantized(entry: Any) -> Logical:
+def quantized(entry: Any) -> LogicalState:
     offset, packing = int(entry.offset), {"bits": entry.bits, "group_size": entry.group_size}
     parts = {
         f"{role}.{name}": first_rows(buffer, offset, quantization=Quantization(**packing))
         for role, triple in buffers(entry).items()
         for name, buffer in zip(("codes", "scales", "biases"), triple, strict=False)  # some modes have no biases
     }
-    return Logical("attention", parts, {"offset": offset, **packing})
+    return LogicalState("attention", parts, {"offset": offset, **packing})

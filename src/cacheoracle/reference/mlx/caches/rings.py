@@ -4,18 +4,21 @@ from typing import Any
 
 import mlx.core as mx
 
+from cacheoracle.reference.logical import LogicalState, Part, buffers, first_rows
 from cacheoracle.reference.mlx.arrays import MxArray
-from cacheoracle.reference.mlx.caches.logical import Logical, Part, buffers, first_rows
+from cacheoracle.reference.logical import LogicalState, Part, buffers, first_rows
 from cacheoracle.tensors.positions import ring_order
 
 
-def rotating(entry: Any) -> Logical:
+def rotating(entry: Any) -> LogicalState:
     offset, cursor, keep = int(entry.offset), int(entry._idx), int(entry.keep)
     parts = {role: _in_order(buffer, cursor, cursor < offset, keep, offset) for role, buffer in buffers(entry).items()}
-    return Logical("attention", parts, {"offset": offset, "cursor": cursor, "keep": keep, "max_size": entry.max_size})
+    return LogicalState(
+        "attention", parts, {"offset": offset, "cursor": cursor, "keep": keep, "max_size": entry.max_size}
+    )
 
 
-def batched(entry: Any) -> Logical:
+def batched(entry: Any) -> LogicalState:
     rotated = bool(entry.rotated)
     parts = {role: _in_order(buffer, entry._idx, rotated, 0, entry._offset) for role, buffer in buffers(entry).items()}
     state = {
@@ -26,7 +29,7 @@ def batched(entry: Any) -> Logical:
         "steps": entry._offset,
         "rotated": rotated,
     }
-    return Logical("attention", parts, state)
+    return LogicalState("attention", parts, state)
 
 
 def _in_order(buffer: MxArray, cursor: int, wrapped: bool, keep: int, written: int) -> Part:

@@ -6,11 +6,11 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.reference.mlx.caches.logical import Logical, Part
+from cacheoracle.reference.logical import LogicalState, Part
 from cacheoracle.tensors.dump import State
 
 
-def through_state(entry: Any) -> Logical:
+def through_state(entry: Any) -> LogicalState:
     kind = type(entry).__name__
     if not hasattr(type(entry), "state") and not hasattr(entry, "state"):
         raise CacheOracleError(f"A {kind} is no cache that can be read. Give it a `state` that returns its arrays.")
@@ -32,4 +32,4 @@ def through_state(entry: Any) -> Logical:
         f"The cache class {kind} is unknown, so it was captured through its `state`. "
         "Its rows may be out of order, and some may be unused."
     )
-    return Logical("attention" if hasattr(entry, "update_and_fetch") else "recurrent", parts, state, note)
+    return LogicalState("attention" if hasattr(entry, "update_and_fetch") else "recurrent", parts, state, note)

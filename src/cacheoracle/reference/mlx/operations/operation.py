@@ -15,8 +15,8 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.reference.mlx.arrays import choose_device, from_bits, to_bits
+from cacheoracle.reference.mlx.compiling import uncompiled
 from cacheoracle.reference.mlx.operations.lookup import ARRAY, find_function, parse_constants, required_parameters
-from cacheoracle.reference.mlx.patching import uncompiled
 from cacheoracle.tensors.dtypes import FLOAT32, FLOAT64, Array, DType
 from cacheoracle.tensors.dump import Tensor
 

@@ -1,5 +1,1 @@
 """Looking between the caches of any MLX model, without editing it: probes, and the tape of single operations."""
-
-from cacheoracle.reference.mlx.tracing.probes import probing
-
-__all__ = ["probing"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from cacheoracle.reference.calls import is_float
 from cacheoracle.reference.mlx.arrays import MxArray, from_bits, to_bits
-from cacheoracle.reference.mlx.tracing.calls import is_float
 from cacheoracle.reference.mlx.tracing.tape import Node
 from cacheoracle.tensors.bits import is_nan, magnitudes, round_to
 from cacheoracle.tensors.dtypes import DType
@@ -87,13 +87,13 @@ def direct_feeds(node: Node, index: Index) -> list[Feed]:
     return [broadcast(operand, role) for at, role in enumerate(roles) for operand in node.operands_at([at])]
 
 
-def poisoned_by(node: Node, output: int, index: Index) -> Feed | None:
+def non_finite_source(node: Node, output: int, index: Index) -> Feed | None:
     """A NaN, or else an infinity, among the operands that alone makes this element not finite. Found by halving."""
     assert node.operands is not None
     floats = {at: to_bits(each) for at, each in enumerate(node.operands) if is_float(each)}
     bad = {at: magnitudes(bits, dtype) >= dtype.first_non_finite for at, (bits, dtype) in floats.items()}
 
-    def poisons(operand: int, places: np.ndarray) -> bool:
+    def alone_suffices(operand: int, places: np.ndarray) -> bool:
         assert node.operands is not None
         replaced = list(node.operands)
         for at, (bits, dtype) in floats.items():
@@ -105,15 +105,15 @@ def poisoned_by(node: Node, output: int, index: Index) -> Feed | None:
         pattern, dtype = element(node.replay(replaced)[output], index)
         return pattern & (dtype.sign_bit - 1) >= dtype.first_non_finite
 
-    if poisons(-1, np.empty(0, int)):
+    if alone_suffices(-1, np.empty(0, int)):
         return None
     for nans in (True, False):
         for at, (bits, dtype) in floats.items():
             places = np.flatnonzero(bad[at] & (is_nan(bits, dtype) == nans))
-            if not (places.size and poisons(at, places)):
+            if not (places.size and alone_suffices(at, places)):
                 continue
             while places.size > 1:
                 front, back = np.array_split(places, 2)
-                places = back if not poisons(at, front) and poisons(at, back) else front
+                places = back if not alone_suffices(at, front) and alone_suffices(at, back) else front
             return Feed(at, tuple(map(int, np.unravel_index(places[0], bits.shape))), "one of its terms")
     return None

@@ -3,8 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from cacheoracle.reference.mlx.tracing.feeds import MOVES, Feed, Index, direct_feeds, element, moved_from, poisoned_by
-from cacheoracle.reference.mlx.tracing.tape import Node, Producer, Result
+from cacheoracle.reference.mlx.tracing.feeds import (
+    MOVES,
+    Feed,
+    Index,
+    direct_feeds,
+    element,
+    moved_from,
+    non_finite_source,
+)
+from cacheoracle.reference.mlx.tracing.tape import Node, NodeOutput, Producer
 from cacheoracle.tensors.dtypes import DType
 
 NEGATIVE_ZERO, NAN, INFINITY = "-0.0", "NaN", "infinity"
@@ -17,7 +25,7 @@ class Value:
     dtype: DType
 
     @property
-    def oddity(self) -> str | None:
+    def special(self) -> str | None:
         magnitude = self.pattern & (self.dtype.sign_bit - 1)
         if not self.dtype.is_float:
             return None
@@ -40,7 +48,7 @@ def lineage(start: Producer, value: Value, node_at: Callable[[int], Node]) -> li
     """In order of execution. An ordinary value is followed to the nearest sum, a NaN or an infinity to its source."""
     steps: list[Step] = []
     producer = start
-    while isinstance(producer, Result):
+    while isinstance(producer, NodeOutput):
         node = node_at(producer.node)
         assert node.operands is not None
         if node.name in MOVES:
@@ -49,22 +57,22 @@ def lineage(start: Producer, value: Value, node_at: Callable[[int], Node]) -> li
             feeds = direct_feeds(node, value.index)
         read = {feed: _value(node, feed) for feed in feeds}
         if (
-            value.oddity in (NAN, INFINITY)
+            value.special in (NAN, INFINITY)
             and node.name not in MOVES
-            and value.oddity not in (each.oddity for each in read.values())
+            and value.special not in (each.special for each in read.values())
         ):
-            poison = poisoned_by(node, producer.output, value.index)
-            if poison and not any((feed.operand, feed.index) == (poison.operand, poison.index) for feed in read):
-                read[poison] = _value(node, poison)
+            term = non_finite_source(node, producer.output, value.index)
+            if term and not any((feed.operand, feed.index) == (term.operand, term.index) for feed in read):
+                read[term] = _value(node, term)
         operands = [(_role(node, feed), each) for feed, each in read.items()]
-        first = value.oddity is not None and all(each.oddity != value.oddity for each in read.values())
+        first = value.special is not None and all(each.special != value.special for each in read.values())
         steps.append(Step(node.name, node.site, value, operands, node.name in MOVES, first))
         if not read:
             return steps[::-1]
         feed = _followed(node, value, read)
         producer, value = node.producers[feed.operand], read[feed]
     # What came from an operation that is off the tape may have been odd long before.
-    last = Step("parameter", producer, value, first=bool(value.oddity)) if producer else Step("unseen", "", value)
+    last = Step("parameter", producer, value, first=bool(value.special)) if producer else Step("unseen", "", value)
     return [last, *steps[::-1]]
 
 
@@ -79,13 +87,13 @@ def _role(node: Node, feed: Feed) -> str:
 
 
 def _followed(node: Node, value: Value, read: dict[Feed, Value]) -> Feed:
-    """The oldest operand that brought the oddity in; failing that, the one that was computed last."""
+    """The oldest operand that brought the special in; failing that, the one that was computed last."""
 
     def age(feed: Feed) -> int:
         producer = node.producers[feed.operand]
-        return producer.node if isinstance(producer, Result) else -1
+        return producer.node if isinstance(producer, NodeOutput) else -1
 
-    for oddity in {NAN: (NAN, INFINITY), None: ()}.get(value.oddity, (value.oddity,)):
-        if carriers := [feed for feed, each in read.items() if each.oddity == oddity]:
+    for special in {NAN: (NAN, INFINITY), None: ()}.get(value.special, (value.special,)):
+        if carriers := [feed for feed, each in read.items() if each.special == special]:
             return min(carriers, key=age)
     return max(read, key=age)

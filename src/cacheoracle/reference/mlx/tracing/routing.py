@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from cacheoracle.reference.calls import Call, is_float
 from cacheoracle.reference.mlx.arrays import MxArray
-from cacheoracle.reference.mlx.tracing.calls import Call, is_float
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from cacheoracle.reference.calls import Call, around_function, patched
 from cacheoracle.reference.mlx.arrays import MxArray, to_bits
-from cacheoracle.reference.mlx.patching import patched, uncompiled
-from cacheoracle.reference.mlx.tracing.calls import Call, around_function
+from cacheoracle.reference.mlx.compiling import uncompiled
 
 MOST_HELD_BYTES = 1 << 30
 _LEAST_HELD_NODES = 64  # `resolved` looks among them for an operand's producer
@@ -31,12 +31,12 @@ _METHODS |= {"__neg__": "negative", "__abs__": "abs", "__getitem__": "index", "_
 _TRANSFORMS = ("eval", "async_eval", "compile", "vjp", "jvp")
 
 
-class Result(NamedTuple):
+class NodeOutput(NamedTuple):
     node: int
     output: int
 
 
-Producer = Result | str | None  # an operation's result, a parameter's name, or nothing that the tape saw
+Producer = NodeOutput | str | None  # an operation's result, a parameter's name, or nothing that the tape saw
 
 
 class _Operand(NamedTuple):
@@ -80,7 +80,7 @@ class Tape:
         self.site: Callable[[], str] = lambda: ""
         self._parameters, self._until = parameters, until
         self._names = {id(array): name for name, array in parameters.items()}
-        self._results: dict[int, tuple[weakref.ref[MxArray], Result]] = {}
+        self._results: dict[int, tuple[weakref.ref[MxArray], NodeOutput]] = {}
         self._held: deque[tuple[Node, int]] = deque()
         self._held_bytes = 0
 
@@ -94,10 +94,10 @@ class Tape:
         sees_all = self.nodes[0].outputs is not None or self._until == number
         return node.operands is not None and (sees_all or None not in node.producers)
 
-    def place(self, array: MxArray) -> Result:
+    def place(self, array: MxArray) -> NodeOutput:
         """Puts an array on the running tape, so that it can be found again."""
         mx.stop_gradient(array)
-        return Result(len(self.nodes) - 1, 0)
+        return NodeOutput(len(self.nodes) - 1, 0)
 
     def resolved(self, number: int) -> Node:
         """The node, with the producers found of operands that changed hands on the way.
@@ -120,7 +120,7 @@ class Tape:
     def _before(self, number: int) -> Iterator[tuple[Producer, MxArray]]:
         yield from self._parameters.items()
         for earlier in reversed(range(number)):
-            yield from ((Result(earlier, at), array) for at, array in enumerate(self.nodes[earlier].outputs or ()))
+            yield from ((NodeOutput(earlier, at), array) for at, array in enumerate(self.nodes[earlier].outputs or ()))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -155,7 +155,7 @@ class Tape:
         node, number = Node(name, self.site(), call.function, arguments, options, producers), len(self.nodes)
         self.nodes.append(node)
         for at, output in enumerate(outputs):
-            self._results[id(output)] = weakref.ref(output), Result(number, at)
+            self._results[id(output)] = weakref.ref(output), NodeOutput(number, at)
         if self._until is None or number <= self._until:
             self._hold(node, operands, list(map(copy.copy, outputs)))
         return result

@@ -1,37 +1,37 @@
-"""What a reader of a cache class returns."""
+"""The logical state of a cache entry: its live rows, oldest first, and its offsets, cursors and flags."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from cacheoracle.reference.mlx.arrays import MxArray
 from cacheoracle.tensors.dump import State
 from cacheoracle.tensors.hints import Quantization
 from cacheoracle.tensors.positions import Positions
 
+DeviceArray = Any  # an array of the back end's framework
+
 
 @dataclass(frozen=True)
 class Part:
-    array: MxArray
+    array: DeviceArray
     axes: tuple[str, ...] | None = None
     positions: Positions = field(default_factory=Positions)
     quantization: Quantization | None = None
-    unused: MxArray | None = None  # the buffer's rows beyond the live ones
+    unused: DeviceArray | None = None  # the buffer's rows beyond the live ones
 
 
 @dataclass(frozen=True)
-class Logical:
+class LogicalState:
     group: str  # "attention" or "recurrent"
     parts: dict[str, Part]
     state: State
     note: str | None = None
 
 
-def first_rows(buffer: MxArray, rows: int, axes: tuple[str, ...] | None = None, **fields: Any) -> Part:
+def first_rows(buffer: DeviceArray, rows: int, axes: tuple[str, ...] | None = None, **fields: Any) -> Part:
     """The live rows of a buffer whose last axis but one is the position."""
     rows = max(rows, 0)
-    return Part(
-        buffer[..., :rows, :], axes, unused=buffer[..., rows:, :] if rows < buffer.shape[-2] else None, **fields
-    )
+    unused = buffer[..., rows:, :] if rows < buffer.shape[-2] else None
+    return Part(buffer[..., :rows, :], axes, unused=unused, **fields)
 
 
 def buffers(entry: Any) -> dict[str, Any]:

@@ -4,12 +4,11 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import mlx.core as mx
+from cacheoracle.reference.backend import Backend, is_array, load_backend
+from cacheoracle.reference.logical import DeviceArray
 
-from cacheoracle.reference.mlx.arrays import MxArray, snapshot_array
 
-
-class Cache(list[Any]):
+class NamedCache(list[Any]):
     """A cache whose entries are not all layers of the trunk. `names` has one such as `mtp.layers.0` for each."""
 
     def __init__(self, entries: Iterable[Any], names: Sequence[str]) -> None:
@@ -31,7 +30,7 @@ def leaves(cache: Sequence[Any]) -> Iterator[tuple[str, Any]]:
         yield from walk(name, entry)
 
 
-def map_leaves(cache: Sequence[Any], change: Callable[[str, Any], Any]) -> Cache:
+def map_leaves(cache: Sequence[Any], change: Callable[[str, Any], Any]) -> NamedCache:
     def walk(name: str, entry: Any) -> Any:
         if (members := _members(entry)) is None:
             return None if entry is None else change(name, entry)
@@ -43,21 +42,21 @@ def map_leaves(cache: Sequence[Any], change: Callable[[str, Any], Any]) -> Cache
         return holder
 
     names = _names(cache)
-    return Cache(map(walk, names, cache), names)
+    return NamedCache(map(walk, names, cache), names)
 
 
-def copy_entry(entry: Any, change: Callable[[MxArray], MxArray]) -> Any:
+def copy_entry(entry: Any, change: Callable[[DeviceArray], DeviceArray]) -> Any:
     """A copy with `change` applied to each array.
 
     It goes by attributes, because `state` loses facts: in mlx-lm 0.31 it turns a false `rotated` flag true.
     """
-    if isinstance(entry, mx.array):
+    if is_array(entry):
         return change(entry)
     if type(entry) in (list, tuple):
         return type(entry)(copy_entry(item, change) for item in entry)
     if type(entry) is dict:
         return {key: copy_entry(item, change) for key, item in entry.items()}
-    if not is_holder(entry):
+    if not is_cache_object(entry):
         return entry
     if hasattr(entry, "__deepcopy__"):  # it holds something, such as a lock, that only it knows how to copy
         twin = copy.deepcopy(entry)
@@ -68,28 +67,37 @@ def copy_entry(entry: Any, change: Callable[[MxArray], MxArray]) -> Any:
     return twin
 
 
-def fork(cache: Sequence[Any]) -> Cache:
-    """A second cache with the same bits, which shares buffers until either one writes."""
-    return map_leaves(cache, lambda _, entry: copy_entry(entry, lambda array: snapshot_array(array, "lazy")))
+def snapshot_entry(entry: Any, policy: str) -> Any:
+    return copy_entry(entry, lambda array: backend_in(array).snapshot(array, policy))
 
 
-def is_holder(value: Any) -> bool:
+def fork(cache: Sequence[Any]) -> NamedCache:
+    """Return a second cache with the same bits. A write to either one leaves the other as it is."""
+    return map_leaves(cache, lambda _, entry: snapshot_entry(entry, "lazy"))
+
+
+def backend_in(value: Any) -> Backend:
+    """Return the back end of the arrays in a cache or an entry. One that shows no array is taken for MLX's."""
+    return load_backend(framework_of(next(arrays_in(value), None)) or "mlx")
+
+
+def is_cache_object(value: Any) -> bool:
     """Whether it is a cache object, as opposed to a function or some helper that a cache refers to."""
     return hasattr(value, "__dict__") and not callable(value) and hasattr(type(value), "state")
 
 
-def arrays_in(value: Any) -> Iterator[MxArray]:
-    if isinstance(value, mx.array):
+def arrays_in(value: Any) -> Iterator[DeviceArray]:
+    if is_array(value):
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
             yield from arrays_in(item)
-    elif isinstance(value, dict) or is_holder(value):
+    elif isinstance(value, dict) or is_cache_object(value):
         yield from arrays_in(list((value if isinstance(value, dict) else vars(value)).values()))
 
 
 def _names(cache: Sequence[Any]) -> Sequence[str]:
-    return cache.names if isinstance(cache, Cache) else [f"layers.{layer}" for layer in range(len(cache))]
+    return cache.names if isinstance(cache, NamedCache) else [f"layers.{layer}" for layer in range(len(cache))]
 
 
 def _members(entry: Any) -> Sequence[Any] | None:

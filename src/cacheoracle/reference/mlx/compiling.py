@@ -1,25 +1,9 @@
-"""Temporary changes to MLX and to a model's classes. Each is undone on the way out, whatever happened inside."""
+"""Switch `mx.compile` off for a while."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import mlx.core as mx
-
-
-@contextmanager
-def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """`owner` is a class or a module. An attribute that it only inherited is inherited again afterwards."""
-    absent = object()
-    original = vars(owner).get(name, absent)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if original is absent:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
 
 
 @contextmanager

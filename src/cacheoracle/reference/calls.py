@@ -1,4 +1,4 @@
-"""Standing between a model's modules and their callers."""
+"""Intercept the calls of a model's modules and functions. Every patch is undone on the way out."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -6,10 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import mlx.core as mx
-
-from cacheoracle.reference.mlx.arrays import MxArray
-from cacheoracle.reference.mlx.patching import patched
+from cacheoracle.reference.backend import is_array
+from cacheoracle.reference.logical import DeviceArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +21,12 @@ class Call:
         return self.function(*self.arguments, **self.options)
 
     @property
-    def arrays(self) -> list[MxArray]:
-        return [each for each in (*self.arguments, *self.options.values()) if isinstance(each, mx.array)]
+    def arrays(self) -> list[DeviceArray]:
+        return [each for each in (*self.arguments, *self.options.values()) if is_array(each)]
 
 
-def is_float(array: MxArray) -> bool:
-    return bool(mx.issubdtype(array.dtype, mx.floating))
+def is_float(array: DeviceArray) -> bool:
+    return "float" in str(array.dtype)
 
 
 def layers_of(model: Any) -> dict[str, Any]:
@@ -43,13 +41,28 @@ def named_layers(trunk: Iterable[Any], head: Iterable[Any]) -> dict[str, Any]:
 
 
 @contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """`owner` is a class or a module. An attribute that it only inherited is inherited again afterwards."""
+    absent = object()
+    original = vars(owner).get(name, absent)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if original is absent:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+@contextmanager
 def around_modules(modules: Iterable[Any], handle: Callable[[Call], Any]) -> Iterator[None]:
     """`handle` gets every call of these modules' classes, and makes it.
 
     The classes are patched, not the instances: a runtime may choose a kernel by a module's exact type.
     """
 
-    def standing_in(original: Any) -> Callable[..., Any]:
+    def wrapped(original: Any) -> Callable[..., Any]:
         @functools.wraps(original)
         def call(module: Any, /, *arguments: Any, **options: Any) -> Any:
             bound = original.__get__(module, type(module)) if hasattr(original, "__get__") else original
@@ -64,7 +77,7 @@ def around_modules(modules: Iterable[Any], handle: Callable[[Call], Any]) -> Ite
     with ExitStack() as stack:
         for kind, original in originals.items():
             if original is not None:
-                stack.enter_context(patched(kind, "__call__", standing_in(original)))
+                stack.enter_context(patched(kind, "__call__", wrapped(original)))
         yield
 
 

@@ -4,54 +4,53 @@ import json
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
+import numpy as np
 
-from cacheoracle.reference.mlx.arrays import MxArray
-from cacheoracle.reference.mlx.entries import is_holder, leaves
+from cacheoracle.reference.backend import Backend, is_array
+from cacheoracle.reference.entries import backend_in, is_cache_object, leaves
+from cacheoracle.tensors.dtypes import dtype_named
 
 
 def save_cache(cache: list[Any], path: Path) -> None:
-    arrays: dict[str, MxArray] = {}
+    arrays: dict[str, Any] = {}
 
     def describe(value: Any) -> Any:
-        if isinstance(value, mx.array):
-            if not value.size:  # safetensors files of MLX cannot hold these
-                return {"empty": value.shape, "dtype": str(value.dtype).rpartition(".")[2]}
-            arrays[name := str(len(arrays))] = value
-            return {"array": name}
+        if is_array(value):
+            name = str(len(arrays))
+            arrays[name], dtype = backend_in(value).to_bits(value, False)
+            return {"array": name, "dtype": dtype.name}
         if value is None or isinstance(value, int | float | str):
             return {"value": value}
         if isinstance(value, list | tuple):
             return {"items": [describe(item) for item in value], "tuple": isinstance(value, tuple)}
-        if is_holder(value) or (type(value) is dict and all(isinstance(key, str) for key in value)):
+        if is_cache_object(value) or (type(value) is dict and all(isinstance(key, str) for key in value)):
             fields = value if isinstance(value, dict) else vars(value)
             return {"fields": {name: describe(item) for name, item in fields.items()}}
         return {}  # a function or a lock: the fresh entry has its own
 
     layout = {name: describe(entry) for name, entry in leaves(cache)}
-    mx.save_safetensors(str(path), arrays, {"layout": json.dumps(layout)})
+    np.savez(path.with_suffix(".npz"), layout=json.dumps(layout), **arrays)
 
 
-def load_cache(path: Path, fresh: list[Any]) -> list[Any]:
+def load_cache(path: Path, fresh: list[Any], backend: Backend) -> list[Any]:
     """Fill `fresh`, an empty cache of the same classes."""
-    arrays, metadata = mx.load(str(path), return_metadata=True)
+    with np.load(path.with_suffix(".npz")) as file:
+        arrays = dict(file)
 
     def build(node: dict[str, Any], old: Any) -> Any:
         if "array" in node:
-            return arrays[node["array"]]
-        if "empty" in node:
-            return mx.zeros(node["empty"], getattr(mx, node["dtype"].replace("bool", "bool_")))
+            return backend.from_bits(arrays[node["array"]], dtype_named(node["dtype"]))
         if "items" in node:
             olds = [*(old if isinstance(old, list | tuple) else ()), *[None] * len(node["items"])]
             return (tuple if node["tuple"] else list)(map(build, node["items"], olds))
         if "fields" in node:
-            holder = old if is_holder(old) else dict(old or {})
+            holder = old if is_cache_object(old) else dict(old or {})
             fields = holder if isinstance(holder, dict) else vars(holder)
             fields.update({name: build(item, fields.get(name)) for name, item in node["fields"].items()})
             return holder
         return node.get("value", old)
 
-    layout = json.loads(metadata["layout"])
+    layout = json.loads(str(arrays["layout"]))
     for name, entry in leaves(fresh):
         build(layout[name], entry)
     return fresh

@@ -4,12 +4,12 @@ from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.mlx.entries import leaves, map_leaves
+from cacheoracle.reference.entries import leaves, map_leaves
 
 KEPT_TOKENS = 4  # as mlx-lm's make_prompt_cache keeps
 
 
-def limited(cache: list[Any], max_size: int) -> list[Any]:
+def limit_cache(cache: list[Any], max_size: int) -> list[Any]:
     from mlx_lm.models.cache import KVCache, RotatingKVCache
 
     if not any(type(entry) is KVCache for _, entry in leaves(cache)):
@@ -17,7 +17,7 @@ def limited(cache: list[Any], max_size: int) -> list[Any]:
     return map_leaves(cache, lambda _, old: RotatingKVCache(max_size, KEPT_TOKENS) if type(old) is KVCache else old)
 
 
-def quantize(cache: list[Any], settings: Settings) -> None:
+def quantize_cache(cache: list[Any], settings: Settings) -> None:
     """As mlx-lm's generate does after each forward, so the first forward attends to keys that are not quantized."""
     for number, entry in enumerate(cache):
         if not hasattr(entry, "to_quantized"):

@@ -10,8 +10,8 @@ import mlx.core as mx
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.hub import has_tokenizer, read_config
 from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.entries import NamedCache
 from cacheoracle.reference.mlx.arrays import MxArray
-from cacheoracle.reference.mlx.entries import Cache
 from cacheoracle.reference.mlx.modules import final_norms, last_output
 from cacheoracle.reference.prompts import encode
 from cacheoracle.reference.runtimes.base import Runtime
@@ -65,11 +65,11 @@ class Mtplx(Runtime):
             return trunk
         head = list(self.engine.make_mtp_cache())
         names = [f"layers.{at}" for at in range(len(trunk))] + [f"mtp.layers.{at}" for at in range(len(head))]
-        return Cache([*trunk, *head, PendingHidden()], [*names, "mtp"])
+        return NamedCache([*trunk, *head, PendingHidden()], [*names, "mtp"])
 
     def forward(self, ids: MxArray, cache: list[Any]) -> tuple[MxArray, MxArray | None]:
         with_head = isinstance(cache[-1], PendingHidden)
-        split = cache.names.index("mtp.layers.0") if with_head and isinstance(cache, Cache) else len(cache)
+        split = cache.names.index("mtp.layers.0") if with_head and isinstance(cache, NamedCache) else len(cache)
         trunk, head = cache[:split], cache[split:-1]
         with self._in_phase(_PHASES[self.phase]):
             with last_output(self._norms) as seen:

@@ -1,0 +1,67 @@
+"""Any model that mlx-lm loads."""
+
+import inspect
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlx_lm import utils
+from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.hub import has_tokenizer, read_config
+from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.mlx.arrays import MxArray
+from cacheoracle.reference.mlx.modules import final_norms, last_output
+from cacheoracle.reference.mlx.seeded import BUILT_IN_CONFIG, builtin_model
+from cacheoracle.reference.prompts import ByteTokenizer, encode
+from cacheoracle.reference.runtimes.base import Runtime
+
+
+class MlxLm(Runtime):
+    name = "mlx-lm"
+
+    def __init__(self, folder: Path | None, settings: Settings) -> None:
+        self.folder, self.settings = folder, settings
+        self.config = read_config(folder) if folder else BUILT_IN_CONFIG
+        self.model = _load(folder, settings) if folder else builtin_model()
+        self._norms = final_norms(self.model)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if self.folder is None:
+            return ByteTokenizer()
+        if not has_tokenizer(self.folder):
+            raise CacheOracleError(f"{self.folder} has no tokenizer, so it cannot take text. Pass --tokens.")
+        return utils.load_tokenizer(self.folder, {"trust_remote_code": self.settings.trust_remote_code})
+
+    def tokenize(self, text: str, further: bool = False) -> list[int]:
+        return encode(self.tokenizer, text, self.settings, further)
+
+    def make_cache(self) -> list[Any]:
+        return list(make_prompt_cache(self.model))
+
+    def forward(self, ids: MxArray, cache: list[Any]) -> tuple[MxArray, MxArray | None]:
+        with last_output(self._norms) as seen:
+            logits = self.model(ids, cache=cache)
+        return logits, seen[0] if seen else None
+
+    def save(self, cache: list[Any], path: Path) -> None:
+        save_prompt_cache(str(path), cache)
+
+    def load(self, path: Path, fresh: list[Any]) -> list[Any]:
+        return list(load_prompt_cache(str(path)))
+
+
+def _load(folder: Path, settings: Settings) -> Any:
+    if not any(folder.glob("model*.safetensors")):
+        raise CacheOracleError(f"{folder} has no model*.safetensors. Convert its weights with mlx_lm.convert.")
+    if "model_type" not in read_config(folder):
+        raise CacheOracleError(f"{folder / 'config.json'} has no model_type. Restore the model's own config.json.")
+    asks_for_trust = "trust_remote_code" in inspect.signature(utils.load_model).parameters
+    trust = {"trust_remote_code": settings.trust_remote_code} if asks_for_trust else {}
+    model, _ = utils.load_model(folder, lazy=True, **trust)
+    if settings.adapter:
+        model = utils.load_adapters(model, settings.adapter)
+        model.eval()
+    return model
