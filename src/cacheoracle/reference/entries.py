@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from cacheoracle.reference.backend import Backend, is_array, load_backend
+from cacheoracle.reference.backend import Backend, framework_of, is_array, load_backend
 from cacheoracle.reference.logical import DeviceArray
 
 

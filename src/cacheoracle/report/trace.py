@@ -137,13 +137,13 @@ def _conclusions(origin: Origin) -> list[str]:
 
 
 def _first_appearance(step: Step) -> str:
-    oddity = step.value.special
+    special = step.value.special
     if step.operation == "snapshot":
-        return f"The {oddity} appears only in the snapshot."
+        return f"The {special} appears only in the snapshot."
     if step.operation == "parameter":
-        return f"The {oddity} is in the weights, at {step.site} {list(step.value.index)}."
+        return f"The {special} is in the weights, at {step.site} {list(step.value.index)}."
     operands = ", ".join(f"{role} {list(value.index)} = {_bits(value)[1]}" for role, value in step.operands)
     place = f"{step.operation} in {step.site}" if step.site else step.operation
     if operands:
-        return f"The {oddity} first appears in {place}, from {operands}."
-    return f"The {oddity} first appears in {place}, which computes it from many elements and takes it from none."
+        return f"The {special} first appears in {place}, from {operands}."
+    return f"The {special} first appears in {place}, which computes it from many elements and takes it from none."

@@ -87,7 +87,7 @@ def _role(node: Node, feed: Feed) -> str:
 
 
 def _followed(node: Node, value: Value, read: dict[Feed, Value]) -> Feed:
-    """The oldest operand that brought the special in; failing that, the one that was computed last."""
+    """The oldest operand that brought the special value in; failing that, the one that was computed last."""
 
     def age(feed: Feed) -> int:
         producer = node.producers[feed.operand]
