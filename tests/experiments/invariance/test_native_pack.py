@@ -149,7 +149,7 @@ def test_headerless_dumps_take_the_dtype(cli):
         (lambda root: shutil.rmtree(root / "A3"), "no folder A3"),
         (lambda root: shutil.rmtree(root / "B/long"), "only one has long"),
         (lambda root: (shutil.rmtree(root / "B"), (root / "B").symlink_to(root / "A1")), "the same folder"),
-        (lambda root: (root / "weights.json").write_text(json.dumps({"before": "a"})), 'no digests under "after"'),
+        (lambda root: (root / "weights.json").write_text(json.dumps({"before": "a"})), "has no after"),
     ],
 )
 def test_dumps_that_prove_nothing(cli, dumps, spoil, words):
