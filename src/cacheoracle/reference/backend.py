@@ -1,11 +1,11 @@
-"""What the reference needs from a tensor framework. Each back end fills it in in a folder of its own."""
+"""A `Backend` is what the reference needs from a tensor framework. Each one lives in a folder of its own."""
 
 import importlib
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.logical import DeviceArray, LogicalState
@@ -31,12 +31,11 @@ class Backend:
     parameters: Callable[[Any], dict[str, DeviceArray]]  # of a model, by name
     cast: Callable[[Any, str], None]  # a model to a dtype
     rope_settings: Callable[[Any, Sequence[Any]], list[dict[str, Any]]]  # what a model's layers really apply
-    probing: Callable[..., AbstractContextManager[Any]]  # (model, cache, layers, **options) gives running `Probes`
+    probing: Callable[..., AbstractContextManager[Any]]  # (named layers, cache, **options) gives running `Probes`
 
 
 def load_backend(name: str) -> Backend:
-    backend: Backend = importlib.import_module(f"{__package__}.{name}.backend").BACKEND
-    return backend
+    return cast(Backend, importlib.import_module(f"{__package__}.{name}.backend").BACKEND)
 
 
 def framework_of(value: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""One cache taken along a path of the caller's choosing, for comparison with another path."""
+"""Take one cache along a path that the caller chooses, for comparison with another path."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from cacheoracle.tensors.positions import Positions
 
 
 class CacheRun:
-    """`tokens` are those that the cache stands for. `outputs` are the rows computed since the last capture."""
+    """`tokens` are those in the cache. `outputs` are the rows computed since the last capture."""
 
     def __init__(self, reference: Reference, cache: list[Any] | None = None, tokens: Sequence[int] = ()) -> None:
         self.reference = reference
@@ -22,7 +22,7 @@ class CacheRun:
         self._captures: list[Capture] = []
 
     def prefill(self, tokens: Sequence[int], step: int | Sequence[int] | None = None) -> "CacheRun":
-        """Only the last row of its output is kept."""
+        """Prefill these tokens, and keep only the last row of the output."""
         self.outputs = [self.reference.prefill(tokens, self.cache, step)]
         self.tokens += tokens
         return self
@@ -38,14 +38,14 @@ class CacheRun:
         return self
 
     def verify(self, drafts: Sequence[int], accepted: int) -> str:
-        """Returns how the cache went back. The outputs are not kept: those of rejected drafts are no trace."""
+        """Verify the drafts, and return how the cache went back. The outputs include rejected rows, so they go."""
         output = self.reference.verify(drafts, accepted, self.cache)
         self.tokens += drafts[:accepted]
         self.outputs = []
         return str(output.rollback)
 
     def capture(self, stage: str | None = None, outputs: bool = True) -> "CacheRun":
-        """Capture the raw bits, whatever policy the settings name: an experiment is not about its own measurement."""
+        """Capture the raw bits, whatever policy the settings name, so that no snapshot affects the experiment."""
         taken = self.reference.capture(self.cache, stage, None, RAW)
         for name in ("logits", "hidden") if outputs and self.outputs else ():
             pieces = [getattr(output, name) for output in self.outputs]
@@ -58,7 +58,7 @@ class CacheRun:
         return self
 
     def dump(self) -> Dump:
-        """What the captures since the last dump hold."""
+        """Return all that was captured since the last dump."""
         captures, self._captures = self._captures, []
         tensors = [tensor for taken in captures for tensor in taken.tensors]
         return Dump(

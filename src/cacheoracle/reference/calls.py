@@ -29,20 +29,9 @@ def is_float(array: DeviceArray) -> bool:
     return "float" in str(array.dtype)
 
 
-def layers_of(model: Any) -> dict[str, Any]:
-    """The decoder layers by their names in a dump: the trunk's, then an MTP head's."""
-    head = getattr(getattr(model, "language_model", model), "mtp", None)
-    return named_layers(getattr(model, "layers", ()), getattr(head, "layers", ()))
-
-
-def named_layers(trunk: Iterable[Any], head: Iterable[Any]) -> dict[str, Any]:
-    stacks = ("layers", trunk), ("mtp.layers", head)
-    return {f"{prefix}.{at}": layer for prefix, stack in stacks for at, layer in enumerate(stack) if layer is not None}
-
-
 @contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """`owner` is a class or a module. An attribute that it only inherited is inherited again afterwards."""
+    """Replace an attribute of a class or a module. One that was only inherited is inherited again afterwards."""
     absent = object()
     original = vars(owner).get(name, absent)
     setattr(owner, name, replacement)
@@ -57,7 +46,7 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 
 @contextmanager
 def around_modules(modules: Iterable[Any], handle: Callable[[Call], Any]) -> Iterator[None]:
-    """`handle` gets every call of these modules' classes, and makes it.
+    """Send every call of these modules' classes to `handle`, which must make the call.
 
     The classes are patched, not the instances: a runtime may choose a kernel by a module's exact type.
     """

@@ -1,4 +1,4 @@
-"""From a live cache to tensors and state, under a policy, with the witness."""
+"""Read the tensors and the state of a live cache under a policy, with the witness."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ TakeSnapshot = Callable[[str, Any, str], Any]  # (name, entry, policy) gives the
 
 
 class Capture:
-    """One stage. Lazy and deep snapshots are read when `tensors` is first asked for."""
+    """This holds one stage. Lazy and deep snapshots are read when `tensors` is first asked for."""
 
     def __init__(self, backend: Backend, stage: str | None, layers: Collection[int] = ()) -> None:
         self.backend, self.stage = backend, stage
@@ -37,7 +37,7 @@ class Capture:
 
     @property
     def has_lazy_snapshot(self) -> bool:
-        """Whether it holds a lazy snapshot, which is meant to be read after the run has moved on."""
+        """A lazy snapshot is meant to be read after the cache has been written to again."""
         return any(policy == "lazy" for _, policy, _ in self._held)
 
     @cached_property
@@ -77,7 +77,7 @@ def capture(
     final: bool = False,
     backend: Backend | None = None,
 ) -> Capture:
-    """With `layers`, the others keep only their hashes. A `final` cache is never written again, so it is not copied."""
+    """Layers outside `layers` keep only their hashes. A `final` cache is not written again, so it is not copied."""
     if not isinstance(cache, list | tuple):
         raise CacheOracleError(f"A cache is a list with an entry for each layer, not a {type(cache).__name__}.")
     backend = backend or backend_in(cache)
@@ -105,7 +105,7 @@ def capture(
 
 
 def live_arrays(cache: Sequence[Any]) -> dict[str, DeviceArray]:
-    """The logical arrays by their names in a dump, as they are before any policy."""
+    """Return the logical arrays by their names in a dump, as they are before any policy."""
     return {
         f"{prefix}.{name}": part.array
         for prefix, entry in leaves(cache)
@@ -119,7 +119,7 @@ def require_cached(tensors: Sequence[Tensor]) -> None:
 
 
 def groups_of(prefix: str, live: LogicalState) -> tuple[str, ...]:
-    """What is no layer's state, such as the hidden row that an MTP head waits with, is in no group."""
+    """Return an entry's policy groups. One that belongs to no layer, such as `mtp.hidden`, has none."""
     return ("mtp" if prefix.startswith("mtp.") else "trunk", live.group) if "layers." in prefix else ()
 
 

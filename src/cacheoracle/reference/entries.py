@@ -9,7 +9,7 @@ from cacheoracle.reference.logical import DeviceArray
 
 
 class NamedCache(list[Any]):
-    """A cache whose entries are not all layers of the trunk. `names` has one such as `mtp.layers.0` for each."""
+    """This cache has entries that are not layers of the trunk. `names` names each, as in `mtp.layers.0`."""
 
     def __init__(self, entries: Iterable[Any], names: Sequence[str]) -> None:
         super().__init__(entries)
@@ -17,7 +17,7 @@ class NamedCache(list[Any]):
 
 
 def leaves(cache: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """Each entry with its name. The members of a CacheList are `layers.3.0`, `layers.3.1` and so on."""
+    """Yield each entry with its name. The members of a CacheList are `layers.3.0`, `layers.3.1` and so on."""
 
     def walk(name: str, entry: Any) -> Iterator[tuple[str, Any]]:
         if (members := _members(entry)) is not None:
@@ -46,7 +46,7 @@ def map_leaves(cache: Sequence[Any], change: Callable[[str, Any], Any]) -> Named
 
 
 def copy_entry(entry: Any, change: Callable[[DeviceArray], DeviceArray]) -> Any:
-    """A copy with `change` applied to each array.
+    """Return a copy of the entry, with `change` applied to each array.
 
     It goes by attributes, because `state` loses facts: in mlx-lm 0.31 it turns a false `rotated` flag true.
     """
@@ -82,7 +82,7 @@ def backend_in(value: Any) -> Backend:
 
 
 def is_cache_object(value: Any) -> bool:
-    """Whether it is a cache object, as opposed to a function or some helper that a cache refers to."""
+    """Say whether this is a cache object, and not a function or a helper that a cache refers to."""
     return hasattr(value, "__dict__") and not callable(value) and hasattr(type(value), "state")
 
 

@@ -1,4 +1,4 @@
-"""The logical state of a cache entry: its live rows, oldest first, and its offsets, cursors and flags."""
+"""A cache entry's logical state is its live rows, oldest first, with its offsets, cursors and flags."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,12 +28,12 @@ class LogicalState:
 
 
 def first_rows(buffer: DeviceArray, rows: int, axes: tuple[str, ...] | None = None, **fields: Any) -> Part:
-    """The live rows of a buffer whose last axis but one is the position."""
+    """Return the live rows of a buffer whose last axis but one is the position."""
     rows = max(rows, 0)
     unused = buffer[..., rows:, :] if rows < buffer.shape[-2] else None
     return Part(buffer[..., :rows, :], axes, unused=unused, **fields)
 
 
 def buffers(entry: Any) -> dict[str, Any]:
-    """Its keys and values, or nothing where no token has reached it yet."""
+    """Return the entry's keys and values, or nothing if no token has reached it yet."""
     return {role: buffer for role in ("keys", "values") if (buffer := getattr(entry, role)) is not None}

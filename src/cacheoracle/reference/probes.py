@@ -1,4 +1,4 @@
-"""Probes: what goes into and comes out of each module of each layer, in order of execution."""
+"""Record what goes into and comes out of each module of each layer, in order of execution."""
 
 import math
 import re
@@ -65,11 +65,11 @@ class Probes(ABC):
 
     @property
     def site(self) -> str:
-        """The module that is running."""
+        """Return the name of the module that is running."""
         return self._stack[-1].site if self._stack else ""
 
     def take(self, cached: Sequence[Tensor] = ()) -> list[tuple[Tensor, Any]]:
-        """The probes since the last call, with their marks. Each of `cached` stands where its layer wrote it."""
+        """Return the probes since the last call, with their marks. Each of `cached` goes where it was written."""
         placed: list[tuple[float, Tensor, Any]] = []
         names = {tensor.name for tensor in cached}
         for at, probe in enumerate(self._found):
@@ -165,7 +165,7 @@ class Probes(ABC):
         self.count += 1
 
     def _cache_state(self, layer: str) -> list[Any]:
-        """It changes when the layer writes to its cache, in place or not."""
+        """Return a value that changes when the layer writes to its cache, in place or not."""
         entries = [entry for name, entry in leaves(self.cache) if f"{name}.".startswith(f"{layer}.")]
         offsets = [offset for entry in entries if type(offset := getattr(entry, "offset", None)) is int]
         return [*offsets, *map(id, arrays_in(entries))]

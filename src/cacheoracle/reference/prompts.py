@@ -1,4 +1,4 @@
-"""From text to token ids, with or without the model's chat template."""
+"""Turn text into token ids, with or without the model's chat template."""
 
 import re
 from typing import Any
@@ -10,7 +10,7 @@ _REPLY = "cacheoracle-reply"
 
 
 class ByteTokenizer:
-    """The built-in model's tokenizer: a token for each byte of UTF-8."""
+    """The built-in model's tokenizer gives a token for each byte of UTF-8."""
 
     chat_template = "<|role|>\ncontent\n"
 
@@ -29,7 +29,7 @@ def encode(tokenizer: Any, text: str, settings: Settings, further: bool = False)
         return list(tokenizer.encode(text, add_special_tokens=not further))
 
     _check_arguments(tokenizer, settings)
-    earlier = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _REPLY}] * further
+    earlier = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _REPLY}] if further else []
     rendered = tokenizer.apply_chat_template(
         [*earlier, {"role": "user", "content": text}],
         **{"add_generation_prompt": True, **settings.template_args, "tokenize": False},
@@ -39,7 +39,7 @@ def encode(tokenizer: Any, text: str, settings: Settings, further: bool = False)
 
 
 def _check_arguments(tokenizer: Any, settings: Settings) -> None:
-    """A template ignores an argument that it does not know, so a misspelt one would pin the wrong prompt."""
+    """Refuse an argument that the template does not know. It would be ignored, and pin the wrong prompt."""
     template = getattr(tokenizer, "chat_template", None)
     if getattr(tokenizer, "_chat_template", None) or not isinstance(template, str):
         return  # a template written in Python

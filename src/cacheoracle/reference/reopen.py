@@ -1,8 +1,8 @@
-"""The last stage: save the cache to disk, load it in a new process, and go on decoding there."""
+"""The last stage saves the cache to disk, loads it in a new process, and goes on decoding there."""
 
 import tempfile
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +23,6 @@ STAGE = "reopen"
 _CACHE, _DUMP = "cache.safetensors", "dump"
 
 
-@dataclass(frozen=True)
-class _Job:
-    folder: str
-    digest: str
-    saved_by_runtime: bool
-    fingerprint: dict[str, Any]
-    first: int
-    tokens: Ids | int
-    layers: list[int]
-
-
 def reopen(
     reference: Reference,
     cache: list[Any],
@@ -42,15 +31,15 @@ def reopen(
     layers: Collection[int],
     release: Callable[[], None],
 ) -> tuple[Capture, Ids]:
-    """The stage, and the tokens that were fed. `release` is called once the cache is on disk."""
+    """Return the stage and the tokens that were fed. `release` is called once the cache is on disk."""
     taken = Capture(reference.backend, STAGE)
     with tempfile.TemporaryDirectory(prefix="cacheoracle-") as name:
         folder, saved = Path(name), _fingerprint(cache)
         by_runtime = _save(reference, cache, folder / _CACHE, saved, taken.notes)
-        job = _Job(name, reference.provenance["digest"], by_runtime, saved, first, tokens, sorted(layers))
+        expected = {"digest": reference.provenance["digest"], "cache": saved}
         del cache
         release()
-        run_child(_continue, reference.settings.to_json(), asdict(job))
+        run_child(_continue, reference.settings.to_json(), folder, by_runtime, expected, first, tokens, sorted(layers))
         manifest = find_manifest(folder / _DUMP)
         assert manifest is not None
         dump = read_dump(manifest)
@@ -61,7 +50,7 @@ def reopen(
 
 
 def _save(reference: Reference, cache: list[Any], path: Path, saved: dict[str, Any], notes: list[str]) -> bool:
-    """By the runtime's own functions if they give the state back. An oracle must not inherit their losses."""
+    """Save by the runtime's own functions if they lose no state, else by ours. Return whether they were used."""
     try:
         reference.runtime.save(cache, path)
         fault = _changed(saved, reference.runtime.load(path, reference.empty_like_used()))
@@ -76,18 +65,20 @@ def _save(reference: Reference, cache: list[Any], path: Path, saved: dict[str, A
     return not fault
 
 
-def _continue(settings: dict[str, Any], fields: dict[str, Any]) -> None:
-    job, reference = _Job(**fields), Reference(Settings.from_json(settings))
-    if reference.provenance["digest"] != job.digest:
+def _continue(
+    settings: Any, folder: str, by_runtime: bool, expected: Any, first: int, tokens: Ids | int, layers: list[int]
+) -> None:
+    reference = Reference(Settings.from_json(settings))
+    if reference.provenance["digest"] != expected["digest"]:
         raise CacheOracleError("The model's files changed during the run. Let their writer finish, then retry.")
-    path, fresh = Path(job.folder, _CACHE), reference.empty_like_used()
-    cache = reference.runtime.load(path, fresh) if job.saved_by_runtime else load_cache(path, fresh, reference.backend)
-    if fault := _changed(job.fingerprint, cache):
+    path, fresh = Path(folder, _CACHE), reference.empty_like_used()
+    cache = reference.runtime.load(path, fresh) if by_runtime else load_cache(path, fresh, reference.backend)
+    if fault := _changed(expected["cache"], cache):
         raise CacheOracleError(f"The cache did not survive the disk ({fault}). Stop before it with --until warm.")
-    fed, emitted, output = decode(reference, cache, job.first, job.tokens)
-    taken = capture_stage(reference, cache, STAGE, output, emitted, job.layers)
+    fed, emitted, output = decode(reference, cache, first, tokens)
+    taken = capture_stage(reference, cache, STAGE, output, emitted, layers)
     write_once_more(reference, cache, taken, output)
-    write_dump(replace(taken.dump(), tokens=list(fed)), Path(job.folder, _DUMP))
+    write_dump(replace(taken.dump(), tokens=list(fed)), Path(folder, _DUMP))
 
 
 def _fingerprint(cache: list[Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A cache on disk, attribute by attribute, for the classes that a runtime's own files cannot hold. No pickle."""
+"""Save a cache attribute by attribute, without pickle. It serves classes that a runtime's own files cannot hold."""
 
 import json
 from pathlib import Path

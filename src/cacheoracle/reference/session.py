@@ -1,8 +1,9 @@
-"""A loaded reference, and the steps that every run of it is made of."""
+"""Load the reference, and provide the steps that every run of it is made of."""
 
 import math
 import os
 import sys
+import traceback
 import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -22,13 +23,13 @@ from cacheoracle.pin.policies import RAW, Policies
 from cacheoracle.pin.settings import DEFAULT_PROMPT, MODEL_DTYPES, Settings
 from cacheoracle.progress import progress
 from cacheoracle.reference.backend import is_array
-from cacheoracle.reference.capture import Capture, capture, groups_of
+from cacheoracle.reference.capture import Capture, capture, groups_of, require_cached
 from cacheoracle.reference.entries import arrays_in, fork, leaves, map_leaves
 from cacheoracle.reference.logical import DeviceArray, Part
-from cacheoracle.reference.provenance import notes_on
 from cacheoracle.reference.runtimes import backend_for, load_runtime
 from cacheoracle.tensors.bits import from_numpy
-from cacheoracle.tensors.dump import Dump
+from cacheoracle.tensors.config import ModelConfig
+from cacheoracle.tensors.dump import Dump, Tensor
 
 Bank = dict[str, Any]  # each entry's snapshot, by its name
 
@@ -41,12 +42,12 @@ class Output:
 
     @property
     def greedy(self) -> list[int]:
-        """The likeliest next token of each row of the first sequence."""
+        """Return the likeliest next token of each row of the first sequence."""
         return list(self.logits[0].argmax(-1).tolist())
 
 
 class Reference:
-    """Checks the pin and loads the model. Without `evaluate`, the weights stay on disk until the first forward."""
+    """Check the pin and load the model. Without `evaluate`, the weights stay on disk until the first forward."""
 
     def __init__(self, settings: Settings, evaluate: bool = True) -> None:
         self.settings = settings
@@ -102,6 +103,9 @@ class Reference:
     def token_array(self, ids: Sequence[int]) -> DeviceArray:
         return self.backend.from_bits(*from_numpy(np.array([ids], np.int32)))
 
+    def steps(self, ids: Sequence[int], step: int | None = None) -> tuple[int, ...]:
+        return steps_of(len(ids), step or self.settings.prefill_step)
+
     def make_cache(self) -> list[Any]:
         with self._guard("make a cache for"):
             cache = self.runtime.make_cache()
@@ -112,7 +116,7 @@ class Reference:
     def forward(
         self, ids: Sequence[int] | DeviceArray, cache: list[Any], every_row: bool = False, phase: str | None = None
     ) -> Output:
-        """One evaluated forward. The output holds the last row, or every row."""
+        """Run and evaluate one forward. The output holds the last row, or every row."""
         logits, hidden = self._advance(ids, cache, phase)
         if not every_row:  # copies, so that the other rows are freed
             logits, hidden = (
@@ -122,8 +126,8 @@ class Reference:
         return Output(logits, hidden)
 
     def prefill(self, ids: Sequence[int], cache: list[Any], step: int | Sequence[int] | None = None) -> Output:
-        """Forwards of `step` tokens (by default as the settings say), or of each of these lengths."""
-        steps = step if isinstance(step, Sequence) else steps_of(len(ids), step or self.settings.prefill_step)
+        """Run forwards of `step` tokens (by default as the settings say), or of each of these lengths."""
+        steps = step if isinstance(step, Sequence) else self.steps(ids, step)
         start = 0
         with progress("Prefilling", len(ids) if steps[1:] else None) as advance:
             for length in steps[:-1]:
@@ -134,7 +138,7 @@ class Reference:
             return self.forward(ids[start:], cache, phase="prefill")
 
     def verify(self, drafts: Sequence[int], accepted: int, cache: list[Any], rollback: str | None = None) -> Output:
-        """One forward of all the drafts, after which the cache goes back to the first `accepted` of them.
+        """Run all the drafts in one forward, then take the cache back to the first `accepted` of them.
 
         It is trimmed where every entry can be. Otherwise it is put back as it was, and the accepted ones are replayed.
         """
@@ -169,7 +173,7 @@ class Reference:
             )
 
     def empty_like_used(self) -> list[Any]:
-        """An empty cache of the classes that one has after a forward."""
+        """Return an empty cache with the classes that a cache has after a forward."""
         cache = self.make_cache()
         if self.settings.kv_bits:
             self.backend.quantize_cache(cache, self.settings)
@@ -202,6 +206,7 @@ class Reference:
 
     def dump(self, captures: Sequence[Capture], plan: Plan | None = None) -> Dump:
         tensors = [tensor for taken in captures for tensor in taken.tensors]
+        require_cached(tensors)
         notes = [*notes_on(self.settings, tensors), *self.notes, *(note for taken in captures for note in taken.notes)]
         return Dump(
             "the reference",
@@ -229,9 +234,8 @@ class Reference:
         return max(sizes, key=sizes.__getitem__, default=None)
 
     def _vocabulary_size(self) -> int | None:
-        arguments = getattr(getattr(self.model, "args", None), "__dict__", None)
-        for table in (self.config.get("text_config"), self.config, arguments):
-            if isinstance(table, dict) and type(size := table.get("vocab_size")) is int:
+        for table in (self.config, getattr(getattr(self.model, "args", None), "__dict__", None)):
+            if size := ModelConfig(table).vocab_size:
                 return size
         modules = self.model.modules() if self._has_modules else ()
         tables = [each for each in modules if type(each).__name__.endswith("Embedding") and hasattr(each, "weight")]
@@ -269,7 +273,7 @@ class Reference:
 
     @contextmanager
     def _guard(self, action: str, advice: str = "CACHEORACLE_DEBUG=1 shows the traceback.") -> Iterator[None]:
-        """Around a runtime's code: its failures become our errors, and what it prints stays out of our stdout."""
+        """Turn the failures of a runtime's code into our errors, and keep what it prints out of our stdout."""
         environment = users_environment()
         try:
             with redirect_stdout(sys.stderr):
@@ -287,9 +291,24 @@ class Reference:
                 f"{self.settings.runtime} could not {action} {model} ({type(error).__name__}: {reason}). {advice}"
             )
             if os.environ.get("CACHEORACLE_DEBUG"):
-                import traceback
-
                 traceback.print_exception(error)
             raise failure from error
         finally:
             claim_switches(environment)
+
+
+def notes_on(settings: Settings, tensors: Sequence[Tensor]) -> list[str]:
+    notes = []
+    if settings.model is None and settings.runtime == "mlx-lm":
+        notes.append(
+            "The reference is the built-in seeded model, which has learned nothing. "
+            "Name a real one with --model, or pin it with `cacheoracle init MODEL`."
+        )
+    if settings.departures:
+        notes.append(f"Options overrode the pin's {', '.join(settings.departures)} for this run of the reference.")
+    present = {group for tensor in tensors for group in tensor.groups}
+    named = {group for policies in (settings.policy, settings.bank_policy) for group, _ in policies.groups}
+    notes += [
+        f"This cache has no {group} group, so its policy applied to nothing." for group in sorted(named - present)
+    ]
+    return notes

@@ -1,38 +1,38 @@
-"""Taking the reference through a cache's life, and capturing it at each stage."""
+"""Take the reference through a cache's life, and capture it at each stage."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.pin.plan import Ids, Plan, Walk, steps_of
+from cacheoracle.pin.plan import Ids, Plan, Walk
 from cacheoracle.pin.settings import Settings
 from cacheoracle.progress import progress
-from cacheoracle.reference.capture import Capture, require_cached
+from cacheoracle.reference.capture import Capture
 from cacheoracle.reference.entries import fork, leaves
 from cacheoracle.reference.logical import Part
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.tensors.dump import Dump
-from cacheoracle.tensors.names import STAGES, split_name
+from cacheoracle.tensors.names import STAGES, TensorKey
 
 DEFAULT_TURN = "Now count backwards."
 _TURN_TOKENS = 8
 
 
 def prefill(source: Settings | Reference, layers: Collection[int] = ()) -> Dump:
-    """With `layers`, only those keep their bytes. Every array is hashed."""
+    """Prefill the prompt and hash every array. With `layers`, only those layers keep their bytes."""
     reference = _loaded(source)
     cache = _checked_cache(reference, layers)
-    plan = Plan(tuple(reference.tokens), steps_of(len(reference.tokens), reference.settings.prefill_step))
+    plan = Plan(tuple(reference.tokens), reference.steps(reference.tokens))
     output = reference.prefill(plan.tokens, cache, plan.prefill_steps)
     moves_on = reference.settings.policy.uses("lazy")
     taken = reference.capture(cache, STAGES[0], output, layers=layers, final=not moves_on)
     write_once_more(reference, cache, taken, output)
-    return _require_cache(reference.dump([taken], plan))
+    return reference.dump([taken], plan)
 
 
 def run(source: Settings | Reference, path: Walk | Plan | None = None, layers: Collection[int] = ()) -> Dump:
-    """Follow a plan, or walk where the model's greedy choices lead and record that as the plan."""
+    """Run the stages. Without a plan, the model's greedy tokens are used and recorded as the plan."""
     from cacheoracle.reference.reopen import reopen
 
     runner = _StageRunner(_loaded(source), path or Walk(), layers)
@@ -43,7 +43,7 @@ def run(source: Settings | Reference, path: Walk | Plan | None = None, layers: C
             advance(1)
         if "reopen" not in runner.stages:
             runner.read_last_snapshot()
-            return _require_cache(runner.reference.dump(runner.captures, runner.plan))
+            return runner.reference.dump(runner.captures, runner.plan)
 
         def release() -> None:
             runner.read_last_snapshot()
@@ -53,12 +53,11 @@ def run(source: Settings | Reference, path: Walk | Plan | None = None, layers: C
 
         tokens = runner.given.reopen_decoded if runner.given else runner.walk.decode
         taken, fed = reopen(runner.reference, runner.cache, runner.output.greedy[-1], tokens or 0, layers, release)
-    dump = runner.reference.dump([*runner.captures, taken], replace(runner.plan, reopen_decoded=fed))
-    return _require_cache(dump)
+    return runner.reference.dump([*runner.captures, taken], replace(runner.plan, reopen_decoded=fed))
 
 
 def decode(reference: Reference, cache: list[Any], first: int, tokens: Ids | int) -> tuple[Ids, list[int], Output]:
-    """Feed these tokens, or this many greedy ones from `first` on, one at a time. Gives the fed and the emitted."""
+    """Feed these tokens, or this many greedy ones from `first` on. Return those fed, those chosen, and the output."""
     fed: list[int] = []
     emitted: list[int] = []
     for step in range(tokens if isinstance(tokens, int) else len(tokens)):
@@ -83,7 +82,7 @@ def write_once_more(reference: Reference, cache: list[Any], taken: Capture, outp
 
 
 class _StageRunner:
-    """The stages of one process. Each method takes the cache one stage further, and adds to the plan."""
+    """This runs the stages before `reopen`. Each method takes the cache one stage further, and adds to the plan."""
 
     plan: Plan
     output: Output
@@ -106,7 +105,7 @@ class _StageRunner:
 
     def cold_prefill(self) -> None:
         tokens = self.given.tokens if self.given else tuple(self.reference.tokens)
-        self.plan = Plan(tokens, self.given.prefill_steps if self.given else self._steps(tokens))
+        self.plan = Plan(tokens, self.given.prefill_steps if self.given else self.reference.steps(tokens))
         output = self.reference.prefill(tokens, self.cache, self.plan.prefill_steps)
         self._capture("cold-prefill", output, output.greedy)
 
@@ -129,7 +128,7 @@ class _StageRunner:
         bank = self.reference.bank(self.cache)
         self.reference.forward([self.next_token], self.cache)  # the bank must outlive its source's next write
         self.cache = self.reference.restore(bank)
-        steps = (self.given and self.given.turn_steps) or self._steps(self.turn)
+        steps = (self.given and self.given.turn_steps) or self.reference.steps(self.turn)
         first = self.reference.prefill(self.turn, self.cache, steps).greedy
         tokens = (self.given and self.given.warm_decoded) or self.walk.decode
         fed, emitted, output = decode(self.reference, self.cache, first[0], tokens)
@@ -147,7 +146,7 @@ class _StageRunner:
         self.output, self.next_token = output, emitted[-1]
 
     def _drafts(self) -> Ids:
-        """The greedy continuation for as long as drafts are to be accepted, and then tokens that miss it."""
+        """Return the drafts: first the greedy tokens that will be accepted, then tokens that will be rejected."""
         accepted, vocabulary = self.walk.accepted, self.output.logits.shape[-1]
         greedy = [self.next_token]
         if accepted:
@@ -162,26 +161,18 @@ class _StageRunner:
             return tuple(self.reference.tokens[::-1][:_TURN_TOKENS])
         return turn if isinstance(turn, tuple) else tuple(self.reference.tokenize(turn or DEFAULT_TURN, further=True))
 
-    def _steps(self, tokens: Ids) -> Ids:
-        return steps_of(len(tokens), self.reference.settings.prefill_step)
-
 
 def _loaded(source: Settings | Reference) -> Reference:
-    """The weights are read last, so that a wrong layer or prompt is refused at once."""
+    """Open the reference without reading its weights, so that a wrong layer or prompt is refused at once."""
     return source if isinstance(source, Reference) else Reference(source, evaluate=False)
 
 
 def _checked_cache(reference: Reference, layers: Collection[int]) -> list[Any]:
     cache = reference.make_cache()
-    present = {layered.layer for name, _ in leaves(cache) if (layered := split_name(f"{name}.entry"))}
+    present = {layer for name, _ in leaves(cache) if (layer := TensorKey.of(f"{name}.entry").layer) is not None}
     if absent := sorted(set(layers) - present):
         raise CacheOracleError(
             f"There is no layer {absent[0]} in the cache of {reference.settings.model or 'the built-in model'}: "
             f"it has {len(present)} layers, 0 to {max(present, default=0)}. Correct --layer."
         )
     return cache
-
-
-def _require_cache(dump: Dump) -> Dump:
-    require_cached(dump.tensors)
-    return dump

@@ -79,7 +79,7 @@ def test_the_scores_of_a_compiled_router_have_its_bias_and_mask(tmp_path, warm):
     )
     if warm:
         prefill(reference)
-    with probing(reference.model, keep=lambda layer: True) as probes:
+    with probing(reference.runtime.named_layers, keep=lambda layer: True) as probes:
         reference.forward(reference.tokens, reference.make_cache())
     found = {tensor.name: tensor.values() for tensor, _ in probes.take()}
     gate, scores = reference.model.layers[1].mlp.gate, found["layers.1.router.scores"]
@@ -128,7 +128,7 @@ def test_everything_is_put_back_even_after_a_failure(tmp_path):
     trace(reference)
     origin(reference, "layers.1.keys", (0, 0, 0, 0))
     assert everything(reference.model) == before
-    with pytest.raises(CacheOracleError), probing(reference.model):
+    with pytest.raises(CacheOracleError), probing(reference.runtime.named_layers):
         reference.forward(mx.array([TOKENS]), [object(), object()])
     assert everything(reference.model) == before
 

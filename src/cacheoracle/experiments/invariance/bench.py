@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.invariance.options import Options
@@ -12,13 +12,10 @@ from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.policies import RAW
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.provenance import notes_on
+from cacheoracle.reference.cache_run import CacheRun
+from cacheoracle.reference.session import Reference, notes_on
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.text import counted
-
-if TYPE_CHECKING:
-    from cacheoracle.reference.cache_run import CacheRun
-    from cacheoracle.reference.session import Reference
 
 DECODED = 2  # the steps after a run's subject, in which a hidden difference would come out
 
@@ -36,9 +33,7 @@ class Bench:
     provenance: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
-    def reference(self) -> "Reference":
-        from cacheoracle.reference.session import Reference
-
+    def reference(self) -> Reference:
         try:
             reference = Reference(
                 self.settings, evaluate=self.options.engine is None
@@ -48,7 +43,7 @@ class Bench:
             raise UnusableError(str(error)) from error
         if self.options.engine is None:
             self.provenance = reference.provenance
-            # The notes on policies are about what a dump holds, and here every look is raw.
+            # The notes on policies are about what a dump holds, and here every capture is raw.
             self.notes += notes_on(replace(self.settings, policy=RAW, bank_policy=RAW), [])
         return reference
 
@@ -76,14 +71,12 @@ class Bench:
         """Whether the same run twice gives the same bits. If not, a difference says nothing about its experiment."""
         return judge(self.plain_run(), self.plain_run(), Criteria(explain=False)).passed
 
-    def trial(self, cache: list[Any] | None = None, tokens: list[int] | None = None) -> "CacheRun":
-        from cacheoracle.reference.cache_run import CacheRun
-
+    def trial(self, cache: list[Any] | None = None, tokens: list[int] | None = None) -> CacheRun:
         return CacheRun(self.reference, cache, tokens or ())
 
-    def prefilled(self) -> "CacheRun":
+    def prefilled(self) -> CacheRun:
         return self.trial().prefill(self.prompt)
 
     def plain_run(self) -> Dump:
-        """Prefill and decode, with no look before the end."""
+        """Prefill and decode, with no capture before the end."""
         return self.prefilled().decode(self.decoded).capture().dump()

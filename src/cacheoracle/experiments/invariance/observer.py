@@ -36,7 +36,7 @@ def _snapshotted(bench: Bench, policies: Policies) -> Dump:
 def _probed(bench: Bench, checker: Checker) -> Dump:
 
     trial = bench.trial()
-    with bench.reference.backend.probing(bench.reference.model, trial.cache) as probes:
+    with bench.reference.backend.probing(bench.reference.runtime.named_layers, trial.cache) as probes:
         trial.prefill(bench.prompt).decode(bench.decoded)
     if not probes.count:
         raise CacheOracleError("No probe fired. Check that the runtime's forward calls the modules of its `model`.")

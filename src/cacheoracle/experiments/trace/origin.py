@@ -15,7 +15,7 @@ from cacheoracle.reference.mlx.tracing.tape import Node, NodeOutput, Tape
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
 from cacheoracle.tensors.dump import Tensor
-from cacheoracle.tensors.names import split_name
+from cacheoracle.tensors.names import TensorKey
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class Origin:
 
 def origin(reference: Reference, name: str, index: Index) -> Origin:
     """`name` is a tensor of the cache, `logits`, `hidden`, or a probe of the last forward."""
-    layered = split_name(name)
-    known = layered is not None and f"layers.{layered.layer}" in layers_to_probe(reference)
-    plain = prefill(reference, [layered.layer] if layered and known else [])
+    layer = TensorKey.of(name).layer
+    known = layer is not None and f"layers.{layer}" in layers_to_probe(reference)
+    plain = prefill(reference, [layer] if layer is not None and known else [])
     dumped = next((tensor for tensor in plain.tensors if tensor.name == name), None)
     if dumped:
         before, stored = _read(dumped.before_snapshot(), index), _read(dumped, index)
@@ -87,7 +87,7 @@ def _taped(reference: Reference, name: str, until: int | None) -> tuple[Tape, No
     inside = set(map(id, parameters.values()))
     parameters |= {path: array for path, array in parameters_of(reference.model).items() if id(array) not in inside}
     tape, cache = Tape(parameters, until), reference.make_cache()
-    with tape.running(), probing(reference.model, cache, layers, mark=tape.place) as probes:
+    with tape.running(), probing(layers, cache, mark=tape.place) as probes:
         tape.site = lambda: probes.site
         for output in forwards(reference, cache, "Following the element"):
             marks = {tensor.name: mark for tensor, mark in probes.take()}
@@ -98,9 +98,7 @@ def _taped(reference: Reference, name: str, until: int | None) -> tuple[Tape, No
 
 def _probe(reference: Reference, name: str, cached: list[str]) -> Tensor:
     cache = reference.make_cache()
-    with probing(
-        reference.model, cache, layers_to_probe(reference), keep=lambda layer: name.startswith(f"{layer}.")
-    ) as probes:
+    with probing(layers_to_probe(reference), cache, keep=lambda layer: name.startswith(f"{layer}.")) as probes:
         for _ in forwards(reference, cache, "Tracing"):
             found = {tensor.name: tensor for tensor, _ in probes.take()}
     if name not in found:

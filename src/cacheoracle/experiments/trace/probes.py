@@ -10,7 +10,6 @@ from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.plan import steps_of
 from cacheoracle.pin.policies import RAW
 from cacheoracle.progress import progress
-from cacheoracle.reference.calls import named_layers
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.reference.stages import prefill
 from cacheoracle.tensors.dump import Dump
@@ -34,9 +33,7 @@ def trace(reference: Reference, layers: Collection[int] = ()) -> Trace:
     plain = prefill(reference, layers)
     cache, tensors, state = reference.make_cache(), [], {}
     steps = steps_of(len(reference.tokens), reference.settings.prefill_step)
-    with reference.backend.probing(
-        reference.model, cache, probed, keep=lambda name: not layers or _number(name) in layers
-    ) as probes:
+    with reference.backend.probing(probed, cache, keep=lambda name: not layers or _number(name) in layers) as probes:
         for number, output in enumerate(forwards(reference, cache, "Tracing"), 1):
             stage = STAGES[0] if len(steps) == 1 else f"forward-{number}"
             taken = reference.capture(cache, stage, output, RAW, layers)
@@ -58,7 +55,7 @@ def trace(reference: Reference, layers: Collection[int] = ()) -> Trace:
 
 
 def layers_to_probe(reference: Reference) -> dict[str, Any]:
-    layers = named_layers(reference.runtime.layers, reference.runtime.mtp_layers)
+    layers = reference.runtime.named_layers
     if not layers or not all(hasattr(layer, "named_modules") for layer in layers.values()):
         raise CacheOracleError(
             f"The runtime {reference.settings.runtime} shows no layers to probe. "

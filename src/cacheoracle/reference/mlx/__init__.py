@@ -1,1 +1,1 @@
-"""The MLX back end. Only these modules import MLX."""
+"""This is the MLX back end. Only these modules import MLX."""

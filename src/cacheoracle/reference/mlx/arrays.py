@@ -1,4 +1,4 @@
-"""Single MLX arrays: their bits, and what each policy does to them."""
+"""Read the bits of an MLX array, and snapshot it under a policy."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def mlx_dtype(dtype: DType) -> Any:
 
 
 def to_bits(array: MxArray, copy: bool = True) -> tuple[Array, DType]:
-    """Through an integer view: any arithmetic, even a cast, could rewrite a zero or a NaN.
+    """Read through an integer view, because any arithmetic, even a cast, could rewrite a zero or a NaN.
 
     Without `copy` the result shares MLX's buffer and keeps it alive.
     """
@@ -57,7 +57,7 @@ def restore_array(array: MxArray, clone: bool) -> MxArray:
 
 
 def choose_device(name: str | None) -> str:
-    """Make this MLX's default device, and say which it is."""
+    """Make this MLX's default device, and return its name."""
     has_metal = mx.metal.is_available()
     if name == "metal" and not has_metal:
         raise CacheOracleError("The device metal was asked for, but MLX finds none here. Use --device cpu.")

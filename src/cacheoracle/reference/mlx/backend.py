@@ -1,4 +1,4 @@
-"""The `Backend` of MLX."""
+"""Fill in the `Backend` for MLX."""
 
 import mlx.core as mx
 

@@ -1,4 +1,4 @@
-"""Requests run together by mlx-lm's own batch generator, which MTPLX's server uses too.
+"""Run requests together by mlx-lm's own batch generator, which MTPLX's server uses too.
 
 It pads the prompts on the right, prefills all but their last tokens, rolls the padding to the left, and then decodes.
 """
@@ -32,7 +32,7 @@ def why_unbatchable(reference: Reference) -> str | None:
 def run_batch(
     reference: Reference, requests: Sequence[list[int]], decoded: Sequence[int], pad_token: int = OWN_PAD_TOKEN
 ) -> list[Dump]:
-    """Each request's cache after `decoded`, and its logits from its last token on."""
+    """Return each request's cache after `decoded`, with its logits from its last token on."""
     module = importlib.import_module("mlx_lm.generate")  # the package's attribute of this name is a function
     caches = [_request_cache(reference) for _ in requests]
     names = getattr(caches[0], "names", None)
@@ -67,13 +67,13 @@ def run_batch(
 
 
 def weight_digests(reference: Reference) -> dict[str, str]:
-    """The raw hash of every parameter. An adapter's arrays are parameters of the layers that it wraps."""
+    """Return the raw hash of every parameter. An adapter's arrays are parameters of the layers that it wraps."""
     parameters = reference.model.parameters() if hasattr(reference.model, "parameters") else {}
     return {name: raw_hash([to_bits(array, copy=False)[0]]) for name, array in tree_flatten(parameters)}
 
 
 def _request_cache(reference: Reference) -> list[Any]:
-    """MTPLX's batched lane runs the trunk alone, on the caches that mlx-lm makes for it."""
+    """Return an empty cache for one request. MTPLX batches only the trunk, on the caches that mlx-lm makes."""
     if reference.runtime.name != "mtplx" or reference.settings.kv_bits or reference.settings.max_kv_size:
         return reference.empty_like_used()
     from mlx_lm.models.cache import make_prompt_cache
@@ -82,7 +82,7 @@ def _request_cache(reference: Reference) -> list[Any]:
 
 
 def _feeding(tokens: Sequence[int]) -> Callable[[MxArray], MxArray]:
-    """A sampler that gives these tokens. The generator asks for one more, which it never feeds."""
+    """Return a sampler that gives these tokens. The generator asks for one more, which it never feeds."""
     queue = iter(tokens)
     return lambda logprobs: mx.array([next(queue, tokens[-1])], mx.uint32)
 
@@ -97,7 +97,7 @@ def _recording(run: CacheRun) -> Callable[[MxArray, MxArray], MxArray]:
 
 @contextmanager
 def _padding_with(module: Any, token: int) -> Iterator[None]:
-    """The generator has no option for its pad token."""
+    """Patch the generator's pad token, for which it has no option."""
 
     def pad(prompts: list[list[int]], max_length: int) -> MxArray:
         return mx.array([prompt + [token] * (max_length - len(prompt)) for prompt in prompts])

@@ -1,4 +1,4 @@
-"""--kv-bits and --max-kv-size: turning a model's plain caches into quantized or rotating ones."""
+"""Turn a model's plain caches into quantized or rotating ones, for --kv-bits and --max-kv-size."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def limit_cache(cache: list[Any], max_size: int) -> list[Any]:
 
 
 def quantize_cache(cache: list[Any], settings: Settings) -> None:
-    """As mlx-lm's generate does after each forward, so the first forward attends to keys that are not quantized."""
+    """Quantize in place after a forward, as mlx-lm does. So the first forward attends to unquantized keys."""
     for number, entry in enumerate(cache):
         if not hasattr(entry, "to_quantized"):
             continue

@@ -22,10 +22,8 @@ def _plain(entry: Any) -> LogicalState:
 
 def _chunked(entry: Any) -> LogicalState:
     offset, start = int(entry.offset), int(entry.start_position)
-    parts = {
-        role: first_rows(buffer, offset - start, positions=Positions.starting_at(start))
-        for role, buffer in buffers(entry).items()
-    }
+    positions = Positions.starting_at(start)
+    parts = {role: first_rows(buffer, offset - start, positions=positions) for role, buffer in buffers(entry).items()}
     state = {"offset": offset, "chunk_size": entry.chunk_size, "start_position": start}
     note = (
         "A chunked cache starts beyond its own offset, so it has lost its rows. mlx-lm 0.31 does this in a second "
@@ -36,30 +34,25 @@ def _chunked(entry: Any) -> LogicalState:
 
 def _batched(entry: Any) -> LogicalState:
     parts = {role: first_rows(buffer, entry._idx) for role, buffer in buffers(entry).items()}
-    state = {"offset": entry.offset.tolist(), "left_padding": entry.left_padding.tolist(), "cursor": entry._idx}
-    return LogicalState("attention", parts, state)
+    return LogicalState("attention", parts, _batch_state(entry))
+
+
+def _batch_state(entry: Any) -> State:
+    return {"offset": entry.offset.tolist(), "left_padding": entry.left_padding.tolist(), "cursor": entry._idx}
 
 
 def _rotating(entry: Any) -> LogicalState:
     """Read a ring. After a forward of several tokens it can hold more rows than its window."""
     offset, cursor, keep = int(entry.offset), int(entry._idx), int(entry.keep)
     parts = {role: _in_order(buffer, cursor, cursor < offset, keep, offset) for role, buffer in buffers(entry).items()}
-    return LogicalState(
-        "attention", parts, {"offset": offset, "cursor": cursor, "keep": keep, "max_size": entry.max_size}
-    )
+    state = {"offset": offset, "cursor": cursor, "keep": keep, "max_size": entry.max_size}
+    return LogicalState("attention", parts, state)
 
 
 def _batched_rotating(entry: Any) -> LogicalState:
     rotated = bool(entry.rotated)
     parts = {role: _in_order(buffer, entry._idx, rotated, 0, entry._offset) for role, buffer in buffers(entry).items()}
-    state = {
-        "offset": entry.offset.tolist(),
-        "left_padding": entry.left_padding.tolist(),
-        "cursor": entry._idx,
-        "max_size": entry.max_size,
-        "steps": entry._offset,
-        "rotated": rotated,
-    }
+    state = _batch_state(entry) | {"max_size": entry.max_size, "steps": entry._offset, "rotated": rotated}
     return LogicalState("attention", parts, state)
 
 

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    """Functions under `mx.compile` run their Python, operation by operation."""
+    """Inside this context, functions under `mx.compile` run their Python, operation by operation."""
     was_enabled = _compiles()
     mx.disable_compile()
     try:
@@ -19,13 +19,9 @@ def uncompiled() -> Iterator[None]:
 
 
 def _compiles() -> bool:
-    """MLX has no getter for this switch, but a compiled function runs its Python only once."""
+    """Say whether compiling is on. MLX has no getter, but a compiled function runs its Python only once."""
     calls: list[None] = []
-
-    def count() -> None:
-        calls.append(None)
-
-    compiled = mx.compile(count)
+    compiled = mx.compile(lambda: calls.append(None))
     compiled()
     compiled()
     return len(calls) < 2

@@ -1,4 +1,4 @@
-"""Facts read from a loaded model's modules, so that no architecture needs code of its own."""
+"""Read facts from a loaded model's modules, so that no architecture needs code of its own."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ _ROPE_FACTS = {
 
 
 def final_norms(model: Any) -> list[Any]:
-    """The norms outside the layers. The last of them to run gives the final hidden state."""
+    """Return the norms outside the layers. The last of them to run gives the final hidden state."""
     norms = [
         module
         for path, module in model.named_modules()
@@ -34,7 +34,7 @@ def final_norms(model: Any) -> list[Any]:
 
 @contextmanager
 def last_output(modules: Sequence[Any]) -> Iterator[list[MxArray]]:
-    """Yields a list that then holds what the last of these modules to run returned. It adds no operation."""
+    """Yield a list that then holds what the last of these modules to run returned. This adds no operation."""
     seen: list[MxArray] = []
 
     def watching(kind: Any) -> type:
@@ -61,7 +61,7 @@ def parameters_of(model: Any) -> dict[str, MxArray]:
 
 
 def cast(model: Any, dtype: str) -> None:
-    """As mlx_lm.convert casts: the parameters that the model wants kept in their own dtype stay so."""
+    """Cast the weights as mlx_lm.convert does, except those that the model wants to keep in their own dtype."""
     wanted = getattr(model, "cast_predicate", lambda name: True)
     weights = [
         (name, array.astype(getattr(mx, dtype)))

@@ -1,7 +1,6 @@
-"""The installed `mtplx` package: its loader, its models, its MTP head, and its own snapshot and restore."""
+"""Run the installed `mtplx` package, with its loader, its MTP head, and its own snapshot and restore."""
 
 import importlib.util
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ _PHASES = {"prefill": "prefill", "verify": "decode_verify", "decode": "ar_decode
 
 
 class PendingHidden:
-    """The trunk's last hidden row. The MTP head pairs each row with the token after it, so it runs one behind."""
+    """This holds the trunk's last hidden row. The MTP head needs the next token with it, so it runs one behind."""
 
     hidden: MxArray | None = None
 
@@ -90,11 +89,6 @@ class Mtplx(Runtime):
             return super().restore(banked, fresh, clone)
         self._states.restore_cache([fresh], banked, clone_states=clone)
         return fresh
-
-    @property
-    def mtp_layers(self) -> Sequence[Any]:
-        head = getattr(getattr(self.model, "language_model", self.model), "mtp", None)
-        return list(getattr(head, "layers", ()))
 
     def _extend_history(self, ids: MxArray, stream: MxArray, head: list[Any], pending: PendingHidden) -> None:
         rows = stream if pending.hidden is None else mx.concatenate([pending.hidden, stream], axis=1)

@@ -1,4 +1,4 @@
-"""Any model that mlx-lm loads."""
+"""Run any model that mlx-lm loads."""
 
 import inspect
 from functools import cached_property

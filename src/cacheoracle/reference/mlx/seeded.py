@@ -1,4 +1,4 @@
-"""Models of mlx-lm's own architectures whose weights are the same on every machine, and the built-in one."""
+"""Make mlx-lm models whose weights are the same on every machine. The built-in model is one of them."""
 
 import importlib
 import math
@@ -70,7 +70,7 @@ def seed_weights(model: Any, seed: int, dtype: DType = BFLOAT16) -> Any:
 
 
 def _values(name: str, shape: tuple[int, ...], seed: int) -> Array:
-    """Bytes of BLAKE3's output, scaled by a power of two: no generator, library or rounding mode has a say."""
+    """Return bytes of BLAKE3's output times a power of two, so that they depend on no library or rounding mode."""
     stream = blake3(f"{seed} {name}".encode()).digest(math.prod(shape))
     uniform = (2 * np.frombuffer(stream, np.int8).astype(np.float32).reshape(shape) + 1) / 256  # never zero
     if len(shape) == 1:

@@ -1,4 +1,4 @@
-"""Given bits in a real mlx-lm cache: what a snapshot and a restore do to them, and whether writes stay apart."""
+"""Put given bits in a real mlx-lm cache, to see what a snapshot, a restore and later writes do to them."""
 
 import tempfile
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class SnapshotCheck:
 
 
 def try_policy(bits: Array, dtype: DType, as_rows: bool, policy: str, clone: bool) -> SnapshotCheck:
-    """`as_rows` puts [batch, head, position, dim] bits in a KVCache; otherwise they are recurrent state."""
+    """Snapshot, restore and overwrite the bits. They go in a KVCache with `as_rows`, else in recurrent state."""
 
     def bank_of(entry: Any) -> Any:
         return copy_entry(entry, lambda array: snapshot_array(array, policy))
@@ -53,7 +53,7 @@ def through_cache(bits: Array, dtype: DType) -> Array:
 
 
 def through_cast(bits: Array, dtype: DType) -> Array:
-    """To float32 and back by MLX's own `astype`, as a script that exports by hand would."""
+    """Cast to float32 and back by MLX's own `astype`, as a script that exports by hand would."""
     return to_bits(from_bits(bits, dtype).astype(mx.float32).astype(from_bits(bits, dtype).dtype))[0]
 
 
@@ -80,7 +80,7 @@ def _live(entry: Any) -> MxArray:
 
 
 def _read(entry: Any, shape: Shape) -> Array:
-    """The rows that were installed, wherever the offset now is."""
+    """Return the rows that were installed, wherever the offset now is."""
     return to_bits(entry.keys[..., : shape[2], :] if isinstance(entry, KVCache) else entry[0])[0]
 
 

@@ -1,8 +1,9 @@
-"""What runs the model: mlx-lm, MTPLX, or the user's own."""
+"""Find the runtime that the settings name, and its back end."""
 
 import importlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.hub import read_config
@@ -21,8 +22,7 @@ def backend_for(runtime: str) -> Backend:
 
 def runtime_class(runtime: str) -> type[Runtime]:
     backend, module, name = _RUNTIMES[runtime]
-    found: type[Runtime] = getattr(importlib.import_module(f"cacheoracle.reference.{backend}.{module}"), name)
-    return found
+    return cast(type[Runtime], getattr(importlib.import_module(f"cacheoracle.reference.{backend}.{module}"), name))
 
 
 def load_runtime(folder: Path | None, settings: Settings) -> Runtime:

@@ -1,4 +1,4 @@
-"""What the reference needs of a runtime. Only `make_cache` and `forward` have no default."""
+"""A runtime loads and runs the model. Only `make_cache` and `forward` have no default."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -22,18 +22,18 @@ class Runtime(ABC):
 
     @abstractmethod
     def make_cache(self) -> list[Any]:
-        """An empty cache: one entry for each layer."""
+        """Return an empty cache, with one entry for each layer."""
 
     @abstractmethod
     def forward(self, ids: DeviceArray, cache: list[Any]) -> tuple[DeviceArray, DeviceArray | None]:
-        """The logits and the final hidden state of every row of `ids`, which is [batch, position]."""
+        """Return the logits and the final hidden state of every row of `ids`, which is [batch, position]."""
 
     def tokenize(self, text: str, further: bool = False) -> list[int]:
-        """The ids of a prompt, or of a `further` turn that follows a reply."""
+        """Return the ids of a prompt, or of a `further` turn that follows a reply."""
         raise CacheOracleError("This runtime has no `tokenize`, so it cannot take text. Pass --tokens.")
 
     def trim(self, cache: list[Any], count: int) -> bool:
-        """Drop the last rows of every entry. False, with nothing changed, where some entry cannot."""
+        """Drop the last rows of every entry. If some entry cannot, change nothing and return False."""
         entries = [entry for _, entry in leaves(cache)]
         if not all(map(can_trim, entries)):
             return False
@@ -42,18 +42,18 @@ class Runtime(ABC):
         return True
 
     def snapshot(self, entry: Any, policy: str) -> Any:
-        """Whatever `restore` needs to bring this entry back."""
+        """Return whatever `restore` needs to bring this entry back."""
         return snapshot_entry(entry, policy)
 
     def restore(self, banked: Any, fresh: Any, clone: bool) -> Any:
-        """An entry with the banked state. `fresh` is an empty one of the same layer, which may be filled."""
+        """Return an entry with the banked state. `fresh` is an empty one of the same layer, which may be filled."""
         return snapshot_entry(banked, "deep" if clone else "lazy")  # a cache writes into the objects that it holds
 
     def save(self, cache: list[Any], path: Path) -> None:
         save_cache(cache, path)
 
     def load(self, path: Path, fresh: list[Any]) -> list[Any]:
-        """The cache that `save` wrote, in another process. `fresh` is an empty one, which may be filled."""
+        """Return the cache that `save` wrote in another process. `fresh` is an empty one, which may be filled."""
         return load_cache(path, fresh, load_backend("mlx"))
 
     @property
@@ -61,8 +61,11 @@ class Runtime(ABC):
         return list(getattr(self.model, "layers", ()))
 
     @property
-    def mtp_layers(self) -> Sequence[Any]:
-        return []
+    def named_layers(self) -> dict[str, Any]:
+        """Return the decoder layers by their names in a dump: the trunk's, then an MTP head's."""
+        head = getattr(getattr(self.model, "language_model", self.model), "mtp", None)
+        stacks = ("layers", self.layers), ("mtp.layers", getattr(head, "layers", ()))
+        return {f"{name}.{at}": layer for name, stack in stacks for at, layer in enumerate(stack) if layer is not None}
 
 
 def can_trim(entry: Any) -> bool:

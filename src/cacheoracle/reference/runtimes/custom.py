@@ -1,4 +1,4 @@
-"""The user's own runtime: `module:factory`, or `path/to/file.py:factory`."""
+"""Load the user's own runtime, named as `module:factory` or `path/to/file.py:factory`."""
 
 import functools
 import importlib
@@ -34,7 +34,7 @@ def load(folder: Path | None, settings: Settings) -> Runtime:
 
 
 class _Completed(Runtime):
-    """Any object with the required methods. Those that it lacks keep their defaults."""
+    """This wraps any object with the required methods. The methods that it lacks keep their defaults."""
 
     def __init__(self, own: Any, folder: Path | None) -> None:
         self._own = own

@@ -1,4 +1,4 @@
-"""The import path that docs/runtimes.md gives for `MlxLm`. MLX is imported only when the class is asked for."""
+"""This is the import path that docs/runtimes.md gives for `MlxLm`. It imports MLX only when the class is used."""
 
 from cacheoracle.reference.runtimes import runtime_class
 

@@ -1,1 +1,1 @@
-"""Single MLX operations: finding one by name, and running its forward and backward on given bits."""
+"""Find a single MLX operation by name, and run its forward and backward on given bits."""

@@ -1,4 +1,4 @@
-"""An operation's function, its constants and the names of its array arguments, from what a user writes."""
+"""Find an operation's function, its constants and the names of its array arguments, from what a user writes."""
 
 import ast
 import difflib
@@ -35,7 +35,7 @@ _NOT_OPERATIONS = re.compile(r"(save|load|export|import|set_|reset_|clear_|new_|
 
 
 def find_function(name: str) -> tuple[str, Function]:
-    """Its full name, and the function or layer class."""
+    """Return the operation's full name, and its function or layer class."""
     if ":" in name:
         return name, _users_function(name)
     prefix, _, word = name.rpartition(".")
@@ -65,7 +65,7 @@ def parse_constants(texts: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
 
 
 def required_parameters(function: Function) -> list[str]:
-    """The positional parameters without a default. MLX's own functions state them only in their docstrings."""
+    """Return the positional parameters without a default. MLX's functions state them only in their docstrings."""
     if isinstance(function, mx.custom_function):  # it shows the function that it wraps only to the garbage collector
         function = next(
             (each for each in gc.get_referents(function) if callable(each) and not isinstance(each, type)), function
@@ -119,7 +119,7 @@ def _is_operation(home: object, word: str) -> bool:
 
 
 def _constant(text: str) -> Any:
-    """A Python literal, a float such as inf, a dtype's name, or else the text itself."""
+    """Parse a Python literal, a float such as inf, or a dtype's name. Anything else stays text."""
     if text.lower() in ("true", "false", "none"):
         text = text.capitalize()
     for read in (ast.literal_eval, float):

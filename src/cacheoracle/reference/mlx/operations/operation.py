@@ -1,4 +1,4 @@
-"""Running one operation: in the dtype under test on the chosen device, and in float64 on the CPU."""
+"""Run one operation in the dtype under test on the chosen device, and in float64 on the CPU."""
 
 import copy
 import sys
@@ -23,7 +23,7 @@ from cacheoracle.tensors.dump import Tensor
 
 @dataclass(frozen=True)
 class Named:
-    """All that a fresh process needs to find the same operation."""
+    """This is all that a fresh process needs to find the same operation."""
 
     name: str
     constants: Sequence[str] = ()
@@ -60,7 +60,7 @@ class Operation:
 
     @property
     def array_names(self) -> list[str]:
-        """The arguments that the constants leave for arrays."""
+        """Return the arguments that are left for arrays once the constants are placed."""
         required = [name for name in required_parameters(self._function) if name not in self.keywords]
         if marked := [at for at, each in enumerate(self.positional) if each is ARRAY]:
             return [required[at] if at < len(required) else "x" for at in marked]
@@ -71,7 +71,7 @@ class Operation:
         return self._inverse is not None
 
     def spelled(self, count: int) -> str:
-        """The call with `count` inputs, for a reader."""
+        """Write out the call with `count` inputs, for a report."""
         arrays = [f"input.{number}" for number in range(count)]
         if self.is_layer_class:
             own = count - len(self.parameters)
@@ -81,14 +81,14 @@ class Operation:
         return f"{self.name}({', '.join([*map(str, self._placed(arrays)), *keywords])})"
 
     def forward(self, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs, and the inputs as the forward left them."""
+        """Return the outputs, and the inputs as the forward left them."""
         with self._failures():
             arrays = [_array(tensor) for tensor in inputs]
             outputs = [_tensor(f"output.{at}", array) for at, array in enumerate(self._call(arrays))]
             return outputs, _again(inputs, arrays)
 
     def backward(self, inputs: list[Tensor], incoming: Tensor) -> tuple[dict[int, Tensor], list[Tensor]]:
-        """The gradient of each float input; then the inputs and the incoming gradient as the backward left them."""
+        """Return each float input's gradient, then the inputs and the incoming gradient as they are afterwards."""
         with self._failures():
             *arrays, arriving = given = [_array(tensor) for tensor in (*inputs, incoming)]
             with _watching(self._gradients) as handed:
@@ -103,7 +103,7 @@ class Operation:
             return found, after
 
     def restore(self, outputs: list[Tensor]) -> Tensor:
-        """What the inverse makes of the forward's outputs."""
+        """Return what the inverse makes of the forward's outputs."""
         assert self._inverse is not None
         with self._failures():
             arrays: list[Any] = [_array(tensor) for tensor in outputs]
@@ -114,7 +114,7 @@ class Operation:
 
     @contextmanager
     def widened(self, arguments: list[Array]) -> Iterator[DType]:
-        """For the two methods below. Yields their dtype: float64, or float32 for an operation that refuses it."""
+        """Yield the dtype of the two methods below: float64, or float32 for an operation that refuses it."""
         with uncompiled():
             try:
                 self._wide, device = mx.float64, mx.cpu
@@ -216,7 +216,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 @contextmanager
 def _watching(caller: Callable[..., Any]) -> Iterator[list[tuple[Any, Any]]]:
-    """Collects each array that `caller` has MLX hand to a Python backward, as it was then and as it is later.
+    """Collect each array that `caller` has MLX hand to a Python backward, as it was then and as it is later.
 
     MLX gives a custom backward new handles on its inputs, so `x *= 2` in it shows in no array that the caller holds.
     """

@@ -1,1 +1,1 @@
-"""Looking between the caches of any MLX model, without editing it: probes, and the tape of single operations."""
+"""Look inside the layers of any MLX model without editing it, by probes and by a tape of single operations."""

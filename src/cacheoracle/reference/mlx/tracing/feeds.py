@@ -1,4 +1,4 @@
-"""Which elements of an operation's operands feed one element of its result."""
+"""Find which elements of an operation's operands feed one element of its result."""
 
 from dataclasses import dataclass
 
@@ -41,7 +41,7 @@ def element(array: MxArray, index: Index) -> tuple[int, DType]:
 
 
 def moved_from(node: Node, output: int, index: Index) -> Feed | None:
-    """Found by replaying the move on coordinates. None where the element is a constant, such as padding."""
+    """Find an element's source by replaying the move on coordinates. Return None for a constant, such as padding."""
     assert node.operands is not None
     operands, data = node.operands, node.operands_at(MOVES[node.name])
 
@@ -61,7 +61,7 @@ def moved_from(node: Node, output: int, index: Index) -> Feed | None:
 
 
 def direct_feeds(node: Node, index: Index) -> list[Feed]:
-    """The few elements that stand for the inputs. None do where the result is a sum over many."""
+    """Return the few elements that this one is computed from. For a sum over many, return none."""
     assert node.operands is not None
 
     def broadcast(operand: int, role: str = "operand") -> Feed:
@@ -82,13 +82,13 @@ def direct_feeds(node: Node, index: Index) -> list[Feed]:
         given = dict(zip(("a", "dims"), node.arguments, strict=False)) | node.options
         dims, dim = given["dims"], index[-1]
         partner = dim ^ 1 if given["traditional"] else (dim + dims // 2) % dims
-        return [Feed(0, index, "input"), *[Feed(0, (*index[:-1], partner), "partner")] * (dim < dims)]
+        return [Feed(0, index, "input"), *([Feed(0, (*index[:-1], partner), "partner")] if dim < dims else [])]
     roles = _ALONG_A_ROW.get(node.name, ())
     return [broadcast(operand, role) for at, role in enumerate(roles) for operand in node.operands_at([at])]
 
 
 def non_finite_source(node: Node, output: int, index: Index) -> Feed | None:
-    """A NaN, or else an infinity, among the operands that alone makes this element not finite. Found by halving."""
+    """Find by bisection a NaN, or else an infinity, in the operands that alone makes this element not finite."""
     assert node.operands is not None
     floats = {at: to_bits(each) for at, each in enumerate(node.operands) if is_float(each)}
     bad = {at: magnitudes(bits, dtype) >= dtype.first_non_finite for at, (bits, dtype) in floats.items()}

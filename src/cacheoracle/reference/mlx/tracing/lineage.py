@@ -1,4 +1,4 @@
-"""One element's bits, followed back through the operations that produced it."""
+"""Follow one element's bits back through the operations that produced it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,7 +45,7 @@ class Step:
 
 
 def lineage(start: Producer, value: Value, node_at: Callable[[int], Node]) -> list[Step]:
-    """In order of execution. An ordinary value is followed to the nearest sum, a NaN or an infinity to its source."""
+    """Return the steps in order of execution. They start at the nearest sum, or at a NaN's or infinity's source."""
     steps: list[Step] = []
     producer = start
     while isinstance(producer, NodeOutput):
@@ -87,7 +87,7 @@ def _role(node: Node, feed: Feed) -> str:
 
 
 def _followed(node: Node, value: Value, read: dict[Feed, Value]) -> Feed:
-    """The oldest operand that brought the special value in; failing that, the one that was computed last."""
+    """Choose the oldest operand that already had the special value, or else the one that was computed last."""
 
     def age(feed: Feed) -> int:
         producer = node.producers[feed.operand]

@@ -1,4 +1,4 @@
-"""The probes of an MLX model. They add its fused operations and its routers."""
+"""Probe an MLX model. Beside its modules, this covers its fused operations and its routers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from cacheoracle.reference.calls import Call, around_function, around_modules, layers_of
+from cacheoracle.reference.calls import Call, around_function, around_modules
 from cacheoracle.reference.mlx.arrays import MxArray
 from cacheoracle.reference.mlx.compiling import uncompiled
 from cacheoracle.reference.mlx.tracing.routing import Selection, choice_given_to, in_expert_order
@@ -62,7 +62,7 @@ class MlxProbes(Probes):
         self._selection = self._router = None
 
     def _replay_router(self) -> None:
-        """A compiled router hides its scores. It runs once more, uncompiled, and that result is not used."""
+        """Run a compiled router once more, uncompiled, to see its scores. That result is not used."""
         block = self._stack[-1] if self._stack and self.site != self._stack[-1].layer else None
         if router := self._router or (block and block.call):
             with self._pausing(), uncompiled():
@@ -80,10 +80,8 @@ class MlxProbes(Probes):
 
 
 @contextmanager
-def probing(
-    model: Any, cache: Sequence[Any] = (), layers: Mapping[str, Any] | None = None, **options: Any
-) -> Iterator[Probes]:
-    probes = MlxProbes(layers_of(model) if layers is None else layers, cache, **options)
+def probing(layers: Mapping[str, Any], cache: Sequence[Any] = (), **options: Any) -> Iterator[Probes]:
+    probes = MlxProbes(layers, cache, **options)
     with ExitStack() as stack:
         modules = [module for layer in probes.layers.values() for module in layer.modules()]
         stack.enter_context(around_modules(modules, probes.on_module))

@@ -1,4 +1,4 @@
-"""A router's scores and choice, read from the `argpartition` that every architecture selects its experts with."""
+"""Read a router's scores and choice from the `argpartition` with which it selects its experts."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ class Selection:
 
     @classmethod
     def of(cls, call: Call, order: MxArray) -> "Selection | None":
-        """None for a selection of groups, which runs along another axis."""
+        """Describe a call of `argpartition`. Return None for a selection of groups, which uses another axis."""
         given = dict(zip(("a", "kth", "axis"), call.arguments, strict=False)) | dict(call.options)
         ranked = given["a"]
         along_last = given.get("axis", -1) in (-1, ranked.ndim - 1)
@@ -28,7 +28,7 @@ class Selection:
         return self.order[..., self.kth :] if self.kth < 0 else self.order[..., : self.kth + 1]
 
     def scores_behind(self, chosen: MxArray) -> MxArray | None:
-        """The scores, with the higher one winning, if they do give this choice."""
+        """Return the scores, with the higher one winning, or None if they do not give this choice."""
         count = chosen.shape[-1]
         if chosen.size // count != self.ranked.size // self.ranked.shape[-1]:
             return None
@@ -41,13 +41,13 @@ class Selection:
 
 
 def choice_given_to(call: Call) -> MxArray | None:
-    """The indices, if this is a call of the experts: a module that holds stacked weights and is told which to use."""
+    """Return the indices of the chosen experts, if this call goes to a module that holds stacked experts."""
     indices = [array for array in call.arrays[1:] if mx.issubdtype(array.dtype, mx.integer) and array.ndim >= 2]
     return indices[0] if indices and _holds_experts(call.target) else None
 
 
 def in_expert_order(rows: MxArray, chosen: MxArray) -> MxArray:
-    """One row for each chosen expert comes in the order of `argpartition`, which is unspecified."""
+    """Sort the rows of the chosen experts by expert, because the order of `argpartition` is unspecified."""
     if rows.shape[:-1] != chosen.shape:
         return rows
     return mx.take_along_axis(rows, mx.argsort(chosen, axis=-1)[..., None], axis=-2)

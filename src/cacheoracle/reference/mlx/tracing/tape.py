@@ -1,4 +1,4 @@
-"""A tape of every MLX operation that runs, and of which result went into which."""
+"""Record every MLX operation that runs, and which results it takes as operands."""
 
 import copy
 import weakref
@@ -55,7 +55,7 @@ class Node:
     outputs: list[MxArray] | None = None
 
     def operands_at(self, positions: Sequence[int]) -> list[int]:
-        """The numbers of the arrays in these positional arguments."""
+        """Return the numbers of the arrays in these positional arguments."""
         found: list[int] = []
         _mapped(
             [self.arguments[at] for at in positions if at < len(self.arguments)],
@@ -73,7 +73,7 @@ class Node:
 
 
 class Tape:
-    """It holds the arrays of the last operations up to `until`, as many as fit the budget."""
+    """A tape holds the arrays of the last operations up to `until`, as many as fit in MOST_HELD_BYTES."""
 
     def __init__(self, parameters: Mapping[str, MxArray], until: int | None = None) -> None:
         self.nodes: list[Node] = []
@@ -89,18 +89,18 @@ class Tape:
         return result if alive is not None and alive() is array else self._names.get(id(array))
 
     def serves(self, number: int) -> bool:
-        """Whether it holds this node's arrays, and all that it can of those that the node's operands may be."""
+        """Say whether the tape holds this node's arrays, and enough earlier ones to find their producers."""
         node = self.nodes[number]
         sees_all = self.nodes[0].outputs is not None or self._until == number
         return node.operands is not None and (sees_all or None not in node.producers)
 
     def place(self, array: MxArray) -> NodeOutput:
-        """Puts an array on the running tape, so that it can be found again."""
+        """Put an array on the running tape, so that it can be found again."""
         mx.stop_gradient(array)
         return NodeOutput(len(self.nodes) - 1, 0)
 
     def resolved(self, number: int) -> Node:
-        """The node, with the producers found of operands that changed hands on the way.
+        """Return the node, after finding the producers of operands that reached it as new array objects.
 
         A function under `mx.compile` gets and returns new handles, even where it runs uncompiled. Two live arrays
         that are the same view of the same memory are one.
@@ -172,7 +172,7 @@ class Tape:
 
 @dataclass
 class _Updater:
-    """Stands in for `array.at`, so that `array.at[place].multiply(factor)` is one operation on the tape."""
+    """This replaces `array.at`, so that `array.at[place].multiply(factor)` is one operation on the tape."""
 
     record: Callable[[str, Call], Any]
     original: Callable[[MxArray], Any]
