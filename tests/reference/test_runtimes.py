@@ -78,7 +78,7 @@ def test_the_source_of_a_runtime_is_pinned(cli):
     [
         ("", "absent:make", "needs the module absent"),
         ("", "engine:make", "has no make"),
-        ("", "engine", "is not a runtime"),
+        ("", "engine", "or module:factory"),
         ("def make(): pass", "engine:make", "factory(folder, settings)"),
         ("def make(folder, settings): return 3", "engine:make", "has no make_cache"),
         ("def make(folder, settings): 1 / 0", "engine:make", "ZeroDivisionError"),
