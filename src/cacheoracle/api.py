@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from cacheoracle.align import load as loading
+from cacheoracle.align.declarations import declare
 from cacheoracle.align.options import ReadOptions, parse_options
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.recorder import Recorder
-from cacheoracle.formats.declaring import declare
 from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.judge.criteria import make_criteria
 from cacheoracle.judge.result import Result
@@ -56,7 +56,7 @@ def diff(
         rtol=rtol,
         tolerance=tolerance,
         native_policy=_listed(native_policy),
-        floor=None if floor is None else _opened(floor, ReadOptions()),
+        floor=floor if floor is None or isinstance(floor, Dump) else loading.load(Path(floor), options.for_oracle()),
     )
     return judge(_opened(native, options), _opened(oracle, options.for_oracle()), criteria, options)
 
@@ -112,7 +112,7 @@ class _Deferred(Dump):
 
 
 def _opened(side: Dump | Location, options: ReadOptions) -> Dump:
-    return declare(side, options) if isinstance(side, Dump) else loading.load(Path(side), options)
+    return declare(side, options) if isinstance(side, Dump) else loading.read(Path(side), options)
 
 
 def _listed(specs: str | Iterable[str]) -> Iterable[str]:

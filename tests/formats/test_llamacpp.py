@@ -18,10 +18,9 @@ from foreign_files import (
     write_named,
 )
 
-from cacheoracle.align.dumps import align
 from cacheoracle.align.load import load
 from cacheoracle.align.options import ReadOptions
-from cacheoracle.align.pairing import pair_up
+from cacheoracle.align.pairing import align
 from cacheoracle.align.representation import alternatives
 from cacheoracle.tensors.hints import Quantization
 
@@ -63,7 +62,7 @@ def test_a_rotated_q8_session(cli):
 
 def test_each_alternative_is_what_its_flags_select(cli):
     paths = SAMPLES / "llama-q8_0.session", SAMPLES / "llama-mlx.npz"
-    keys = pair_up(*align(*map(load, paths), ReadOptions()), ReadOptions()).pairs[0].native
+    keys = align(*map(load, paths), ReadOptions()).pairs[0].native
     assert (keys.quantization, len(alternatives(keys))) == (Quantization(8, 32, "q8_0"), 8)
     for other in alternatives(keys)[::3]:
         report = cli("diff", *paths, "--json", *shlex.split(other.flag)).json

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cacheoracle.align.load import load
-from cacheoracle.align.names import recognise
+from cacheoracle.align.spelling import recognise
 from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.tensors.dump import Dump, Tensor
-from cacheoracle.tensors.names import split_name
+from cacheoracle.tensors.names import TensorKey
 
 PROBES = """
 layers.3.self_attn.k_proj layers.3.self_attn.k_norm.input layers.3.self_attn.rope.1 layers.3.router.scores
@@ -140,7 +140,7 @@ def test_a_file_may_be_that_of_the_mtp_head(tmp_path, stem, name):
 @given(st.lists(st.sampled_from([*"kvl03_.-/ ²٣İ%", "layers.", "keys", "mtp", "cold", "kv", "9" * 12])).map("".join))
 def test_any_spelling_is_read_or_left_alone(spelling):
     found = recognise(spelling)
-    assert found is None or found.stacked or found.stage or split_name(found.name)
+    assert found is None or found.stacked or found.stage or TensorKey.of(found.name).layer is not None
 
 
 @pytest.mark.parametrize("form", ["raw", "npy"])

@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 from foreign_files import ROLES, assert_identical, assert_refused, cache, write_named
 
-from cacheoracle.formats import npz
-
 SAVERS = pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 
 
@@ -79,7 +77,7 @@ def test_damaged_archives(cli):
 
 
 def test_an_archive_past_the_limit_is_refused_before_it_is_inflated(cli, monkeypatch):
-    monkeypatch.setattr(npz, "MOST_INFLATED_BYTES", 30_000)
+    monkeypatch.setattr("cacheoracle.formats.archive.MOST_INFLATED_BYTES", 30_000)
     assert_refused(cli("inspect", archive("k0.npy")), "36,128", "30,000")
 
 

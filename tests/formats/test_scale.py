@@ -45,5 +45,5 @@ def test_a_small_diff_imports_no_other_reader(tmp_path):
     write_bare(cache(1), str(tmp_path / "{r}{layer}.f32"))
     script = "import sys, cacheoracle.cli as cli; assert cli.execute(['diff', '.', '.']) == 0; print(*sys.modules)"
     ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
-    readers = {f"cacheoracle.formats.{name}" for name in ("npz", "llamacpp", "prompt_cache")}
+    readers = {f"cacheoracle.formats.{name}" for name in ("archive", "llamacpp", "mlx_lm")}
     assert not {"gguf", "mlx", "ml_dtypes", *readers} & set(ran.stdout.split())

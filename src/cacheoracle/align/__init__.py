@@ -1,1 +1,1 @@
-"""Two dumps in, pairs out: names, stacks, axes and representation, each settled once and in that order."""
+"""Two dumps go in and pairs of tensors come out. `pairing.align` lists the steps."""

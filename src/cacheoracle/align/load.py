@@ -1,24 +1,32 @@
-"""Any file or folder as a Dump."""
+"""Opens any file or folder as a Dump whose tensors have canonical names."""
 
 from dataclasses import replace
 from pathlib import Path
 
+from cacheoracle.align.axes import with_declared_shapes
+from cacheoracle.align.declarations import declare
+from cacheoracle.align.names import lone_stem, rename
 from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.spelling import recognise
+from cacheoracle.align.stacks import unstack
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.declaring import declare
-from cacheoracle.formats.dump.files import find_manifest, read_dump
-from cacheoracle.formats.folder import read_foreign
+from cacheoracle.formats.dump.files import read_own
+from cacheoracle.formats.folder import read_file, read_folder
 from cacheoracle.tensors.dump import Dump
 
 
 def load(path: Path, options: ReadOptions | None = None) -> Dump:
-    """Only headers are read here. Tensors get their canonical names, but keep the shape and order of their files."""
+    """Open a dump to look at it on its own. A stack is taken apart if that needs no other dump."""
+    return unstack(read(path, options), options or ReadOptions())
+
+
+def read(path: Path, options: ReadOptions | None = None) -> Dump:
+    """Open a dump for `align`. Only headers are read, and each tensor keeps the shape and order of its file."""
     options = options or ReadOptions()
     try:
         if not path.exists():
             raise CacheOracleError(f"{path} does not exist. Give a dump's folder or a tensor file.")
-        own = _read_own(path)
-        dump = own or read_foreign(path, options)
+        dump = read_own(path) or _read_foreign(path, options)
     except OSError as error:
         raise CacheOracleError(
             f"{error.filename or path} cannot be read: {error.strerror}. Check the path and its permissions."
@@ -26,14 +34,9 @@ def load(path: Path, options: ReadOptions | None = None) -> Dump:
     return declare(replace(dump, label=str(path)), options)
 
 
-def _read_own(path: Path) -> Dump | None:
-    if manifest := find_manifest(path):
-        return read_dump(manifest, hashes_only=path.is_file())
-    # One stage's file is still judged with its hashes and its witness.
-    if path.suffix == ".safetensors" and (manifest := find_manifest(path.parent)):
-        for stage, name in manifest.stage_files.items():
-            if name == path.name:
-                dump = read_dump(manifest)
-                tensors = [tensor for tensor in dump.tensors if tensor.stage == stage]
-                return replace(dump, tensors=tensors, state={stage: dump.state[stage]})
-    return None
+def _read_foreign(path: Path, options: ReadOptions) -> Dump:
+    def is_tensor_name(stem: str) -> bool:
+        return bool(recognise(stem) or any(pattern.read(stem) for pattern in options.pattern))
+
+    stored = read_folder(path, options, is_tensor_name) if path.is_dir() else read_file(path, lone_stem(path), options)
+    return with_declared_shapes(rename(stored, options), options)

@@ -1,136 +1,142 @@
-"""The canonical stage and name behind an engine's own spelling."""
+"""Gives foreign tensors their canonical names. A name's neighbours help to tell a cache from a probe."""
 
 import re
-from typing import NamedTuple
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote
 
-from cacheoracle.tensors.dtypes import find_dtype
-from cacheoracle.tensors.names import STAGES, split_name
+from cacheoracle.align.declarations import check_distinct
+from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.spelling import NUMBERED, Name, recognise, says_mtp
+from cacheoracle.formats.readers import stem_of
+from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.names import TensorKey, split_stage
 
-
-def word_set(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-ROLE_WORDS = {
-    **dict.fromkeys(("k", "key", "keys", "kcache", "keycache", "cachek", "kc"), "keys"),
-    **dict.fromkeys(("v", "val", "vals", "value", "values", "vcache", "valuecache", "cachev", "vc"), "values"),
-}
-STAGE_WORDS = "cold[-_. ]?prefill|(?:after|post)[-_. ]?prefill|prefill|verify|cold|warm|reopen"
-OUTPUTS = ("logits", "hidden")
-BOTH_ROLES = "kv"  # the part of a name whose array stacks keys and values
-NUMBERED = "#"  # the prefix of a name such as `03.k`, whose number may count probes instead of layers
-
-_STAGE = re.compile(rf"(?<![a-z])(?:{STAGE_WORDS})(?![a-z])", re.IGNORECASE)
-_CAMEL = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
-_TOKEN = re.compile(r"(?<![a-z])(?:bf|fp|f)(?:16|32|64)(?![0-9a-z])|[^\W\d_]+|[0-9]+")
-_TUPLES = re.compile(r"(past[_ ]?key[_ ]?values?|presents?)[._/ ]([0-9]+)[._/ ]([01])$")
-_PLURAL = re.compile(r"past[_ ]?key[_ ]?values?|key[_ ]values?(?=[_ ]cache)")
-_LAYER_WORDS = frozenset(("l", "layer", "layers", "lyr", "il", "blk", "block", "blocks", "h"))
-_BOTH_WORDS = frozenset(("kv", "kvcache", "kvs"))
-_MTP_WORDS = frozenset(("mtp", "nextn"))
-_PARTS = {"codes": "codes", "scales": "scales", "scale": "scales", "biases": "biases"}
-_FILLERS = _BOTH_WORDS | word_set(
-    "cache caches cached model language transformer decoder past present presents self attn attention state states "
-    "dump tensor tensors trunk native oracle"
-)
-# With one of these, a name is a probe, a weight or another cache, whatever else it says.
-_PROBE_WORDS = word_set(
-    "grad grads agrad gradient gradients fwd forward bwd backward delta weight weights w bias proj projection norm "
-    "normed pre before rope rotary q query queries input inputs in output outputs cur router gate expert experts mlp "
-    "ffn conv loss adam moment cross encoder indexer index draft vision lora head heads top"
-)
+_ROLE = re.compile(r"(?<![a-z])(k|v|keys?|values?)(?![a-z])")
 
 
-class Name(NamedTuple):
-    name: str
-    stage: str | None = None
-    prefix: str = ""  # the words of the spelling that say nothing known; such a reading is a guess
-    stacked: bool = False  # it lacks a layer or a role, so it is a cache tensor only if its array has those axes
+def rename(dump: Dump, options: ReadOptions) -> Dump:
+    """Name the tensors of one dump as its files and the user's patterns say."""
+    stored = dump.tensors
+    declared = [_by_pattern(tensor, options) for tensor in stored]
+    guessed = _without_doubts(stored, [name or _recognised(each) for each, name in zip(stored, declared, strict=True)])
+    tensors = [_named(each, name or guess) for each, name, guess in zip(stored, declared, guessed, strict=True)]
+    # Files such as step1.npz and step2.npz may use the same names inside.
+    counts = Counter((tensor.stage, tensor.name) for tensor in tensors)
+    tensors = [
+        replace(tensor, name=_full(each)) if counts[tensor.stage, tensor.name] > 1 and not tensor.role else tensor
+        for each, tensor in zip(stored, tensors, strict=True)
+    ]
+    changed = [tensor for tensor in tensors if tensor.hints.spelling]
+    rest = f", and {len(changed) - 1:,} more likewise" if changed[1:] else ""
+    notes = [f"{tensor.origin} was read as {tensor.label}{rest}." for tensor in changed[:1]]
+    return replace(dump, tensors=tensors, notes=list(dict.fromkeys(dump.notes + notes)))
 
 
-def stage_named(text: str) -> str | None:
-    if not re.fullmatch(STAGE_WORDS, text, re.IGNORECASE):
+def lone_stem(file: Path) -> str:
+    """A file such as `layer3/k.f32`, given on its own, still takes its layer or its stage from its folder."""
+    stem = stem_of(file.name)
+    alone, placed = recognise(stem), f"{file.parent.name}/{stem}"
+    found = recognise(placed)
+    return placed if alone and found and not found.prefix and found != alone else stem
+
+
+def match_spellings(native: Dump, oracle: Dump) -> tuple[Dump, Dump]:
+    """Correct the names that only the other dump can settle."""
+    if len(native.tensors) == len(oracle.tensors) == 1:
+        # Two files of one array each are meant to be compared, unless both names say otherwise.
+        (found,), (expected,) = native.tensors, oracle.tensors
+        if found.hints.lone and found.layer is None:
+            native = replace(native, tensors=[replace(found, name=expected.name)])
+        elif expected.hints.lone and expected.layer is None:
+            oracle = replace(oracle, tensors=[replace(expected, name=found.name)])
+    native = _spelled_as(native, oracle)
+    return native, _spelled_as(oracle, native)
+
+
+def same_stage(tensor: Tensor, other: Dump) -> list[Tensor]:
+    """Return the other dump's tensors of the stage that `tensor` will pair with, or none if that is not evident."""
+    stages = other.stages
+    stage = stages[0] if len(stages) == 1 and None in (tensor.stage, stages[0]) else tensor.stage
+    return [each for each in other.tensors if each.stage == stage]
+
+
+def _spelled_as(dump: Dump, other: Dump) -> Dump:
+    """A name that the other dump has to the letter, perhaps after one of its stages, is that tensor's."""
+    names = {tensor.name for tensor in other.tensors}
+    places = {(tensor.stage, tensor.name) for tensor in other.tensors}
+    stages = {tensor.stage for tensor in other.tensors}
+
+    def respelled(tensor: Tensor) -> Tensor:
+        spelling = tensor.hints.spelling or tensor.name
+        if spelling in names:
+            return tensor if spelling == tensor.name else replace(tensor, name=spelling)
+        for cut in (at for at, char in enumerate(spelling) if char in "-/"):
+            stage, rest = spelling[:cut], spelling[cut + 1 :]
+            if stage in stages and tensor.stage in (None, stage):
+                found = None if (stage, rest) in places else recognise(rest)
+                if (stage, name := found.name if found else rest) in places:
+                    return replace(tensor, stage=stage, name=name)
+        return tensor
+
+    tensors = list(map(respelled, dump.tensors))
+    return dump if tensors == dump.tensors else check_distinct(replace(dump, tensors=tensors))
+
+
+def _short(stored: Tensor) -> str:
+    """A tensor has no name inside its file if the file holds nothing else."""
+    return stored.name or unquote(stored.hints.file_stem)
+
+
+def _full(stored: Tensor) -> str:
+    return f"{stored.hints.file_stem}/{stored.name}" if stored.name else _short(stored)
+
+
+def _by_pattern(stored: Tensor, options: ReadOptions) -> Name | None:
+    if not options.pattern:
         return None
-    return STAGES[0] if text.lower().endswith("prefill") else text.lower()
+    spellings = _short(stored), _full(stored), _short(stored).rpartition("/")[2], stored.origin.rpartition("/")[2]
+    return next(filter(None, (pattern.read(text) for pattern in options.pattern for text in spellings)), None)
 
 
-def split_stage(spelling: str) -> tuple[str | None, str]:
-    """The one stage that a spelling names, and the rest of it."""
-    found = list(_STAGE.finditer(spelling))
-    if len({stage_named(match[0]) for match in found}) != 1:
-        return None, spelling
-    return stage_named(found[0][0]), _STAGE.sub(" ", spelling)
+def _recognised(stored: Tensor) -> Name | None:
+    inner = recognise(_short(stored))
+    if stored.name and (inner.stacked if inner else TensorKey.of(_short(stored)).layer is None):
+        # The file's name may hold the rest, as where layer3.npz holds k and v.
+        outer = recognise(_full(stored))
+        if outer and not outer.prefix and outer.name != _short(stored):
+            return outer
+    return inner
 
 
-def says_mtp(spelling: str) -> bool:
-    """Whether a file's name says that it holds the MTP head's cache, and nothing else: `no_mtp` does not."""
-    words = set(_TOKEN.findall(split_stage(spelling)[1].lower())) - _FILLERS
-    return bool(words) and words <= _MTP_WORDS
+def _without_doubts(stored: list[Tensor], names: list[Name | None]) -> list[Name | None]:
+    """Drop the readings that the dump as a whole speaks against."""
+    spellings = {_short(each).lower() for each in stored}
+    numbered_probes = any(name is None and _short(each)[:1].isdigit() for each, name in zip(stored, names, strict=True))
+    prefixes = {name.prefix for name in names if name and name.prefix}
+    certain = {name.name for name in names if name and not name.prefix}
+
+    def doubtful(spelling: str, name: Name) -> bool:
+        queries = {_ROLE.sub(word, spelling.lower()) for word in ("q", "query", "queries")} - {spelling.lower()}
+        if not spelling.endswith(name.name) and not queries.isdisjoint(spellings):
+            return True  # beside its query, a key is a projection
+        if name.prefix == NUMBERED and numbered_probes:
+            return True
+        return bool(name.prefix) and (len(prefixes) > 1 or name.name in certain)
+
+    return [None if name and doubtful(_short(each), name) else name for each, name in zip(stored, names, strict=True)]
 
 
-def recognise(spelling: str) -> Name | None:
-    """None for a name that is not that of a cache tensor or of an output."""
-    layered = split_name(spelling)
-    if layered and layered.role:
-        return Name(f"{layered.prefix}.{layered.part}")
-    stage, rest = split_stage(_CAMEL.sub(" ", spelling))
-    words = _TOKEN.findall(_PLURAL.sub("past kv", _TUPLES.sub(_tuple_entry, rest.lower())))
-    words = [word for word in words if not (word[-1].isdigit() and find_dtype(word))]
-    mtp = "mtp." * (not _MTP_WORDS.isdisjoint(words))
-    words = [word for word in words if word not in _MTP_WORDS]
-    if len(words) == 1 and words[0] in OUTPUTS:
-        return Name(mtp + words[0], stage)
-    if _PROBE_WORDS.isdisjoint(words) and (found := _cache_name(words)):
-        return found._replace(name=mtp + found.name, stage=stage)
-    return _staged_canonical(spelling)
-
-
-def _tuple_entry(match: re.Match[str]) -> str:
-    """Hugging Face's legacy cache is a tuple of (keys, values) for each layer."""
-    return f"past.{match[2]}.{'kv'[int(match[3])]}"
-
-
-def _cache_name(words: list[str]) -> Name | None:
-    """Reads from the end: a part, then a role and a layer in either order. What is left is the engine's prefix."""
-    part = f".{_PARTS[words[-1]]}" if words and words[-1] in _PARTS else ""
-    words = words[:-1] if part else list(words)
-    both = not _BOTH_WORDS.isdisjoint(words)
-    role, layer, bare = None, None, False
-    while words and (role is None or layer is None):
-        word = words[-1]
-        if word in ROLE_WORDS and role is None:
-            role = ROLE_WORDS[word]
-        elif word.isdecimal() and layer is None and len(word) < 10:
-            before = words[-2] if len(words) > 1 else None
-            if before in _LAYER_WORDS:
-                words.pop()
-            elif before is not None and before not in _FILLERS and before not in ROLE_WORDS:
-                return None  # it counts something else, as in step3.k
-            layer, bare = int(word), before is None
-        elif word not in _FILLERS:
-            break
-        words.pop()
-    if role is None and (part or not both):
-        return None
-    if any(word in ROLE_WORDS or word in _LAYER_WORDS for word in words) and not _is_version(words):
-        return None
-    prefix = NUMBERED if bare else " ".join(word for word in words if word not in _FILLERS)
-    name = (role or BOTH_ROLES) + part
-    return Name(name if layer is None else f"layers.{layer}.{name}", None, prefix, role is None or layer is None)
-
-
-def _is_version(words: list[str]) -> bool:
-    """Whether the only role or layer word of a prefix is the `v` of a name such as `deepseek_v3`."""
-    suspects = [index for index, word in enumerate(words) if word in ROLE_WORDS or word in _LAYER_WORDS]
-    return all(words[index] == "v" and 0 < index < len(words) - 1 and words[index + 1].isdigit() for index in suspects)
-
-
-def _staged_canonical(spelling: str) -> Name | None:
-    """Any other name keeps its spelling, less a leading stage as in `warm-layers.3.conv` or `warm/probe`."""
-    match = _STAGE.match(spelling)
-    if match is None or not spelling[match.end() + 1 :]:
-        return None
-    separator, rest = spelling[match.end()], spelling[match.end() + 1 :]
-    if separator == "/" or (separator in "-_." and split_name(rest)):
-        return Name(rest, stage_named(match[0]))
-    return None
+def _named(stored: Tensor, found: Name | None) -> Tensor:
+    spelling = _short(stored)
+    found = found or Name(spelling)
+    name, stage = found.name, stored.stage or found.stage
+    if stored.name or found.name != spelling:
+        stage = stage or split_stage(stored.hints.file_stem)[0]
+    if stored.name and name.startswith("layers.") and says_mtp(stored.hints.file_stem):
+        name = f"mtp.{name}"
+    if found.stacked:
+        return replace(stored, name=spelling, stage=stage).with_hints(stack=name)
+    hints = stored.hints if name == spelling else replace(stored.hints, spelling=spelling)
+    return replace(stored, name=name, stage=stage, hints=hints)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cacheoracle.align.layer_map import LayerMap, parse_layer_map
+from cacheoracle.align.patterns import Pattern, parse_pattern
 from cacheoracle.align.representation import RopeLayout, parse_rope_layout, parse_rotation
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.layer_map import LayerMap, parse_layer_map
 from cacheoracle.formats.limits import MOST_AXES
-from cacheoracle.formats.patterns import Pattern, parse_pattern
+from cacheoracle.formats.readers import FileOptions
 from cacheoracle.tensors.dtypes import DTYPES, DType, find_dtype
 from cacheoracle.tensors.sources import Shape
 
@@ -28,13 +29,9 @@ _AXES = {word: axis for axis, words in _AXIS_WORDS.items() for word in (axis, *w
 
 
 @dataclass(frozen=True)
-class ReadOptions:
+class ReadOptions(FileOptions):
     shape: Shape | None = None  # of headerless files
-    dtype: DType | None = None  # of files that do not state one
     axes: tuple[str, ...] | None = None  # the order in memory of the axes of keys and values
-    skip: int = 0  # bytes before the elements of headerless files
-    stage: str | None = None  # of tensors that name none; tensors of other stages are left out
-    ignore: tuple[str, ...] = ()  # globs for files and tensors to leave out
     pattern: tuple[Pattern, ...] = ()  # how to read names
     positions: tuple[int, int | None] | None = None  # the oracle's rows to compare: start, and one past the end
     layer_map: LayerMap | None = None

@@ -1,67 +1,90 @@
-"""Finding each native tensor's counterpart."""
+"""Finds each native tensor's counterpart in the oracle, and brings the two into the same form."""
 
 import re
 from dataclasses import dataclass, replace
 
+from cacheoracle.align.axes import fit_axes, shape_from_config
+from cacheoracle.align.declarations import only_stage
+from cacheoracle.align.engine_axes import EngineAxes
+from cacheoracle.align.layer_groups import number_layers
+from cacheoracle.align.names import match_spellings
 from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.representation import RepresentationChooser
+from cacheoracle.align.stacks import unstack_both
 from cacheoracle.compare.pair import Pair
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.fitting import fit
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import STAGES, stage_order
 from cacheoracle.tensors.positions import Positions
 
 _ORDINAL = re.compile(r"^[0-9]+[._-](?=.)")
 _RING_STATE = "offset", "keep"
+Place = tuple[str | None, str]  # a stage and a name
 
 
 @dataclass(frozen=True)
-class Pairing:
+class Alignment:
+    native: Dump  # with the names under which its tensors were paired
+    oracle: Dump
     pairs: list[Pair]  # in order of computation
     missing: list[Tensor]  # the oracle's tensors that the native lacks
     stages: dict[str | None, str | None]  # the oracle's stage for each of the native's
-    notes: list[str]
+    notes: list[str]  # what was inferred, in either dump or between the two
 
 
-def pair_up(native: Dump, oracle: Dump, options: ReadOptions) -> Pairing:
-    stages = {stage: _counterpart_stage(stage, native, oracle, options) for stage in native.stages}
-    wanted = {(tensor.stage, tensor.name) for tensor in oracle.tensors}
-    offered: dict[tuple[str | None, str], Tensor] = {}
-    unnumbered, known_stages = _by_name_without_ordinal(oracle), set(oracle.stages)
-    # A stage that the oracle lacks is reported first: it is the likelier mistake.
-    for tensor in sorted(native.tensors, key=lambda tensor: stages[tensor.stage] in known_stages):
-        key = stages[tensor.stage], tensor.name
-        if key not in wanted:  # a folder of probes numbers its files to keep their order, and a recorder need not
-            bare = _ORDINAL.sub("", tensor.name)
-            match = unnumbered.get((key[0], bare))
-            if match and bare in (match, tensor.name):  # two different numbers may well be two different things
-                key = key[0], match
-        if key not in wanted:
-            raise _no_counterpart(tensor, key[0], oracle)
-        if key in offered:
-            raise CacheOracleError(
-                f"{offered[key].origin} and {tensor.origin} are both {tensor.label}. Leave one out with --ignore."
-            )
-        offered[key] = tensor
+def align(native: Dump, oracle: Dump, options: ReadOptions) -> Alignment:
+    """Settle the names, stacks, counterparts, axes and representation of two dumps, in that order."""
+    if options.stage is not None and options.stage in oracle.stages:
+        oracle = only_stage(oracle, options.stage)
+    native, oracle = match_spellings(native, oracle)
+    native, oracle = unstack_both(native, oracle, options)
+    native, oracle = number_layers(native, oracle, options), number_layers(oracle, native, options.for_oracle())
+    oracle = shape_from_config(oracle, native, options)
+    stages = {stage: _counterpart_stage(stage, native, oracle) for stage in native.stages}
+    counterparts = _counterparts(native, oracle, stages)
 
-    order = oracle.ordered()
-    if native.in_execution_order and not oracle.in_execution_order:
-        rank = {key: number for number, key in enumerate(offered)}
-        order.sort(key=lambda tensor: (stage_order(tensor.stage), rank.get((tensor.stage, tensor.name), len(rank))))
-    pairs, missing, notes = [], [], []
-    for tensor in order:
-        if (counterpart := offered.get((tensor.stage, tensor.name))) is None:
-            missing.append(tensor)
-            continue
-        fitted_native, fitted_oracle, inferred = fit(counterpart, tensor, options)
-        pairs.append(_pair(fitted_native, fitted_oracle, options))
-        notes += inferred
+    notes = [*native.notes, *oracle.notes]
+    engine_axes = EngineAxes(native, oracle, notes)
+    representations = RepresentationChooser(options.rope_layout, options.rotation or {}, notes)
+    pairs = []
+    for expected, found in counterparts.items():
+        if found is not None:
+            sides = fit_axes(*engine_axes.fit(found, expected), options, notes)
+            pairs.append(_pair(*representations.undo(*sides), options))
     if not any(pair.native.size or pair.oracle.size for pair in pairs):
         raise CacheOracleError(
             f"{native.label} and {oracle.label} have no element in common, so there is nothing to judge. "
             "Check that the engine wrote its cache."
         )
-    return Pairing(_with_positions(pairs, oracle), missing, stages, list(dict.fromkeys(notes)))
+    missing = [expected for expected, found in counterparts.items() if found is None]
+    return Alignment(native, oracle, _with_positions(pairs, oracle), missing, stages, list(dict.fromkeys(notes)))
+
+
+def _counterparts(native: Dump, oracle: Dump, stages: dict[str | None, str | None]) -> dict[Tensor, Tensor | None]:
+    """Return the native's tensor, if it has one, for each of the oracle's in order of computation."""
+    wanted = {(tensor.stage, tensor.name) for tensor in oracle.tensors}
+    offered: dict[Place, Tensor] = {}
+    unnumbered, known_stages = _by_name_without_ordinal(oracle), set(oracle.stages)
+    # A stage that the oracle lacks is reported first: it is the likelier mistake.
+    for tensor in sorted(native.tensors, key=lambda tensor: stages[tensor.stage] in known_stages):
+        place = stages[tensor.stage], tensor.name
+        if place not in wanted:  # a folder of probes numbers its files to keep their order, and a recorder need not
+            bare = _ORDINAL.sub("", tensor.name)
+            match = unnumbered.get((place[0], bare))
+            if match and bare in (match, tensor.name):  # two different numbers may well be two different things
+                place = place[0], match
+        if place not in wanted:
+            raise _no_counterpart(tensor, place[0], oracle)
+        if place in offered:
+            raise CacheOracleError(
+                f"{offered[place].origin} and {tensor.origin} are both {tensor.label}. Leave one out with --ignore."
+            )
+        offered[place] = tensor
+    order = oracle.ordered()
+    if native.in_execution_order and not oracle.in_execution_order:
+        rank = {place: number for number, place in enumerate(offered)}
+        order.sort(key=lambda tensor: (stage_order(tensor.stage), rank.get((tensor.stage, tensor.name), len(rank))))
+    return {tensor: offered.get((tensor.stage, tensor.name)) for tensor in order}
 
 
 def _with_positions(pairs: list[Pair], oracle: Dump) -> list[Pair]:
@@ -87,29 +110,29 @@ def _with_positions(pairs: list[Pair], oracle: Dump) -> list[Pair]:
     return [placed(pair) for pair in pairs]
 
 
-def _by_name_without_ordinal(dump: Dump) -> dict[tuple[str | None, str], str | None]:
-    """The full names; None where several share the rest of theirs."""
-    names: dict[tuple[str | None, str], str | None] = {}
+def _by_name_without_ordinal(dump: Dump) -> dict[Place, str | None]:
+    """Map each name without its leading number to the full name, or to None where several share it."""
+    names: dict[Place, str | None] = {}
     for tensor in dump.tensors:
         key = tensor.stage, _ORDINAL.sub("", tensor.name)
         names[key] = None if key in names else tensor.name
     return names
 
 
-def _counterpart_stage(stage: str | None, native: Dump, oracle: Dump, options: ReadOptions) -> str | None:
-    theirs = oracle.stages
-    if stage in theirs:
+def _counterpart_stage(stage: str | None, native: Dump, oracle: Dump) -> str | None:
+    oracle_stages = oracle.stages
+    if stage in oracle_stages:
         return stage
     if stage is None:
-        if len(theirs) == 1:
-            return theirs[0]
+        if len(oracle_stages) == 1:
+            return oracle_stages[0]
         example = next(tensor for tensor in native.tensors if tensor.stage is None)
         raise CacheOracleError(
             f"{example.origin or native.label} names no stage, and {oracle.label} has several "
-            f"({', '.join(map(str, theirs))}). Pass --stage to say which it is."
+            f"({', '.join(map(str, oracle_stages))}). Pass --stage to say which it is."
         )
     named = [other for other in native.stages if other is not None]
-    if theirs == [None]:
+    if oracle_stages == [None]:
         if len(named) == 1:
             return None
         raise CacheOracleError(
@@ -155,7 +178,6 @@ def _pair(native: Tensor, oracle: Tensor, options: ReadOptions) -> Pair:
             f"The positions {start}:{stop} are not among the {rows} rows of the oracle's {oracle.label}. "
             "Correct --positions."
         )
-    for side in (native, oracle):
-        if (start, stop) != (0, rows) or side.shape[axis] != rows:
-            _ = native.data, oracle.data  # a hash covers all rows, so part of them needs the bytes
+    if (start, stop) != (0, rows) or native.shape[axis] != rows:
+        _ = native.data, oracle.data  # a hash covers all rows, so part of them needs the bytes
     return Pair(native, oracle, (start, stop))

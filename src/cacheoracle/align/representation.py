@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +11,11 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import FLOAT32, Array
 from cacheoracle.tensors.dump import Tensor
-from cacheoracle.tensors.sources import Box, Source
+from cacheoracle.tensors.hints import LARGEST_BLOCK
+from cacheoracle.tensors.names import ROLES
+from cacheoracle.tensors.sources import Box, Source, whole
 
-LARGEST_BLOCK = -1  # the largest power of two that divides the head size
-ROLES = ("keys", "values")
+_SAMPLE_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,68 @@ class Alternative(NamedTuple):
     flag: str
 
 
+@dataclass
+class RepresentationChooser:
+    """Undoes what the user declares. Of what a format offers, it takes what fits the first layer best."""
+
+    layout: RopeLayout | None  # as declared for the native
+    rotation: Mapping[str, int]
+    notes: list[str]
+    chosen: dict[object, Representation] = field(default_factory=dict)
+
+    def undo(self, native: Tensor, oracle: Tensor) -> tuple[Tensor, Tensor]:
+        if not native.key.is_kv:
+            return native, oracle
+        role, has_heads = str(native.role), native.axis_names[-1:] == ("dim",)
+        if has_heads and (offers := offered(native)):
+            return self._best(native, oracle, [self._declared(offer, role) for offer in offers]), oracle
+        if (declared := self._declared(Representation(), role)) != Representation():
+            if not has_heads:
+                raise CacheOracleError(
+                    f"{native.origin or native.label} has no known head size, which --rope-layout and --rotation "
+                    "need. Pass --shape."
+                )
+            native = represented(native.checked(), declared)
+            self.notes.append(f"The native's {role} were read {applied(native)}, as declared.")
+        if oracle.axis_names[-1:] == ("dim",) and (offers := offered(oracle)):
+            oracle = self._best(oracle, native, offers)
+        return native, oracle
+
+    def _declared(self, offer: Representation, role: str) -> Representation:
+        layout = self.layout if role == "keys" else None
+        return Representation(layout or offer.layout, self.rotation.get(role, offer.hadamard))
+
+    def _best(self, tensor: Tensor, other: Tensor, offers: list[Representation]) -> Tensor:
+        choices = tuple(dict.fromkeys(offers))
+        kind = tensor.role, tensor.shape[-1], tensor.quantization, choices
+        if kind not in self.chosen:
+            best = self.chosen[kind] = min(choices, key=lambda each: sample_error(represented(tensor, each), other))
+            stored = f"{tensor.quantization.decoded_from} {tensor.role}" if tensor.quantization else tensor.role
+            reason = f", which fits layer {tensor.layer} best of {len(choices)} ways" if choices[1:] else ""
+            if reason or best != Representation():
+                how = applied(represented(tensor, best))
+                self.notes.append(f"{tensor.hints.engine}'s {stored} were read {how}{reason}.")
+        return represented(tensor, self.chosen[kind])
+
+
+def sample_error(tensor: Tensor, other: Tensor) -> float:
+    """Return the squared error of the first few rows, which a fault in the rotation touches least."""
+    if other.source is None or not tensor.size or not other.size or len(tensor.shape) != len(other.shape):
+        return 0.0
+    *leading, width = map(min, tensor.shape, other.shape)
+    box = whole((*(min(size, _SAMPLE_ROWS) for size in leading), width))
+    x, y = (values(side.data.read(box), side.dtype).astype(np.float64) for side in (tensor, other))
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(np.square(x - y), posinf=0.0).sum())
+
+
 def offered(tensor: Tensor) -> list[Representation]:
     """The representations that the tensor's format says its engine may have used, the usual one first."""
     hints, size = tensor.hints, tensor.shape[-1] if tensor.shape else 0
     layouts = [RopeLayout(kind) for kind in hints.rope_layouts if kind == "same" or size % 2 == 0]
     blocks = [size & -size if block == LARGEST_BLOCK else block for block in hints.hadamard_blocks]
     fitting = [block for block in dict.fromkeys(blocks) if block == 0 or (block > 1 and size % block == 0)]
-    return [Representation(layout, block) for block in fitting for layout in layouts]
+    return [Representation(layout, block) for block in fitting or [0] for layout in layouts]
 
 
 def represented(tensor: Tensor, representation: Representation) -> Tensor:

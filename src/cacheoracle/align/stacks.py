@@ -1,67 +1,76 @@
-"""Arrays that stack several layers, or keys with values, taken apart."""
+"""Takes apart the arrays that stack several layers, or keys with values."""
 
 import itertools
 from dataclasses import replace
 
-from cacheoracle.align.names import BOTH_ROLES
+from cacheoracle.align.declarations import check_distinct, select_tensors
+from cacheoracle.align.names import same_stage
 from cacheoracle.align.options import ReadOptions
-from cacheoracle.align.representation import ROLES
+from cacheoracle.align.spelling import BOTH_ROLES
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.headerless import reshaped
 from cacheoracle.formats.limits import MOST_LAYERS, check_count
-from cacheoracle.tensors.dtypes import Array
-from cacheoracle.tensors.dump import Tensor
-from cacheoracle.tensors.names import KV_AXES, split_name
-from cacheoracle.tensors.sources import Box, Source
+from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.names import KV_AXES, ROLES, TensorKey
+from cacheoracle.tensors.views import Indexed
+
+StackAxes = dict[str, int]  # which axis is "layer", and which is "role"
 
 
-def stacked_axes(tensor: Tensor) -> list[str]:
-    """What the name of a tensor such as `keys` or `kv3` leaves to its axes."""
-    name = str(tensor.hints.stack)
-    return ["layer"] * (split_name(name) is None) + ["role"] * name.endswith(BOTH_ROLES)
+def unstack_both(native: Dump, oracle: Dump, options: ReadOptions) -> tuple[Dump, Dump]:
+    """The side whose stacks need no help goes first, since its tensors may settle the other's."""
+    opening = options.for_oracle()
+    if any(tensor.hints.stack and _evident_axes(tensor, opening) is None for tensor in oracle.tensors):
+        native = unstack(native, options, oracle)
+        oracle = unstack(oracle, opening, native)
+    else:
+        oracle = unstack(oracle, opening, native)
+        native = unstack(native, options, oracle)
+    names = {tensor.name for tensor in oracle.tensors}
+    stack = next((tensor for tensor in native.tensors if tensor.hints.stack and tensor.name not in names), None)
+    if stack is not None and any(tensor.role for tensor in oracle.tensors):
+        needed = _unnamed(stack)
+        raise CacheOracleError(
+            f"{stack.origin} names no {' and no '.join(needed)}, and its shape {list(stack.shape)} does not settle it. "
+            f"If it is a stack, name its axes, as in --axes {','.join((*needed, *KV_AXES[1:]))} (with --shape if it "
+            "is headerless). Otherwise say what it is with --pattern, or leave it out with --ignore."
+        )
+    return native, oracle
 
 
-def unstacked(tensors: list[Tensor], options: ReadOptions, notes: list[str]) -> list[Tensor]:
-    """Takes apart the stacks whose axes are declared or follow from their rank. The others need the counterpart."""
-    found: list[Tensor] = []
-    for tensor in tensors:
-        places = _places(tensor, options) if tensor.hints.stack else None
-        found += [tensor] if places is None else _pieces(tensor, places, notes)
-        check_count(len(found), tensor.origin)
-    return found
+def unstack(dump: Dump, options: ReadOptions, other: Dump | None = None) -> Dump:
+    """Take apart each stack whose axes are declared, follow from its rank, or follow from the other dump."""
+    names = {tensor.name for tensor in other.tensors} if other else set()
+    kept, pieces = [], Dump(dump.label, [], notes=list(dump.notes))
+    for tensor in dump.tensors:
+        stack, axes = tensor, _evident_axes(tensor, options) if tensor.hints.stack else None
+        if tensor.hints.stack and not axes and other and tensor.name not in names:
+            stack, axes = _axes_like(tensor, same_stage(tensor, other), options)
+        if axes:
+            pieces.tensors += _pieces(stack, axes, pieces.notes)
+            check_count(len(pieces.tensors), tensor.origin)
+        else:
+            kept.append(tensor)
+    if not pieces.tensors:
+        return dump
+    pieces = select_tensors(pieces, options, may_be_empty=bool(kept))  # only now do they have names to select by
+    return check_distinct(replace(dump, tensors=kept + pieces.tensors, notes=pieces.notes))
 
 
-def unstacked_like(tensor: Tensor, others: list[Tensor], options: ReadOptions, notes: list[str]) -> list[Tensor]:
-    """Takes a stack apart where it holds just what `others`, the keys and values of the other dump, hold."""
-    name, needed = str(tensor.hints.stack), stacked_axes(tensor)
-    start, _, role = name.rpartition(".")
-    roles = ROLES if role == BOTH_ROLES else (role,)
-    alike = [other for other in others if other.name.startswith(f"{start}." if start else "layers.")]
-    alike = [other for other in alike if other.name.rpartition(".")[2] in roles]
-    counts = {"layer": len(alike) // len(roles), "role": len(roles)}
-    if options.axes and set(needed) <= set(options.axes):
-        needed = list(options.axes[: len(needed)])
-    elif len(needed) == 2 and counts["layer"] == 2:
-        return [tensor]
-    if not alike or not set(needed) <= set(counts):
-        return [tensor]
-    sizes = tuple(counts[axis] for axis in needed)
-    flat = bool(tensor.hints.shapeless)
-    if flat and tensor.size == len(alike) * alike[0].size > 0:
-        tensor = replace(reshaped(tensor, (*sizes, alike[0].size)), hints=tensor.hints)
-    if tensor.shape[: len(sizes)] != sizes or len(tensor.shape) < len(sizes) + 2 - flat:
-        return [tensor]
-    return _pieces(tensor, {axis: place for place, axis in enumerate(needed)}, notes)
+def _unnamed(stack: Tensor) -> list[str]:
+    """Return what the name of a stack such as `keys` or `kv3` leaves to its axes."""
+    key = TensorKey.of(str(stack.hints.stack))
+    stacked = {"layer": key.layer is None, "role": key.name.endswith(BOTH_ROLES)}
+    return [axis for axis, unnamed in stacked.items() if unnamed]
 
 
-def _places(tensor: Tensor, options: ReadOptions) -> dict[str, int] | None:
-    needed, shape = stacked_axes(tensor), tensor.shape
-    if tensor.hints.shapeless:
+def _evident_axes(stack: Tensor, options: ReadOptions) -> StackAxes | None:
+    needed, shape = _unnamed(stack), stack.shape
+    if stack.hints.shapeless:
         return None
     if options.axes and set(needed) <= set(options.axes):
         if len(options.axes) != len(shape) or ("role" in needed and shape[options.axes.index("role")] != 2):
             raise CacheOracleError(
-                f"{tensor.origin} has the shape {list(shape)}, which does not fit the axes {','.join(options.axes)}. "
+                f"{stack.origin} has the shape {list(shape)}, which does not fit the axes {','.join(options.axes)}. "
                 "Correct --axes."
             )
         return {axis: options.axes.index(axis) for axis in needed}
@@ -71,40 +80,46 @@ def _places(tensor: Tensor, options: ReadOptions) -> dict[str, int] | None:
         return {"layer": 0}
     if shape[: len(needed)].count(2) != 1:
         raise CacheOracleError(
-            f"{tensor.origin} has the shape {list(shape)}, in which the axis for keys and values is not evident. "
+            f"{stack.origin} has the shape {list(shape)}, in which the axis for keys and values is not evident. "
             f"Name the axes, as in --axes {','.join((*needed, *KV_AXES))}."
         )
     role = shape.index(2)
     return {"role": role} | ({"layer": 1 - role} if "layer" in needed else {})
 
 
-def _pieces(tensor: Tensor, places: dict[str, int], notes: list[str]) -> list[Tensor]:
-    name = str(tensor.hints.stack)
-    if "layer" in places and not 0 < (count := tensor.shape[places["layer"]]) <= MOST_LAYERS:
-        raise CacheOracleError(f"{tensor.origin} stacks {count:,} layers; from 1 to {MOST_LAYERS:,} are read.")
-    hints = replace(tensor.hints, stack=None)
+def _axes_like(stack: Tensor, others: list[Tensor], options: ReadOptions) -> tuple[Tensor, StackAxes | None]:
+    """Return the stack and its axes, if it holds just as many layers and roles as the other dump does."""
+    needed, (start, _, role) = _unnamed(stack), str(stack.hints.stack).rpartition(".")
+    roles = ROLES if role == BOTH_ROLES else (role,)
+    alike = [other for other in others if other.name.startswith(f"{start}." if start else "layers.")]
+    alike = [other for other in alike if other.name.rpartition(".")[2] in roles]
+    counts = {"layer": len(alike) // len(roles), "role": len(roles)}
+    if options.axes and set(needed) <= set(options.axes):
+        needed = list(options.axes[: len(needed)])
+    elif len(needed) == 2 and counts["layer"] == 2:
+        return stack, None
+    if not alike or not set(needed) <= set(counts):
+        return stack, None
+    sizes, flat = tuple(counts[axis] for axis in needed), stack.hints.shapeless
+    if flat and stack.size == len(alike) * alike[0].size > 0:
+        stack = stack.reshaped((*sizes, alike[0].size)).with_hints(shapeless=True)
+    fits = stack.shape[: len(sizes)] == sizes and len(stack.shape) >= len(sizes) + (1 if flat else 2)
+    return stack, {axis: place for place, axis in enumerate(needed)} if fits else None
+
+
+def _pieces(stack: Tensor, axes: StackAxes, notes: list[str]) -> list[Tensor]:
+    key, hints = TensorKey.of(str(stack.hints.stack)), replace(stack.hints, stack=None, lone=False)
+    if "layer" in axes and not 0 < (count := stack.shape[axes["layer"]]) <= MOST_LAYERS:
+        raise CacheOracleError(f"{stack.origin} stacks {count:,} layers; from 1 to {MOST_LAYERS:,} are read.")
     pieces = []
-    for indices in itertools.product(*(range(tensor.shape[place]) for place in places.values())):
-        at, piece = dict(zip(places, indices, strict=True)), name
+    for indices in itertools.product(*(range(stack.shape[place]) for place in axes.values())):
+        at, name = dict(zip(axes, indices, strict=True)), key.name
         if "layer" in at:
-            piece = f"{'mtp.' * name.startswith('mtp.')}layers.{at['layer']}.{name.removeprefix('mtp.')}"
+            name = f"{replace(key, layer=at['layer']).prefix}.{name.removeprefix('mtp.')}"
         if "role" in at:
-            piece = piece.removesuffix(BOTH_ROLES) + ROLES[at["role"]]
-        source = _Slice(tensor.data, dict(zip(places.values(), indices, strict=True)))
-        pieces.append(tensor.viewed(source, name=piece, hints=hints))
-    along = " and ".join(f"the {axis} on axis {place}" for axis, place in places.items())
-    notes.append(f"{tensor.origin} was read as {len(pieces):,} tensors, with {along}.")
+            name = name.removesuffix(BOTH_ROLES) + ROLES[at["role"]]
+        source = Indexed(stack.data, dict(zip(axes.values(), indices, strict=True)))
+        pieces.append(stack.viewed(source, name=name, hints=hints))
+    along = " and ".join(f"the {axis} on axis {place}" for axis, place in axes.items())
+    notes.append(f"{stack.origin} was read as {len(pieces):,} tensors, with {along}.")
     return pieces
-
-
-class _Slice(Source):
-    def __init__(self, source: Source, fixed: dict[int, int]) -> None:
-        super().__init__(source.dtype, tuple(size for axis, size in enumerate(source.shape) if axis not in fixed))
-        self._source = source
-        self._fixed = fixed
-
-    def read(self, box: Box) -> Array:
-        inner = list(box)
-        for axis, index in sorted(self._fixed.items()):
-            inner.insert(axis, slice(index, index + 1))
-        return self._source.read(tuple(inner)).squeeze(tuple(self._fixed))

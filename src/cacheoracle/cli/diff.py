@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from cacheoracle.align.load import load
+from cacheoracle.align.load import load, read
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.cli.options import FILE, PATH
 from cacheoracle.cli.options.criteria import check_outputs, criteria_options, html_option
@@ -42,7 +42,7 @@ def command(
     """
     check_outputs((html, coordinates), (native, oracle, floor))
     criteria = make_criteria(floor=load(floor, reading.for_oracle()) if floor else None, **asked)
-    result = judge(load(native, reading), load(oracle, reading.for_oracle()), criteria, reading)
+    result = judge(read(native, reading), read(oracle, reading.for_oracle()), criteria, reading)
     if coordinates:
         from cacheoracle.report.coordinates import write_coordinates
 

@@ -1,1 +1,1 @@
-"""Pairing the tensors of two dumps, and the one streaming comparison."""
+"""The one streaming comparison of two tensors."""

@@ -48,20 +48,21 @@ def compare_state(native: Dump, oracle: Dump, stages: Mapping[str | None, str | 
     """An entry without a layer, such as `offset`, stands for that entry of every layer of the trunk."""
     compared, differences, unmatched, missing = 0, [], [], []
     for own_stage, stage in sorted(stages.items(), key=lambda item: stage_order(item[1])):
-        ours = native.state.get(None, {}) | native.state.get(own_stage, {})
-        theirs = oracle.state.get(None, {}) | oracle.state.get(stage, {})
+        native_state = native.state.get(None, {}) | native.state.get(own_stage, {})
+        oracle_state = oracle.state.get(None, {}) | oracle.state.get(stage, {})
         used = set()
-        for name in sorted(theirs.keys() | ours.keys(), key=lambda name: TensorKey.of(name).order):
-            keys = _entry_for(name, ours), _entry_for(name, theirs)
+        for name in sorted(oracle_state.keys() | native_state.keys(), key=lambda name: TensorKey.of(name).order):
+            keys = _entry_for(name, native_state), _entry_for(name, oracle_state)
             if keys[0] is None or keys[1] is None:
-                missing += [name] * (name in theirs)
+                if name in oracle_state:
+                    missing.append(name)
                 continue
             used.add(keys[0])
             compared += 1
-            a, b = ours[keys[0]], theirs[keys[1]]
+            a, b = native_state[keys[0]], oracle_state[keys[1]]
             if _plain(a) != _plain(b):
                 differences.append(StateDifference(stage or own_stage, name, a, b))
-        unmatched += [name for name in ours if name not in used]
+        unmatched += [name for name in native_state if name not in used]
     return StateComparison(compared, differences, unmatched, missing)
 
 
@@ -79,11 +80,15 @@ def _plain(value: StateValue) -> object:
 
 def compare_provenance(native: Dump, oracle: Dump) -> dict[str, tuple[Any, Any]]:
     """The facts that both sides record and on which they disagree."""
-    ours, theirs = (dict(_flattened(dump.provenance, "")) for dump in (native, oracle))
-    for facts, dump in ((ours, native), (theirs, oracle)):
+    native_state, oracle_state = (dict(_flattened(dump.provenance, "")) for dump in (native, oracle))
+    for facts, dump in ((native_state, native), (oracle_state, oracle)):
         facts.update(_flattened(dump.config or {}, "config."))
         facts.update((f"plan.{key}", value) for key, value in (dump.plan or {}).items() if key in _WALKED[1:])
-    return {key: (value, theirs[key]) for key, value in ours.items() if key in theirs and theirs[key] != value}
+    return {
+        key: (value, oracle_state[key])
+        for key, value in native_state.items()
+        if key in oracle_state and oracle_state[key] != value
+    }
 
 
 def _flattened(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

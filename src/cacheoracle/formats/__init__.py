@@ -1,1 +1,1 @@
-"""Reading and writing dumps: one file per format, and the names and axes of foreign dumps."""
+"""Each format has one reader, which takes a file and gives its tensors as they are stored."""

@@ -1,75 +1,92 @@
-"""A folder or a file that another program wrote, as one Dump."""
+"""Gathers the files that another program wrote into one Dump. Each tensor keeps the name that it has in its file."""
 
-from dataclasses import replace
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from cacheoracle.align.names import recognise, split_stage
-from cacheoracle.align.options import ReadOptions
-from cacheoracle.align.stacks import unstacked
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats import sidecars
 from cacheoracle.formats.dump.files import find_manifest
 from cacheoracle.formats.dump.manifest import MANIFEST
-from cacheoracle.formats.headerless import with_declared_shape
 from cacheoracle.formats.limits import check_count
-from cacheoracle.formats.readers import HEADERLESS, format_of, is_text, stem_of
-from cacheoracle.formats.renaming import Spelled, renamed
-from cacheoracle.formats.walking import check_inside, is_ignored, walk
+from cacheoracle.formats.readers import HEADERLESS, FileOptions, format_of, is_ignored, is_litter, is_text, stem_of
 from cacheoracle.progress import progress
-from cacheoracle.tensors.dump import Dump, State, Tensor
-from cacheoracle.tensors.names import STAGES
+from cacheoracle.tensors.dump import Dump, State
+from cacheoracle.tensors.names import STAGES, split_stage
 from cacheoracle.text import some
 
 
-def read_foreign(path: Path, options: ReadOptions) -> Dump:
-    gathering = _Gathering(path, options)
-    files = list(walk(path, options.ignore)) if path.is_dir() else [(path, path.name)]
+def read_file(path: Path, stem: str, options: FileOptions) -> Dump:
+    """Read a file that was given on its own. `stem` is the name that it goes by."""
+    gathered = _Gathered(path, options)
+    gathered.add(path, path.name, stem, has_tensor_name=not is_text(path))
+    dump = gathered.finish()
+    if len(dump.tensors) == 1:
+        dump.tensors = [dump.tensors[0].with_hints(lone=True)]
+    return dump
+
+
+def read_folder(folder: Path, options: FileOptions, is_tensor_name: Callable[[str], bool]) -> Dump:
+    """A file whose extension and first bytes say nothing is read only if `is_tensor_name` accepts its name."""
+    gathered, files = _Gathered(folder, options), list(_walk(folder, options.ignore))
     with progress("Reading", len(files)) as advance:
         for file, relative in files:
-            gathering.add(file, relative)
             advance(1)
-    return gathering.finish()
+            stem, name = stem_of(relative), file.name.lower()
+            if name == MANIFEST and "/" in relative and not file.is_symlink() and find_manifest(file):
+                raise CacheOracleError(
+                    f"{folder} holds the cacheoracle dump {file.parent}. "
+                    "Give that folder, or leave it out with --ignore."
+                )
+            if is_ignored(options.ignore, stem):
+                continue
+            if is_text(file) and name not in sidecars.SIDECARS:
+                if is_tensor_name(relative.removesuffix(file.suffix)):
+                    gathered.unread.append(relative)
+            elif file.is_symlink() and not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(folder)):
+                raise CacheOracleError(
+                    f"{file} is a link that points outside {folder}, and is not followed. "
+                    "Copy what it points to into the folder, or leave it out with --ignore."
+                )
+            elif not file.is_dir():  # a linked folder is read under its own name
+                gathered.add(file, relative, stem, is_tensor_name(stem))
+    return gathered.finish()
 
 
-class _Gathering:
-    def __init__(self, root: Path, options: ReadOptions) -> None:
-        self.root, self.options, self.lone = root, options, not root.is_dir()
+def _walk(folder: Path, ignore: Sequence[str]) -> Iterator[tuple[Path, str]]:
+    """Yield each entry that is no folder, with its path from `folder`. Links to folders are listed, not entered."""
+    pending, count = [""], 0
+    while pending:
+        prefix = pending.pop()
+        with os.scandir(folder / prefix) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+        check_count(count := count + len(entries), folder)
+        for entry in entries:
+            relative = prefix + entry.name
+            if is_litter(entry.name) or is_ignored(ignore, entry.name, relative, entry.path):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                pending.append(f"{relative}/")
+            else:
+                yield Path(entry.path), relative
+
+
+class _Gathered:
+    def __init__(self, root: Path, options: FileOptions) -> None:
+        self.root, self.options = root, options
         self.dump = Dump(str(root), [])
-        self.spelled: list[Spelled] = []
         self.unread: list[str] = []
         self.first_of_run: Path | None = None
 
-    def add(self, file: Path, relative: str) -> None:
-        stem, name = stem_of(relative), file.name.lower()
-        if self.lone:
-            stem = _with_folder(stem, file)
-        elif name == MANIFEST and "/" in relative and not file.is_symlink() and find_manifest(file):
-            raise CacheOracleError(
-                f"{self.root} holds the cacheoracle dump {file.parent}. "
-                "Give that folder, or leave it out with --ignore."
-            )
-        elif is_ignored(self.options.ignore, stem):
-            return
-        elif is_text(file) and name not in sidecars.SIDECARS:
-            self.unread += [relative] * (recognise(relative.removesuffix(file.suffix)) is not None)
-            return
-        else:
-            check_inside(file, self.root)
-            if file.is_dir():  # a link to a folder that is read under its own name
-                return
+    def add(self, file: Path, relative: str, stem: str, has_tensor_name: bool) -> None:
         if not file.is_file():
             raise CacheOracleError(f"{file} is no regular file. Write it to disk, or leave it out with --ignore.")
-        if name in sidecars.SIDECARS:
+        if file.name.lower() in sidecars.SIDECARS:
             self._add_sidecar(file, relative.rpartition("/")[0])
-        elif reader := format_of(file) or (HEADERLESS if self._is_tensor(file, stem) else None):
+        elif reader := format_of(file) or (HEADERLESS if has_tensor_name else None):
             self._add_contents(reader.read(file, self.options), file, stem)
         else:
             self.unread.append(relative)
-
-    def _is_tensor(self, file: Path, stem: str) -> bool:
-        """For a file whose extension and first bytes say nothing."""
-        named = recognise(stem) or any(pattern.read(stem) for pattern in self.options.pattern)
-        return not is_text(file) and bool(self.lone or named)
 
     def _add_sidecar(self, file: Path, folder: str) -> None:
         stage, rest = split_stage(folder)
@@ -120,37 +137,18 @@ class _Gathering:
         dump.provenance |= contents.provenance
         dump.notes += contents.notes
         kept = (tensor for tensor in contents.tensors if not is_ignored(self.options.ignore, tensor.name or stem))
-        self.spelled += [Spelled(tensor, stem) for tensor in kept]
-        check_count(len(self.spelled), self.root)
+        dump.tensors += [tensor.with_hints(file_stem=stem) for tensor in kept]
+        check_count(len(dump.tensors), self.root)
 
     def finish(self) -> Dump:
         unread = some(self.unread)
-        if not self.spelled:
+        if not self.dump.tensors:
             raise CacheOracleError(
                 f"{self.root} holds no tensors{' that --ignore leaves' if self.options.ignore else ''}"
                 + (f" (not read: {unread})" if unread else "")
                 + ". Check that the engine wrote its dump there, as safetensors, npy, npz, a llama.cpp state file, "
                 "or bare elements in a file such as key0.f32."
             )
-        tensors, notes = renamed(self.spelled, self.options)
-        tensors = unstacked(_shaped(tensors, self.options), self.options, notes)
-        if self.lone and len(tensors) == 1:
-            tensors = [tensors[0].with_hints(lone=True)]
-        notes += [f"Not read in {self.root}, as no known kind of tensor file: {unread}."] * bool(unread)
-        return replace(self.dump, tensors=tensors, notes=list(dict.fromkeys(self.dump.notes + notes)))
-
-
-def _with_folder(stem: str, file: Path) -> str:
-    """A file such as `layer3/k.f32`, given on its own, still takes its layer or its stage from its folder."""
-    alone, placed = recognise(stem), f"{file.parent.name}/{stem}"
-    found = recognise(placed)
-    return placed if alone and found and not found.prefix and found != alone else stem
-
-
-def _shaped(tensors: list[Tensor], options: ReadOptions) -> list[Tensor]:
-    """A declared shape is that of the keys and values where there are any, so that logits may lie beside them."""
-    if options.shape is None:
-        return tensors
-    flat = [tensor for tensor in tensors if tensor.hints.shapeless]
-    chosen = {tensor for tensor in flat if tensor.role or tensor.hints.stack} or set(flat)
-    return [with_declared_shape(tensor, options.shape) if tensor in chosen else tensor for tensor in tensors]
+        if unread:
+            self.dump.notes.append(f"Not read in {self.root}, as no known kind of tensor file: {unread}.")
+        return self.dump

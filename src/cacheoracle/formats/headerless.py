@@ -1,22 +1,17 @@
 """Files of bare elements. The extension gives the dtype; the shape comes from a flag or from the counterpart."""
 
-import math
 import re
-from dataclasses import replace
 from pathlib import Path
 
-from cacheoracle.align.options import FREE, ReadOptions
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.formats.readers import PLAIN_EXTENSIONS, FileOptions
 from cacheoracle.tensors.dtypes import DType, find_dtype
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.hints import Hints
-from cacheoracle.tensors.sources import InFile, Shape, TensorFile
-from cacheoracle.tensors.views import Reshaped
-
-PLAIN_EXTENSIONS = (".bin", ".raw", ".dat", ".data", ".tensor")
+from cacheoracle.tensors.sources import InFile, TensorFile
 
 
-def read_headerless(path: Path, options: ReadOptions) -> Dump:
+def read_headerless(path: Path, options: FileOptions) -> Dump:
     file, stated = TensorFile(path), _stated_dtype(path)
     dtype = stated or options.dtype
     if dtype is None:
@@ -41,21 +36,3 @@ def _stated_dtype(path: Path) -> DType | None:
         word = re.split(r"[-_.]", path.stem)[-1]
         return find_dtype(word) if word != path.stem else None
     return find_dtype(path.suffix[1:])
-
-
-def with_declared_shape(flat: Tensor, shape: Shape) -> Tensor:
-    known = math.prod(size for size in shape if size != FREE)
-    if flat.size % known if FREE in shape else flat.size != known:
-        needs = f"needs a multiple of {known:,}" if FREE in shape else f"has {known:,}"
-        raise CacheOracleError(
-            f"{flat.origin} holds {flat.size:,} {flat.dtype} values, but the shape "
-            f"{str(list(shape)).replace(str(FREE), '?')} {needs}. Correct --shape, or write the file again."
-        )
-    return reshaped(flat, tuple(flat.size // known if size == FREE else size for size in shape))
-
-
-def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
-    """The same bytes in the same order, so what is recorded of them stands."""
-    source = tensor.source if tensor.source is None or shape == tensor.shape else Reshaped(tensor.source, shape)
-    hints = replace(tensor.hints, shapeless=False)
-    return replace(tensor, shape=shape, source=source, axes=None, hints=hints)

@@ -1,4 +1,4 @@
-"""NumPy's npy files. NumPy's own reader loads whole arrays and has no bfloat16, so this streams them."""
+"""Reads NumPy's npy and npz files. NumPy's own reader loads whole arrays and has no bfloat16, so this streams them."""
 
 import ast
 import math
@@ -7,28 +7,44 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.limits import MOST_NPY_HEADER_BYTES, checked_shape
+from cacheoracle.formats.readers import FileOptions, is_ignored, is_litter
 from cacheoracle.tensors.dtypes import BFLOAT16, BOOL, FLOAT8_E5M2, DType, find_dtype
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.sources import InFile, Source, TensorFile
 from cacheoracle.tensors.views import Transposed
 
 MAGIC = b"\x93NUMPY"
-MOST_HEAD_BYTES = 12 + MOST_NPY_HEADER_BYTES
+_MOST_HEAD_BYTES = 12 + MOST_NPY_HEADER_BYTES
 _OPAQUE_NOTE = "Opaque 2-byte elements in npy data were read as bfloat16. If they are not, pass --dtype."
 
 
-def read_npy(path: Path, options: ReadOptions) -> Dump:
+def read_npy(path: Path, options: FileOptions) -> Dump:
     file = TensorFile(path)
     dump = Dump(str(path), [])
-    add_array(dump, "", str(path), file.read(0, min(file.size, MOST_HEAD_BYTES)).tobytes(), file, 0, file.size, options)
+    _add_array(
+        dump, "", str(path), file.read(0, min(file.size, _MOST_HEAD_BYTES)).tobytes(), file, 0, file.size, options
+    )
     return dump
 
 
-def add_array(
-    dump: Dump, name: str, where: str, head: bytes, file: TensorFile, start: int, size: int, options: ReadOptions
+def read_npz(path: Path, options: FileOptions) -> Dump:
+    from cacheoracle.formats.archive import Archive  # zipfile is slow to import
+
+    archive, dump = Archive(path), Dump(str(path), [])
+    for member in archive.members:
+        name = member.filename.removesuffix(".npy")
+        if name.endswith("/") or is_litter(name) or is_ignored(options.ignore, member.filename, name):
+            continue
+        with archive.open(member) as stream:
+            head = stream.read(_MOST_HEAD_BYTES)
+        _add_array(dump, name, f"{path}:{name}", head, *archive.locate(member), member.file_size, options)
+    return dump
+
+
+def _add_array(
+    dump: Dump, name: str, where: str, head: bytes, file: TensorFile, start: int, size: int, options: FileOptions
 ) -> None:
     """Add the npy data that takes `size` bytes of `file` from `start`, and that begins with `head`."""
     header, header_end = _header(head, where)
@@ -74,7 +90,7 @@ def _header(head: bytes, where: str) -> tuple[dict[str, Any], int]:
     return header, start + length
 
 
-def _dtype(descr: object, where: str, options: ReadOptions) -> DType:
+def _dtype(descr: object, where: str, options: FileOptions) -> DType:
     if isinstance(descr, str) and "O" in descr:
         raise CacheOracleError(
             f"{where} holds pickled Python objects, which are never loaded. Save an array of numbers instead."

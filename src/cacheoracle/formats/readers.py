@@ -1,15 +1,28 @@
 """Which reader a file goes to. A reader returns a Dump whose tensors have the file's own names, or none."""
 
 import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-from cacheoracle.align.names import word_set
-from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.headerless import PLAIN_EXTENSIONS
-from cacheoracle.tensors.dtypes import find_dtype
+from cacheoracle.tensors.dtypes import DType, find_dtype
 from cacheoracle.tensors.dump import Dump
+
+PLAIN_EXTENSIONS = (".bin", ".raw", ".dat", ".data", ".tensor")
+_LITTER = frozenset(("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r"))
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """What the user declares about how to open files."""
+
+    dtype: DType | None = None  # of files that do not state one
+    skip: int = 0  # bytes before the elements of headerless files
+    stage: str | None = None  # of tensors that name none; tensors of other stages are left out
+    ignore: tuple[str, ...] = ()  # globs for files and tensors to leave out
 
 
 class Format(NamedTuple):
@@ -17,19 +30,19 @@ class Format(NamedTuple):
     extensions: tuple[str, ...] = ()
     magics: tuple[bytes, ...] = ()
 
-    def read(self, path: Path, options: ReadOptions) -> Dump:
+    def read(self, path: Path, options: FileOptions) -> Dump:
         module, _, function = self.reader.rpartition(".")
         dump: Dump = getattr(importlib.import_module(f"cacheoracle.formats.{module}"), function)(path, options)
         return dump
 
 
 HEADERLESS = Format("headerless.read_headerless", PLAIN_EXTENSIONS)
-SAFETENSORS = Format("containers.read_container", (".safetensors", ".safetensor"))
+SAFETENSORS = Format("safetensors.read_dump_file", (".safetensors", ".safetensor"))
 NPY = Format("npy.read_npy", (".npy",), (b"\x93NUMPY",))
 FORMATS = (
     SAFETENSORS,
     NPY,
-    Format("npz.read_npz", (".npz",), (b"PK\3\4",)),
+    Format("npy.read_npz", (".npz",), (b"PK\3\4",)),
     Format("llamacpp.reader.read_llamacpp", (".session",), (b"nsgg", b"qsgg")),
     HEADERLESS,
 )
@@ -42,10 +55,49 @@ _REFUSED = {
     **dict.fromkeys((".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"), _PACKED),
     **dict.fromkeys((".gguf", ".h5", ".hdf5", ".mat", ".onnx", ".pb", ".parquet", ".arrow"), _OTHER),
 }
-_TEXT = word_set(
-    ".txt .log .out .err .md .rst .json .jsonl .toml .yaml .yml .csv .tsv .xml .html .svg .png .jpg .pdf .py .sh .c "
-    ".cpp .h .rs .swift .metal .sha256 .b3 .md5 .lock"
+_TEXT = frozenset(
+    [
+        ".txt",
+        ".log",
+        ".out",
+        ".err",
+        ".md",
+        ".rst",
+        ".json",
+        ".jsonl",
+        ".toml",
+        ".yaml",
+        ".yml",
+        ".csv",
+        ".tsv",
+        ".xml",
+        ".html",
+        ".svg",
+        ".png",
+        ".jpg",
+        ".pdf",
+        ".py",
+        ".sh",
+        ".c",
+        ".cpp",
+        ".h",
+        ".rs",
+        ".swift",
+        ".metal",
+        ".sha256",
+        ".b3",
+        ".md5",
+        ".lock",
+    ]
 )
+
+
+def is_litter(relative: str) -> bool:
+    return any(part.startswith(".") or part.lower() in _LITTER for part in relative.split("/"))
+
+
+def is_ignored(globs: Sequence[str], *spellings: str) -> bool:
+    return any(fnmatchcase(spelling.lower(), glob.lower().rstrip("/")) for glob in globs for spelling in spellings)
 
 
 def is_text(path: Path) -> bool:

@@ -1,7 +1,9 @@
 """Safetensors files. The library wants whole tensors in memory and has no NumPy bfloat16, so this streams them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,11 +12,26 @@ import numpy as np
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import parse_json
 from cacheoracle.formats.limits import MOST_HEADER_BYTES, check_count, checked_shape
+from cacheoracle.formats.readers import FileOptions
 from cacheoracle.tensors.dtypes import DTYPES
-from cacheoracle.tensors.dump import Tensor
+from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.sources import InFile, TensorFile
 
 _BY_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
+
+
+def read_dump_file(path: Path, options: FileOptions) -> Dump:
+    """Read a foreign file, which holds either named tensors or a prompt cache of mlx-lm."""
+    tensors, metadata = read_safetensors(path)
+    classes = metadata.get("2.0") or ("2.0" in metadata and metadata.get("1.0"))
+    if classes and all(re.match(r"[0-9]+(\.|$)", tensor.name) for tensor in tensors):
+        from cacheoracle.formats.mlx_lm.reader import read_prompt_cache
+
+        return read_prompt_cache(path, tensors, metadata)
+    staged = [replace(tensor, stage=metadata.get("stage") or None) for tensor in tensors]
+    # A probe's bytes are its input's own, so it stays marked even without its manifest.
+    kind = "probe" if metadata.get("kind") == "probe" else "foreign"
+    return Dump(str(path), staged, kind, run_id=metadata.get("run_id"))
 
 
 def read_safetensors(path: Path) -> tuple[list[Tensor], dict[str, str]]:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cacheoracle.align.names import stage_named
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json
+from cacheoracle.schema import Table, integer, list_of, number
 from cacheoracle.tensors.dump import State, StateValue
+from cacheoracle.tensors.names import stage_named
 
 SIDECARS = ("tokens.json", "config.json", "state.json")
 
@@ -37,45 +38,19 @@ def read_tokens(path: Path) -> list[int]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    config = read_json(path)
-    if not isinstance(config, dict):
-        raise CacheOracleError(f"{path} is no JSON object. Copy the model's config.json there, or remove it.")
-    for table in (config, config.get("text_config")):
-        if isinstance(table, dict):
-            _check_geometry(table, path)
+    config: dict[str, Any] = read_json(path)
+    outer = Table(config, path)
+    for entries, table in ((config, outer), (config.get("text_config") or {}, outer.table("text_config"))):
+        entries.update({key: _whole(entries[key]) for key in _SIZES if key in table})
+        for key in (*_SIZES, *_FACTORS):
+            rule = integer().called("a whole number, without quotes") if key in _SIZES else number()
+            table.get(key, list_of(rule, 1) if isinstance(entries.get(key), list) else rule)  # a list is by layer
     return config
-
-
-def text_config(config: dict[str, Any] | None) -> dict[str, Any]:
-    """The language model's part of a config."""
-    inner = (config or {}).get("text_config")
-    return inner if isinstance(inner, dict) else config or {}
-
-
-def _check_geometry(table: dict[str, Any], path: Path) -> None:
-    table.update({key: _whole(table[key]) for key in _SIZES if key in table})
-    for key in (*_SIZES, *_FACTORS):
-        if table.get(key) is not None and not all(_fits(key, item) for item in _each(table[key])):
-            kind = "whole number" if key in _SIZES else "number"
-            raise CacheOracleError(
-                f"{path} gives {key} as {table[key]!r:.40}. Write a {kind} that is not negative, without quotes."
-            )
-
-
-def _each(value: object) -> list[object]:
-    """Some models give a setting for each layer."""
-    return value if isinstance(value, list) and value else [value]
-
-
-def _fits(key: str, value: Any) -> bool:
-    return type(value) in ((int,) if key in _SIZES else (int, float)) and 0 <= value < math.inf
 
 
 def read_state(path: Path, stage: str | None) -> dict[str | None, State]:
     """Entries by stage. Those that name none belong to `stage`, the stage of the file's folder."""
-    document = read_json(path)
-    if not isinstance(document, dict):
-        raise CacheOracleError(f'{path} is no JSON object. Write it as {{"layers.0.offset": 46}}, or remove it.')
+    document = Table(read_json(path), path, 'Write it as {"layers.0.offset": 46}, or remove it.').entries
     state: dict[str | None, State] = {}
     for key, value in document.items():
         named = stage_named(key) if isinstance(value, dict) else None

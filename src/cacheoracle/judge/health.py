@@ -6,7 +6,6 @@ from typing import Literal
 
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.health import Health
-from cacheoracle.tensors.names import split_name
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,8 @@ def concerns_of(surveyed: Iterable[tuple[Tensor, str | None, Health | None]], si
             concerns.append(Concern("infinity", *place, health.infinities))
         if health and health.all_zero:
             concerns.append(Concern("all-zero", *place))
-        elif raw and tensor.dtype.is_float and (layered := split_name(tensor.name)):
-            twin = seen.setdefault((tensor.stage, layered.part, raw), tensor.name)
+        elif raw and tensor.dtype.is_float and tensor.layer is not None:
+            twin = seen.setdefault((tensor.stage, tensor.key.part, raw), tensor.name)
             if twin != tensor.name:
                 concerns.append(Concern("duplicate", *place, twin=twin))
     return concerns

@@ -2,68 +2,71 @@
 
 from dataclasses import replace
 
-from cacheoracle.align.dumps import align
 from cacheoracle.align.options import ReadOptions
-from cacheoracle.align.pairing import pair_up
+from cacheoracle.align.pairing import Alignment, align
 from cacheoracle.causes.findings import Evidence, Explanation
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.context import compare_provenance, compare_state, compare_tokens
 from cacheoracle.compare.stream import compare, compare_all
 from cacheoracle.judge.health import Concern, concerns_of, merged
-from cacheoracle.judge.result import Criteria, Outcome, Result, Verdict, combine_verdicts
+from cacheoracle.judge.result import Criteria, Outcome, Result, combine_verdicts
 from cacheoracle.progress import progress
 from cacheoracle.tensors.dump import Dump
 
 
 def judge(native: Dump, oracle: Dump, criteria: Criteria | None = None, options: ReadOptions | None = None) -> Result:
+    """Align the two dumps, compare them, look for causes, and give the verdict."""
     criteria, options = criteria or Criteria(), options or ReadOptions()
-    native, oracle = align(native, oracle, options)
+    result = _compare(align(native, oracle, options), criteria, options)
+    if result.verdict != "identical" and (criteria.explain or criteria.accept_noise):
+        result = replace(result, explanation=_find_causes(result))
+    if criteria.accept_noise and result.verdict == "different" and _only_noise(result):
+        result = replace(result, verdict="within-tolerance")
+    return result
+
+
+def _compare(aligned: Alignment, criteria: Criteria, options: ReadOptions) -> Result:
+    """Return the result as far as the bits decide it, with no causes yet."""
+    native, oracle = aligned.native, aligned.oracle
     tokens = compare_tokens(native, oracle)
     if tokens and options.positions and (options.positions[1] or max(tokens.lengths)) <= tokens.position:
-        tokens = None  # the declared rows come before the prompts part, and no row depends on a later token
-    provenance = compare_provenance(native, oracle)
-    pairing = pair_up(native, oracle, options)
-    state = compare_state(native, oracle, pairing.stages)
-    with progress("Comparing", sum(pair.oracle.size for pair in pairing.pairs)) as advance:
-        outcomes = [_outcome(stored, criteria) for stored in compare_all(pairing.pairs, criteria.tolerance, advance)]
-
-    verdicts = {outcome.verdict for outcome in outcomes}
-    incomplete = criteria.complete and bool(pairing.missing)
-    other_fault = bool(tokens or state.differences or incomplete)
-    verdict: Verdict = "different" if other_fault else combine_verdicts(verdicts)
-
-    explanation = Explanation()
-    if verdict != "identical" and (criteria.explain or criteria.accept_noise):
-        from cacheoracle.causes.explain import explain  # imported late: a pass has no use for it
-
-        # What a snapshot did is no cause of a real difference, so those pairs count as equal beside one.
-        comparisons = [
-            replace(outcome.comparison, pair=outcome.comparison.pair.before_snapshot(), differing=0, elements=[])
-            if outcome.verdict == "measurement" and verdict != "measurement"
-            else outcome.comparison
-            for outcome in outcomes
-        ]
-        with progress("Looking for the cause"):
-            explanation = explain(Evidence(native, oracle, comparisons, tokens, state.differences, criteria.floor))
-
-    concerns = _concerns(outcomes)
-    if criteria.accept_noise and verdict == "different" and not other_fault and _only_noise(outcomes, explanation):
-        verdict = "within-tolerance"
-    notes = list(dict.fromkeys([*native.notes, *oracle.notes, *pairing.notes]))
-    return Result(
-        verdict,
-        native,
-        oracle,
-        criteria,
-        outcomes,
-        pairing.missing,
-        tokens,
-        state,
-        provenance,
-        explanation,
-        concerns,
-        notes,
+        tokens = None  # the prompts first differ after the declared rows, and no row depends on a later token
+    with progress("Comparing", sum(pair.oracle.size for pair in aligned.pairs)) as advance:
+        outcomes = [_outcome(stored, criteria) for stored in compare_all(aligned.pairs, criteria.tolerance, advance)]
+    result = Result(
+        verdict=combine_verdicts(outcome.verdict for outcome in outcomes),
+        native=native,
+        oracle=oracle,
+        criteria=criteria,
+        outcomes=outcomes,
+        missing=aligned.missing,
+        tokens=tokens,
+        state=compare_state(native, oracle, aligned.stages),
+        provenance=compare_provenance(native, oracle),
+        explanation=Explanation(),
+        concerns=_concerns(outcomes),
+        notes=aligned.notes,
     )
+    return replace(result, verdict="different") if _context_differs(result) else result
+
+
+def _context_differs(result: Result) -> bool:
+    return bool(result.tokens or result.state.differences or (result.criteria.complete and result.missing))
+
+
+def _find_causes(result: Result) -> Explanation:
+    from cacheoracle.causes.explain import explain  # imported late: a pass has no use for it
+
+    # What a snapshot did is no cause of a real difference, so those pairs count as equal beside one.
+    comparisons = [
+        replace(outcome.comparison, pair=outcome.comparison.pair.before_snapshot(), differing=0, elements=[])
+        if outcome.verdict == "measurement" and result.verdict != "measurement"
+        else outcome.comparison
+        for outcome in result.outcomes
+    ]
+    native, oracle, floor = result.native, result.oracle, result.criteria.floor
+    with progress("Looking for the cause"):
+        return explain(Evidence(native, oracle, comparisons, result.tokens, result.state.differences, floor))
 
 
 def _outcome(stored: Comparison, criteria: Criteria) -> Outcome:
@@ -79,10 +82,12 @@ def _outcome(stored: Comparison, criteria: Criteria) -> Outcome:
     return Outcome(decisive, "within-tolerance" if tolerated else "different", stored)
 
 
-def _only_noise(outcomes: list[Outcome], explanation: Explanation) -> bool:
+def _only_noise(result: Result) -> bool:
     """Whatever the causes say, noise explains no missing rows, no unseen bytes, no NaN and no other integer."""
-    unequal = [outcome.comparison for outcome in outcomes if outcome.verdict == "different"]
-    return [cause.id for cause in explanation.causes] == ["rounding-noise"] and not any(
+    if _context_differs(result) or [cause.id for cause in result.causes] != ["rounding-noise"]:
+        return False
+    unequal = [outcome.comparison for outcome in result.outcomes if outcome.verdict == "different"]
+    return not any(
         found.differing is None
         or found.pair.lengths
         or found.non_finite

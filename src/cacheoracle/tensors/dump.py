@@ -19,7 +19,7 @@ from cacheoracle.tensors.names import KV_AXES, TensorKey, stage_order
 from cacheoracle.tensors.positions import Positions
 from cacheoracle.tensors.sources import InMemory, Shape, Source, whole
 from cacheoracle.tensors.survey import Survey
-from cacheoracle.tensors.views import Patched
+from cacheoracle.tensors.views import Patched, Reshaped
 
 StateValue = int | float | bool | str | list[int] | None
 State = dict[str, StateValue]  # "layers.3.offset": 46
@@ -130,6 +130,15 @@ class Tensor:
         """The same tensor read through another source. What was recorded of the old bytes no longer applies."""
         fresh: dict[str, Any] = {"raw": None, "value": None, "health": None, "witness": None}
         return replace(self, dtype=source.dtype, shape=source.shape, source=source, **(fresh | changes))
+
+    def reshaped(self, shape: Shape, axes: tuple[str, ...] | None = None) -> "Tensor":
+        """Return the same bytes in the same order, so that what is recorded of them still holds."""
+        source = self.source if self.source is None or shape == self.shape else Reshaped(self.source, shape)
+        return replace(self, shape=shape, source=source, axes=axes, hints=replace(self.hints, shapeless=False))
+
+    def checked(self) -> "Tensor":
+        """Use the recorded hash and witness now. Call this before making a view, which has neither."""
+        return self if self.raw is None else self.before_snapshot().measured()
 
     def with_hints(self, **changes: Any) -> "Tensor":
         return replace(self, hints=replace(self.hints, **changes))

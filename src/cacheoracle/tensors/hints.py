@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LARGEST_BLOCK = -1  # as the size of a Hadamard block: the largest power of two that divides the head size
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -19,6 +21,7 @@ class Hints:
     headerless: bool = False  # the file holds bare elements
     shapeless: bool = False  # its shape is flat only because the file gives none
     lone: bool = False  # it is the only array of a file that was given on its own
+    file_stem: str = ""  # the path of its file in the dump, without extensions
     spelling: str | None = None  # its name in the file, if that is not its name here
     stack: str | None = None  # such as "kv" or "layers.3.kv", for an array that may hold several layers or both roles
     engine: str | None = None  # the program that wrote it, where the format fixes the order of the axes

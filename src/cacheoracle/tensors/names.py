@@ -6,11 +6,13 @@ from functools import lru_cache
 from typing import Any
 
 STAGES = ("cold-prefill", "verify", "cold", "warm", "reopen")
+STAGE_WORDS = "cold[-_. ]?prefill|(?:after|post)[-_. ]?prefill|prefill|verify|cold|warm|reopen"
 GROUPS = ("trunk", "mtp", "attention", "recurrent")
 ROLES = ("keys", "values")
 KV_AXES = ("batch", "head", "position", "dim")
 
 _LAYERED = re.compile(r"(mtp\.)?layers\.([0-9]{1,9})\.(.+)", re.DOTALL)
+_STAGE = re.compile(rf"(?<![a-z])(?:{STAGE_WORDS})(?![a-z])", re.IGNORECASE)
 _NaturalKey = tuple[tuple[int, str, str], ...]
 
 
@@ -73,3 +75,17 @@ def natural_key(text: str) -> _NaturalKey:
 
 def stage_order(stage: str | None) -> tuple[int, _NaturalKey]:
     return (STAGES.index(stage), ()) if stage in STAGES else (len(STAGES), natural_key(stage or ""))
+
+
+def stage_named(text: str) -> str | None:
+    if not re.fullmatch(STAGE_WORDS, text, re.IGNORECASE):
+        return None
+    return STAGES[0] if text.lower().endswith("prefill") else text.lower()
+
+
+def split_stage(spelling: str) -> tuple[str | None, str]:
+    """Return the one stage that a spelling names, and the rest of the spelling."""
+    found = list(_STAGE.finditer(spelling))
+    if len({stage_named(match[0]) for match in found}) != 1:
+        return None, spelling
+    return stage_named(found[0][0]), _STAGE.sub(" ", spelling)

@@ -129,3 +129,33 @@ class Patched(Source):
         local = tuple(along[inside] - part.start for along, part in zip(self._coordinates, box, strict=True))
         patched[local] = self._bits[inside]
         return patched
+
+
+class Indexed(Source):
+    """The source is taken at one index of some axes, and those axes are dropped."""
+
+    def __init__(self, source: Source, fixed: dict[int, int]) -> None:
+        super().__init__(source.dtype, tuple(size for axis, size in enumerate(source.shape) if axis not in fixed))
+        self._source = source
+        self._fixed = fixed
+
+    def read(self, box: Box) -> Array:
+        inner = list(box)
+        for axis, index in sorted(self._fixed.items()):
+            inner.insert(axis, slice(index, index + 1))
+        return self._source.read(tuple(inner)).squeeze(tuple(self._fixed))
+
+
+class SplitHeads(Source):
+    """Shows [position, width] as [batch, head, position, dim]. Only the columns of the wanted heads are read."""
+
+    def __init__(self, source: Source, heads: int, batched: bool) -> None:
+        rows, width = source.shape
+        super().__init__(source.dtype, (1,) * batched + (heads, rows, width // heads))
+        self._source = source
+
+    def read(self, box: Box) -> Array:
+        (heads, rows, dims), dim = box[-3:], self.shape[-1]
+        wide = self._source.read((rows, slice(heads.start * dim, heads.stop * dim)))
+        split = wide.reshape(len(wide), heads.stop - heads.start, dim).swapaxes(0, 1)[..., dims]
+        return split[None][box[0]] if len(box) == 4 else split

@@ -31,6 +31,20 @@ def find_manifest(path: Path) -> Manifest | None:
     return Manifest(document, file) if is_manifest(document) else None
 
 
+def read_own(path: Path) -> Dump | None:
+    """Read one of our dumps from its folder, its manifest or a stage file. Return None for anything else."""
+    if manifest := find_manifest(path):
+        return read_dump(manifest, hashes_only=path.is_file())
+    # One stage's file is still judged with its hashes and its witness.
+    if path.suffix == ".safetensors" and (manifest := find_manifest(path.parent)):
+        for stage, name in manifest.stage_files.items():
+            if name == path.name:
+                dump = read_dump(manifest)
+                tensors = [tensor for tensor in dump.tensors if tensor.stage == stage]
+                return replace(dump, tensors=tensors, state={stage: dump.state[stage]})
+    return None
+
+
 def read_dump(manifest: Manifest, hashes_only: bool = False) -> Dump:
     """A manifest with none of its stage files is read as hashes alone. One with only some of them is refused."""
     folder, dump = manifest.path.parent, manifest.dump

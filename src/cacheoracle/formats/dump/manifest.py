@@ -1,6 +1,6 @@
 """The manifest of our own dumps: a Dump as JSON, and back."""
 
-import re
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from cacheoracle._version import __version__
-from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.limits import check_count, checked_shape
-from cacheoracle.tensors.dtypes import DType, dtype_named
-from cacheoracle.tensors.dump import Dump, State, Tensor, Witness
+from cacheoracle.schema import ANY_TEXT, FLAG, TABLE, Rule, Table, integer, list_of, text
+from cacheoracle.tensors.dtypes import DType, dtype_named, find_dtype
+from cacheoracle.tensors.dump import Dump, Tensor, Witness
 from cacheoracle.tensors.health import Health
 from cacheoracle.tensors.hints import Quantization
 from cacheoracle.tensors.positions import Positions
@@ -19,6 +19,8 @@ from cacheoracle.tensors.positions import Positions
 MANIFEST = "manifest.json"
 FORMAT = "cacheoracle-dump"
 VERSION = 1
+_HASH = text("a raw hash of 64 hexadecimal digits", "[0-9a-f]{64}")
+_DTYPE = Rule("a known dtype", lambda name: isinstance(name, str) and find_dtype(name))
 
 
 def is_manifest(document: object) -> bool:
@@ -105,68 +107,54 @@ def _decode_details(details: dict[str, Any]) -> dict[str, Any]:
 
 
 class Manifest:
-    """A checked manifest: the dump with hashes alone, and the files that should hold its bytes."""
+    """A checked manifest gives the dump with hashes alone, and the files that should hold its bytes."""
 
     def __init__(self, document: dict[str, Any], path: Path) -> None:
         self.path = path
-        if type(document.get("version")) is not int or document["version"] != VERSION:
-            raise CacheOracleError(
-                f"{path} is a dump of version {document.get('version')!r}, and this cacheoracle reads version "
-                f"{VERSION}. Upgrade cacheoracle."
-            )
+        table = self._table = Table(document, path, "It is damaged: dump it again.")
+        table.version(VERSION)
         self.dump = Dump(
             label=str(path.parent),
             tensors=[],
-            kind=self._field(document, "kind", str, "foreign"),
-            tokens=self._list(document, "tokens", int),
-            config=self._field(document, "config", dict, None),
-            provenance=self._field(document, "provenance", dict, {}),
-            plan=self._field(document, "plan", dict, None),
-            run_id=self._field(document, "run_id", str, None),
-            in_execution_order=self._field(document, "in_execution_order", bool, False),
-            notes=self._list(document, "notes", str) or [],
+            kind=table.get("kind", ANY_TEXT, "foreign"),
+            tokens=table.get("tokens", list_of(integer(-(1 << 63)))),
+            config=table.get("config", TABLE),
+            provenance=table.get("provenance", TABLE, {}),
+            plan=table.get("plan", TABLE),
+            run_id=table.get("run_id", ANY_TEXT),
+            in_execution_order=table.get("in_execution_order", FLAG, False),
+            notes=table.get("notes", list_of(ANY_TEXT), []),
         )
-        self.other_files = {
-            self._inside(name): self._hash(digest, name)
-            for name, digest in self._field(document, "files", dict, {}).items()
-        }
+        files = table.table("files")
+        self.other_files: dict[str, str] = {self._inside(name): files.need(name, _HASH) for name in files.entries}
         self.stage_files: dict[str | None, str] = {}
         self.stored: set[tuple[str | None, str]] = set()
-        for stage in self._list(document, "stages", dict) or []:
+        for stage in table.tables("stages"):
             self._add_stage(stage)
         check_count(len(self.dump.tensors), path)
         if len({(tensor.stage, tensor.name) for tensor in self.dump.tensors}) < len(self.dump.tensors):
-            raise self._damaged("it lists a tensor twice")
+            raise table.error("lists a tensor twice.")
 
-    def _add_stage(self, entry: dict[str, Any]) -> None:
-        stage = self._field(entry, "name", str, None)
+    def _add_stage(self, entry: Table) -> None:
+        stage = entry.get("name", ANY_TEXT)
         if stage in self.dump.state:
-            raise self._damaged(f"it lists the stage {stage} twice")
-        state: State = self._field(entry, "state", dict, {})
-        self.dump.state[stage] = state
-        if file := self._field(entry, "file", str, None):
+            raise self._table.error(f"lists the stage {stage} twice.")
+        self.dump.state[stage] = entry.get("state", TABLE, {})
+        if file := entry.get("file", ANY_TEXT):
             self.stage_files[stage] = self._inside(file)
-        for item in self._list(entry, "tensors", dict) or []:
+        for item in entry.tables("tensors"):
             tensor = self._tensor(item, stage)
             self.dump.tensors.append(tensor)
-            if self._field(item, "stored", bool, bool(file)):
+            if item.get("stored", FLAG, bool(file)):
                 if not file:
-                    raise self._damaged(f"{tensor.label} is marked as stored, but its stage has no file")
+                    raise item.error("is marked as stored, but its stage has no file.")
                 self.stored.add((stage, tensor.name))
 
-    def _tensor(self, entry: dict[str, Any], stage: str | None) -> Tensor:
-        name = self._field(entry, "name", str, "")
-        if not name:
-            raise self._damaged("a tensor has no name")
-        try:
-            dtype = dtype_named(self._field(entry, "dtype", str, ""))
-        except CacheOracleError:
-            raise self._damaged(f"{name} has the unknown dtype {entry.get('dtype')!r}") from None
-        shape = checked_shape(entry.get("shape"), f"{self.path}: {name}")
-        axes = self._list(entry, "axes", str)
-        health = self._field(entry, "health", dict, None)
-        witness = self._field(entry, "witness", dict, None)
-        raw = self._hash(entry.get("raw"), name)
+    def _tensor(self, entry: Table, stage: str | None) -> Tensor:
+        name = entry.need("name", text("a name", "(?s).+"))
+        entry.where = f"{self.path}: {name}"
+        dtype, shape = dtype_named(entry.need("dtype", _DTYPE)), checked_shape(entry.entries.get("shape"), entry.where)
+        axes, raw = entry.get("axes", list_of(ANY_TEXT)), entry.need("raw", _HASH)
         return Tensor(
             name,
             dtype,
@@ -175,54 +163,32 @@ class Manifest:
             stage,
             axes=None if axes is None else tuple(axes),
             raw=raw,
-            value=self._field(entry, "value", str, None),
-            health=None if health is None else self._health(health),
-            witness=None if witness is None else self._witness(witness, name, dtype, int(np.prod(shape)), raw),
-            group=self._field(entry, "group", str, None),
+            value=entry.get("value", ANY_TEXT),
+            health=_health(entry.table("health")) if "health" in entry else None,
+            witness=_witness(entry.table("witness"), dtype, math.prod(shape), raw) if "witness" in entry else None,
+            group=entry.get("group", ANY_TEXT),
             origin=str(self.path),
-            **_decode_details(self._field(entry, "details", dict, {})),
+            **_decode_details(entry.get("details", TABLE, {})),
         )
-
-    def _health(self, entry: dict[str, Any]) -> Health:
-        counts = (self._field(entry, key, int, 0) for key in ("nans", "infinities"))
-        return Health(next(counts), next(counts), self._field(entry, "all_zero", bool, False))
-
-    def _witness(self, entry: dict[str, Any], name: str, dtype: DType, size: int, raw: str) -> Witness:
-        indices, before, after = (self._list(entry, key, int) or [] for key in ("indices", "before", "after"))
-        raw_before = self._hash(entry.get("raw"), f"the witness of {name}")
-        if (
-            not len(indices) == len(before) == len(after)
-            or indices != sorted(set(indices))
-            or not all(0 <= index < size for index in indices)
-            or not all(0 <= pattern < 2 * dtype.sign_bit for pattern in before + after)
-            or bool(indices) != (raw_before != raw)
-        ):
-            raise self._damaged(f"the witness of {name} does not fit the tensor")
-        patterns = np.array(before, dtype.storage), np.array(after, dtype.storage)
-        return Witness(self._field(entry, "policy", str, "deep"), raw_before, np.array(indices, np.int64), *patterns)
-
-    def _field(self, entry: dict[str, Any], key: str, kind: type, default: Any) -> Any:
-        value = entry.get(key)
-        if value is not None and type(value) is not kind:
-            raise self._damaged(f"{key!r} is {value!r:.60}, not a {kind.__name__}")
-        return default if value is None else value
-
-    def _list(self, entry: dict[str, Any], key: str, kind: type) -> list[Any] | None:
-        items: list[Any] | None = self._field(entry, key, list, None)
-        if items and not all(type(item) is kind for item in items):
-            raise self._damaged(f"{key!r} is not a list of {kind.__name__}")
-        return items
-
-    def _hash(self, value: object, owner: str) -> str:
-        if not isinstance(value, str) or not re.fullmatch("[0-9a-f]{64}", value):
-            raise self._damaged(f"{owner} has no valid raw hash")
-        return value
 
     def _inside(self, name: str) -> str:
         folder = self.path.parent.resolve()
         if "\0" in name or not name.isprintable() or folder not in (folder / name).resolve().parents:
-            raise self._damaged(f"the file {name!r} lies outside the dump's folder")
+            raise self._table.error(f"lists the file {name!r}, which lies outside the dump's folder.")
         return name
 
-    def _damaged(self, fault: str) -> CacheOracleError:
-        return CacheOracleError(f"{self.path} is damaged: {fault}. Dump it again.")
+
+def _health(entry: Table) -> Health:
+    return Health(
+        entry.get("nans", integer(), 0), entry.get("infinities", integer(), 0), entry.get("all_zero", FLAG, False)
+    )
+
+
+def _witness(entry: Table, dtype: DType, size: int, raw: str) -> Witness:
+    indices, raw_before = entry.get("indices", list_of(integer(0, size - 1)), []), entry.need("raw", _HASH)
+    before, after = (entry.get(key, list_of(integer(0, 2 * dtype.sign_bit - 1)), []) for key in ("before", "after"))
+    consistent = len(indices) == len(before) == len(after) and bool(indices) == (raw_before != raw)
+    if not consistent or indices != sorted(set(indices)):
+        raise entry.error("does not fit the tensor.")
+    patterns = np.array(before, dtype.storage), np.array(after, dtype.storage)
+    return Witness(entry.get("policy", ANY_TEXT, "deep"), raw_before, np.array(indices, np.int64), *patterns)

@@ -1,1 +1,1 @@
-"""llama.cpp's session and sequence files: their layout, their tensors, and their place beside another dump."""
+"""The session and sequence files of llama.cpp."""

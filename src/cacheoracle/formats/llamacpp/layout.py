@@ -1,7 +1,7 @@
 """Where everything lies in a llama.cpp state file.
 
 The file does not say which kinds of memory it holds, whether cells carry extra fields, or whether there are values.
-Each reading is tried, and one stands only if every field is plausible and it ends where the file does.
+Each variant is tried, and one stands only if every field is plausible and it ends where the file does.
 """
 
 import itertools
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     sections: list[Section]
 
 
-class _Misfit(Exception):
+class _ParseError(Exception):
     def __init__(self, at: int, fault: str) -> None:
         self.at, self.fault = at, fault
 
@@ -62,7 +62,7 @@ class _Cursor:
 
     def expect(self, holds: object, fault: str) -> None:
         if not holds:
-            raise _Misfit(self.at, fault)
+            raise _ParseError(self.at, fault)
 
     def skip(self, count: int) -> int:
         self.expect(self.at + count <= self.file.size, f"{count:,} more bytes should follow")
@@ -85,7 +85,7 @@ class _Cursor:
         return self.at == self.file.size or self.peek() in _APPENDICES
 
 
-class _Reading(NamedTuple):
+class _Variant(NamedTuple):
     extras: int
     has_values: bool
     has_rotations: bool
@@ -96,7 +96,7 @@ def read_layout(file: TensorFile) -> Layout:
     if cursor.peek() not in _KINDS:
         raise CacheOracleError(f"{file.path} does not start as a llama.cpp state file does. Check its extension.")
     kind, versions = _KINDS[cursor.take(4).tobytes()]
-    misfits: list[_Misfit] = []
+    errors: list[_ParseError] = []
     try:
         version = cursor.number("the version", 1 << 32)
         if version not in versions:
@@ -108,12 +108,12 @@ def read_layout(file: TensorFile) -> Layout:
         name = cursor.take(cursor.number("the architecture's length", 256)).tobytes() if kind == "session" else None
         starts = [cursor.at, *(_after_outputs(cursor) if (kind, version) == ("session", 9) else ())]
         for start, extras, has_values in itertools.product(starts, _CELL_EXTRAS, (True, False)):
-            reading = _Reading(extras, has_values, version == versions[-1])
-            if sections := _sections(file, start, reading, _MOST_SECTIONS, misfits):
+            variant = _Variant(extras, has_values, version == versions[-1])
+            if sections := _sections(file, start, variant, _MOST_SECTIONS, errors):
                 return Layout(kind, version, tokens, name.decode(errors="replace") if name else None, sections)
-    except _Misfit as misfit:
-        misfits.append(misfit)
-    farthest = max(misfits, key=lambda misfit: misfit.at, default=_Misfit(cursor.at, "no cache follows"))
+    except _ParseError as error:
+        errors.append(error)
+    farthest = max(errors, key=lambda error: error.at, default=_ParseError(cursor.at, "no cache follows"))
     raise CacheOracleError(
         f"{file.path} is no whole llama.cpp {kind} file: at byte {farthest.at:,} of {file.size:,}, {farthest.fault}. "
         "If it is cut short, save it again. A file must hold one sequence, as a saved slot does."
@@ -126,48 +126,50 @@ def _after_outputs(head: _Cursor) -> list[int]:
     try:
         for size in (4, 8, 8):
             cursor.skip(4 * cursor.number("a count", head.file.size, size))
-    except _Misfit:
+    except _ParseError:
         return []
     return [cursor.at]
 
 
-def _sections(file: TensorFile, at: int, reading: _Reading, most: int, misfits: list[_Misfit]) -> list[Section] | None:
+def _sections(
+    file: TensorFile, at: int, variant: _Variant, most: int, errors: list[_ParseError]
+) -> list[Section] | None:
     if _Cursor(file, at).finished:
         return []
     for parse in (_attention, _recurrent) if most else ():
         cursor = _Cursor(file, at)
         try:
-            section = parse(cursor, reading)
-        except _Misfit as misfit:
-            misfits.append(misfit)
+            section = parse(cursor, variant)
+        except _ParseError as error:
+            errors.append(error)
             continue
-        if (rest := _sections(file, cursor.at, reading, most - 1, misfits)) is not None:
+        if (rest := _sections(file, cursor.at, variant, most - 1, errors)) is not None:
             return [section, *rest]
     return None
 
 
-def _attention(cursor: _Cursor, reading: _Reading) -> Section:
+def _attention(cursor: _Cursor, variant: _Variant) -> Section:
     section = Section(np.empty(0, np.int32))
     streams = cursor.number("the count of streams", _MOST_STREAMS)
     cursor.expect(streams, "there is no stream")
     for _ in range(streams):
         if count := cursor.number("the count of cells", MOST_CELLS):
             cursor.expect(not section.parts, "a second sequence begins")
-            section = _stream(cursor, count, reading)
+            section = _stream(cursor, count, variant)
     return section
 
 
-def _stream(cursor: _Cursor, count: int, reading: _Reading) -> Section:
-    cells = cursor.take(4 * count * (3 + reading.extras)).view("<i4").reshape(count, -1)
+def _stream(cursor: _Cursor, count: int, variant: _Variant) -> Section:
+    cells = cursor.take(4 * count * (3 + variant.extras)).view("<i4").reshape(count, -1)
     cursor.expect((cells[:, 1] == 1).all() and (cells[:, -1] == cells[0, -1]).all(), "the cells are not one sequence's")
     cursor.expect(cells[:, 0].min() >= 0, "a cell has a negative position")
     transposed = cursor.number("the flag for transposed values", 1)
     layers = range(cursor.number("the count of layers", MOST_LAYERS))
     section = Section(cells[:, 0].copy())
-    if reading.has_rotations:
+    if variant.has_rotations:
         section.rotations = {role: cursor.number("a rotation's size", 1 << 16) for role in ("keys", "values")}
     section.parts["keys"] = [_rows(cursor, count) for _ in layers]
-    if reading.has_values:
+    if variant.has_values:
         section.parts["values"] = [(_columns if transposed else _rows)(cursor, count) for _ in layers]
     cursor.expect(all(block.row_bytes for blocks in section.parts.values() for block in blocks), "a row is empty")
     return section
@@ -184,7 +186,7 @@ def _columns(cursor: _Cursor, count: int) -> Block:
     return Block(kind, row_bytes, cursor.skip(count * row_bytes), transposed=True)
 
 
-def _recurrent(cursor: _Cursor, reading: _Reading) -> Section:
+def _recurrent(cursor: _Cursor, variant: _Variant) -> Section:
     cursor.expect(cursor.number("the count of recurrent cells", 1), "there is no recurrent cell")
     position = cursor.number("a position", (1 << 31) - 1)
     cursor.skip(4 * cursor.number("a cell's count of sequences", 1))

@@ -1,7 +1,7 @@
 """A llama.cpp state file as tensors.
 
 The file has neither layer numbers nor head counts. Layers are numbered here in the file's order, and keys and values
-are [position, width]; `placing` settles the rest.
+are [position, width]; `align` settles the rest.
 """
 
 from dataclasses import replace
@@ -10,13 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from cacheoracle.align.options import ReadOptions
-from cacheoracle.align.representation import LARGEST_BLOCK
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.llamacpp.layout import Block, Section, read_layout
+from cacheoracle.formats.readers import FileOptions
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array
 from cacheoracle.tensors.dump import Dump, Tensor
-from cacheoracle.tensors.hints import Hints, Quantization
+from cacheoracle.tensors.hints import LARGEST_BLOCK, Hints, Quantization
 from cacheoracle.tensors.positions import Positions
 from cacheoracle.tensors.sources import Box, InFile, Source, TensorFile, extent
 from cacheoracle.tensors.views import Rows, Transposed
@@ -25,7 +24,7 @@ _PLAIN_TYPES = {0: FLOAT32, 1: FLOAT16, 30: BFLOAT16}
 _USUAL_BLOCKS = {"keys": (LARGEST_BLOCK, 0, 64), "values": (64, 0, LARGEST_BLOCK)}
 
 
-def read_llamacpp(path: Path, options: ReadOptions) -> Dump:
+def read_llamacpp(path: Path, options: FileOptions) -> Dump:
     file = TensorFile(path)
     layout = read_layout(file)
     engine = {"engine": "llama.cpp", "file": f"{layout.kind} v{layout.version}"}

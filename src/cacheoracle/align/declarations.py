@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from cacheoracle.align.names import OUTPUTS
 from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.spelling import OUTPUTS
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.walking import is_ignored
+from cacheoracle.formats.readers import is_ignored
 from cacheoracle.tensors.dtypes import DType
 from cacheoracle.tensors.dump import Dump, Tensor
-from cacheoracle.tensors.names import split_name
+from cacheoracle.tensors.names import TensorKey
 from cacheoracle.tensors.views import Mapped
 
 
@@ -17,24 +17,26 @@ def declare(dump: Dump, options: ReadOptions) -> Dump:
     dump = replace(dump, notes=[*options.notes, *dump.notes])
     if options.stage is not None:
         dump = _in_stage(dump, options.stage)
-    dump = _with_state_placed(dump)
-    if options.ignore:
-        dump = _without_ignored(dump, options)
-    if options.layer_map is not None:
-        dump = _mapped(dump, options.layer_map)
+    dump = select_tensors(_with_state_placed(dump), options)
     if options.dtype is not None and options.dtype.is_float and dump.kind == "foreign":
         dump = _as_floats(dump, options.dtype)
-    check_distinct(dump)
-    return dump
+    return check_distinct(dump)
 
 
-def _without_ignored(dump: Dump, options: ReadOptions) -> Dump:
-    kept = [tensor for tensor in dump.tensors if not is_ignored(options.ignore, tensor.name, tensor.label)]
-    if not kept:
-        raise CacheOracleError(f"--ignore leaves nothing of {dump.label}. Ignore less.")
-    left = [tensor.label for tensor in dump.tensors if is_ignored(options.ignore, tensor.name, tensor.label)]
-    notes = [f"--ignore leaves {len(left):,} of the tensors of {dump.label} out, such as {name}." for name in left[:1]]
-    return replace(dump, tensors=kept, notes=dump.notes + notes)
+def select_tensors(dump: Dump, options: ReadOptions, may_be_empty: bool = False) -> Dump:
+    """Apply --ignore, and then --layer-map."""
+    ignored = {
+        each: None for each in dump.tensors if options.ignore and is_ignored(options.ignore, each.name, each.label)
+    }
+    if ignored:
+        kept = [tensor for tensor in dump.tensors if tensor not in ignored]
+        if not kept and not may_be_empty:
+            raise CacheOracleError(f"--ignore leaves nothing of {dump.label}. Ignore less.")
+        note = (
+            f"--ignore leaves {len(ignored):,} of the tensors of {dump.label} out, such as {next(iter(ignored)).label}."
+        )
+        dump = replace(dump, tensors=kept, notes=[*dump.notes, note])
+    return dump if options.layer_map is None else _renumbered(dump, options.layer_map)
 
 
 def only_stage(dump: Dump, stage: str) -> Dump:
@@ -43,7 +45,7 @@ def only_stage(dump: Dump, stage: str) -> Dump:
     return replace(dump, tensors=tensors, state=state)
 
 
-def check_distinct(dump: Dump) -> None:
+def check_distinct(dump: Dump) -> Dump:
     seen: dict[tuple[str | None, str], Tensor] = {}
     for tensor in dump.tensors:
         if (twin := seen.setdefault((tensor.stage, tensor.name), tensor)) is not tensor:
@@ -51,6 +53,7 @@ def check_distinct(dump: Dump) -> None:
                 f"{twin.origin} and {tensor.origin} are both read as {tensor.label}. Leave one out with --ignore, "
                 "or tell them apart with --pattern or --layer-map."
             )
+    return dump
 
 
 def _in_stage(dump: Dump, stage: str) -> Dump:
@@ -60,7 +63,7 @@ def _in_stage(dump: Dump, stage: str) -> Dump:
     if not selected.tensors:
         raise CacheOracleError(f"{dump.label} has no stage {stage}; it has {', '.join(others)}. Correct --stage.")
     note = f"Only the stage {stage} of {dump.label} was read, not {', '.join(others)}."
-    return replace(selected, notes=dump.notes + [note] * bool(others))
+    return replace(selected, notes=[*dump.notes, note]) if others else selected
 
 
 def _with_state_placed(dump: Dump) -> Dump:
@@ -79,14 +82,14 @@ def _with_state_placed(dump: Dump) -> Dump:
     return _in_stage(dump, orphans[0])
 
 
-def _mapped(dump: Dump, layer_map: Callable[[int], int]) -> Dump:
+def _renumbered(dump: Dump, layer_map: Callable[[int], int]) -> Dump:
     def moved(name: str) -> str:
-        layered = split_name(name)
-        if layered is None or layered.mtp:
+        key = TensorKey.of(name)
+        if key.layer is None or key.mtp:
             return name
-        if (layer := layer_map(layered.layer)) < 0:
+        if (layer := layer_map(key.layer)) < 0:
             raise CacheOracleError(f"--layer-map turns {name} of {dump.label} into layer {layer}. Correct it.")
-        return f"layers.{layer}.{layered.part}"
+        return f"layers.{layer}.{key.part}"
 
     tensors = [replace(tensor, name=moved(tensor.name)) for tensor in dump.tensors]
     state = {stage: {moved(name): value for name, value in entries.items()} for stage, entries in dump.state.items()}

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from cacheoracle.align.names import ROLE_WORDS, STAGE_WORDS, Name, stage_named
+from cacheoracle.align.spelling import ROLE_WORDS, Name
+from cacheoracle.tensors.names import STAGE_WORDS, stage_named
 
 _FIELDS = {
     "layer": "[0-9]{1,9}",

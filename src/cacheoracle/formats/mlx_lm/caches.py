@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from cacheoracle.align.representation import ROLES
 from cacheoracle.formats.limits import MOST_CELLS
 from cacheoracle.tensors.bits import is_nan, values
 from cacheoracle.tensors.dump import State, Tensor
 from cacheoracle.tensors.hints import Hints, Quantization
-from cacheoracle.tensors.names import KV_AXES
+from cacheoracle.tensors.names import KV_AXES, ROLES
 from cacheoracle.tensors.positions import Positions, ring_order
 from cacheoracle.tensors.sources import boxes
 from cacheoracle.tensors.views import Rows
 
 
-class Misfit(Exception):
+class MalformedCache(Exception):
     """The saved fields are not those of the class."""
 
 
@@ -39,13 +38,13 @@ class Entry:
         for index, name in enumerate(names, first):
             text = str(source.get(str(index)))
             if not re.fullmatch("[0-9]{1,15}|True|False", text):
-                raise Misfit(f"the {name} of {self.name}, a {self.kind}, is {text:.40}")
+                raise MalformedCache(f"the {name} of {self.name}, a {self.kind}, is {text:.40}")
             found[name] = int(text == "True") if text.isalpha() else int(text)
         return found
 
     def expect_fields(self, old: int, new: int) -> None:
         if len(self.fields) != (count := new if self.facts is None else old):
-            raise Misfit(f"{self.name}, a {self.kind}, has {len(self.fields)} fields and not {count}")
+            raise MalformedCache(f"{self.name}, a {self.kind}, has {len(self.fields)} fields and not {count}")
 
     def buffers(self) -> dict[str, Tensor]:
         found = {role: self.fields.get(str(index)) for index, role in enumerate(ROLES)}
@@ -53,7 +52,7 @@ class Entry:
 
     def buffer(self, leaf: object) -> Tensor:
         if not isinstance(leaf, Tensor) or len(leaf.shape) != len(KV_AXES):
-            raise Misfit(f"{self.name}, a {self.kind}, holds something other than [batch, head, position, dim]")
+            raise MalformedCache(f"{self.name}, a {self.kind}, holds something other than [batch, head, position, dim]")
         return leaf
 
     @property
@@ -62,57 +61,58 @@ class Entry:
 
 
 @dataclass
-class Logical:
+class SavedState:
     state: State
     parts: dict[str, Tensor] = field(default_factory=dict)
-    poisoned: list[str] = field(default_factory=list)  # the parts with NaN in rows that are not live
+    unused_nans: list[str] = field(default_factory=list)  # the parts with NaN in rows that are not live
     note: str | None = None
 
-    def add_rows(self, buffers: dict[str, Tensor], ranges: list[tuple[int, int]], **fields: Any) -> "Logical":
+    def add_rows(self, buffers: dict[str, Tensor], ranges: list[tuple[int, int]], **fields: Any) -> "SavedState":
         for part, buffer in buffers.items():
             size, end = buffer.shape[2], max(stop for _, stop in ranges)
             if not all(0 <= start <= stop <= size for start, stop in ranges):
-                raise Misfit(f"{buffer.name} has {size:,} rows, which its offset or cursor does not fit")
+                raise MalformedCache(f"{buffer.name} has {size:,} rows, which its offset or cursor does not fit")
             source = buffer.data if ranges == [(0, size)] else Rows(buffer.data, 2, ranges)
             self.parts[part] = buffer.viewed(
                 source, axes=KV_AXES, group="attention", hints=Hints(engine="mlx-lm"), **fields
             )
             unused = Rows(buffer.data, 2, [(end, size)])
-            self.poisoned += [part] * any(is_nan(chunk, buffer.dtype).any() for chunk in unused.chunks())
+            if any(is_nan(chunk, buffer.dtype).any() for chunk in unused.chunks()):
+                self.unused_nans.append(part)
         return self
 
 
 def whole_numbers(leaf: object) -> list[int]:
     if not isinstance(leaf, Tensor) or leaf.size > MOST_CELLS or (leaf.dtype.is_float and leaf.size):
-        raise Misfit("something else stands where a few whole numbers should")
+        raise MalformedCache("something else stands where a few whole numbers should")
     return [int(number) for number in leaf.values().ravel()]
 
 
-def _plain(entry: Entry) -> Logical:
+def _plain(entry: Entry) -> SavedState:
     entry.expect_fields(2, 3)
     offset = entry.numbers("", "offset").get("offset", entry.rows)
-    return Logical({"offset": offset}).add_rows(entry.buffers(), [(0, offset)])
+    return SavedState({"offset": offset}).add_rows(entry.buffers(), [(0, offset)])
 
 
-def _concatenated(entry: Entry) -> Logical:
+def _concatenated(entry: Entry) -> SavedState:
     entry.expect_fields(2, 2)
-    return Logical({"offset": entry.rows}).add_rows(entry.buffers(), [(0, entry.rows)])
+    return SavedState({"offset": entry.rows}).add_rows(entry.buffers(), [(0, entry.rows)])
 
 
-def _quantized(entry: Entry) -> Logical:
+def _quantized(entry: Entry) -> SavedState:
     entry.expect_fields(2, 5)
     state = entry.numbers("offset group_size bits", "offset group_size bits")
     buffers: dict[str, Tensor] = {}
     for index, role in enumerate(ROLES):
         triple = entry.fields.get(str(index)) or {}
         if not isinstance(triple, dict) or not triple.keys() <= {"0", "1", "2"}:
-            raise Misfit(f"the {role} of {entry.name} are not codes, scales and biases")
+            raise MalformedCache(f"the {role} of {entry.name} are not codes, scales and biases")
         buffers |= {f"{role}.{('codes', 'scales', 'biases')[int(at)]}": entry.buffer(triple[at]) for at in triple}
     quantization = Quantization(state["bits"], state["group_size"])
-    return Logical({**state}).add_rows(buffers, [(0, state["offset"])], quantization=quantization)
+    return SavedState({**state}).add_rows(buffers, [(0, state["offset"])], quantization=quantization)
 
 
-def _chunked(entry: Entry) -> Logical:
+def _chunked(entry: Entry) -> SavedState:
     entry.expect_fields(2, 5)
     state = entry.numbers("chunk_size start_position", "offset chunk_size start_position")
     start, buffers, note = state["start_position"], entry.buffers(), None
@@ -121,7 +121,9 @@ def _chunked(entry: Entry) -> Logical:
     else:
         rows = max(map(_written_rows, buffers.values()), default=0)
         note = "mlx-lm 0.31 does not save a chunked cache's offset, so the zero rows at its end were taken as unused."
-    return Logical({**state}, note=note).add_rows(buffers, [(0, max(rows, 0))], positions=Positions.starting_at(start))
+    return SavedState({**state}, note=note).add_rows(
+        buffers, [(0, max(rows, 0))], positions=Positions.starting_at(start)
+    )
 
 
 def _written_rows(buffer: Tensor) -> int:
@@ -129,50 +131,50 @@ def _written_rows(buffer: Tensor) -> int:
     return max((box[2].start + int(np.flatnonzero(rows)[-1]) + 1 for box, rows in used if rows.any()), default=0)
 
 
-def _rotating(entry: Entry) -> Logical:
+def _rotating(entry: Entry) -> SavedState:
     entry.expect_fields(2, 6)
     state = entry.numbers("keep max_size offset cursor", "offset keep max_size cursor")
     cursor, offset = state["cursor"], state["offset"]
-    return _ring(Logical({**state}), entry, cursor, cursor < offset, state["keep"], offset)
+    return _ring(SavedState({**state}), entry, cursor, cursor < offset, state["keep"], offset)
 
 
-def _batch_rotating(entry: Entry) -> Logical:
+def _batch_rotating(entry: Entry) -> SavedState:
     entry.expect_fields(4, 8)
     state = entry.numbers("max_size steps cursor rotated", "max_size steps cursor rotated")
-    found = Logical({**state, **_batch_state(entry), "rotated": bool(state["rotated"])})
+    found = SavedState({**state, **_batch_state(entry), "rotated": bool(state["rotated"])})
     return _ring(found, entry, state["cursor"], bool(state["rotated"]), 0, state["steps"])
 
 
-def _ring(found: Logical, entry: Entry, cursor: int, wrapped: bool, keep: int, written: int) -> Logical:
+def _ring(found: SavedState, entry: Entry, cursor: int, wrapped: bool, keep: int, written: int) -> SavedState:
     ranges, positions = ring_order(entry.rows, cursor, wrapped, keep, written)
     return found.add_rows(entry.buffers(), ranges, positions=positions)
 
 
-def _batched(entry: Entry) -> Logical:
+def _batched(entry: Entry) -> SavedState:
     entry.expect_fields(4, 5)
     cursor = entry.numbers("", "cursor").get("cursor", entry.rows)
-    return Logical({**_batch_state(entry), "cursor": cursor}).add_rows(entry.buffers(), [(0, cursor)])
+    return SavedState({**_batch_state(entry), "cursor": cursor}).add_rows(entry.buffers(), [(0, cursor)])
 
 
 def _batch_state(entry: Entry) -> State:
     return {"offset": whole_numbers(entry.fields.get("2")), "left_padding": whole_numbers(entry.fields.get("3"))}
 
 
-def _arrays(entry: Entry) -> Logical:
-    found, slots = Logical({}), entry.fields
+def _arrays(entry: Entry) -> SavedState:
+    found, slots = SavedState({}), entry.fields
     if entry.facts is None:
         slots = entry.fields.get("0", {})
         marks = {"left_padding": entry.fields.get("1"), "lengths": entry.fields.get("2")}
         found.state = {name: whole_numbers(mark) for name, mark in marks.items() if mark is not None}
     if not isinstance(slots, dict) or not all(isinstance(slot, Tensor | None) for slot in slots.values()):
-        raise Misfit(f"{entry.name}, a {entry.kind}, holds something other than arrays")
+        raise MalformedCache(f"{entry.name}, a {entry.kind}, holds something other than arrays")
     found.parts = {f"state.{at}": replace(slot, group="recurrent") for at, slot in slots.items() if slot is not None}
     return found
 
 
-def _unknown(entry: Entry) -> Logical:
+def _unknown(entry: Entry) -> SavedState:
     note = f"the cache class {entry.kind} is unknown, so its `state` was read as saved. Some rows may be unused."
-    found = Logical({}, note=note)
+    found = SavedState({}, note=note)
     for name, leaf in [*_leaves("state", entry.fields), *_leaves("meta", entry.facts or {})]:
         if isinstance(leaf, Tensor):
             found.parts[name] = leaf
@@ -189,7 +191,7 @@ def _leaves(name: str, node: object) -> Iterator[tuple[str, Any]]:
         yield from _leaves(f"{name}.{key}" if key else name, child)
 
 
-_READERS: dict[str, Callable[[Entry], Logical]] = {
+_READERS: dict[str, Callable[[Entry], SavedState]] = {
     "KVCache": _plain,
     "ConcatenateKVCache": _concatenated,
     "ChunkedKVCache": _chunked,
@@ -202,5 +204,5 @@ _READERS: dict[str, Callable[[Entry], Logical]] = {
 }
 
 
-def logical_state(entry: Entry) -> Logical:
+def saved_state(entry: Entry) -> SavedState:
     return _READERS.get(entry.kind, _unknown)(entry)

@@ -12,7 +12,7 @@ from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.limits import MOST_AXES
-from cacheoracle.formats.saved_caches import Entry, Misfit, logical_state, whole_numbers
+from cacheoracle.formats.mlx_lm.caches import Entry, MalformedCache, saved_state, whole_numbers
 from cacheoracle.tensors.dump import Dump, State, Tensor
 from cacheoracle.tensors.health import unused_nans
 
@@ -23,20 +23,21 @@ _MOST_TEXT = 4096
 def read_prompt_cache(path: Path, tensors: list[Tensor], metadata: Mapping[str, str]) -> Dump:
     state: State = {}
     dump = Dump(str(path), [], state={None: state})
-    poisoned: list[str] = []
+    with_nans: list[str] = []
     try:
         for prefix, entry in _entries(tensors, metadata):
-            found = logical_state(entry)
+            found = saved_state(entry)
             dump.tensors += [replace(tensor, name=f"{prefix}.{part}") for part, tensor in found.parts.items()]
             state.update({f"{prefix}.{name}": value for name, value in found.state.items()})
-            poisoned += [f"{prefix}.{part}" for part in found.poisoned]
-            dump.notes += [f"{path}: {found.note}"] * bool(found.note)
-    except Misfit as misfit:
+            with_nans += [f"{prefix}.{part}" for part in found.unused_nans]
+            if found.note:
+                dump.notes.append(f"{path}: {found.note}")
+    except MalformedCache as error:
         raise CacheOracleError(
-            f"{path} is no whole prompt cache of mlx-lm 0.31 or 0.32: {misfit}. Save it again with one of those."
+            f"{path} is no whole prompt cache of mlx-lm 0.31 or 0.32: {error}. Save it again with one of those."
         ) from None
-    if poisoned:
-        dump.notes.append(f"{path} has {unused_nans(poisoned)}")
+    if with_nans:
+        dump.notes.append(f"{path} has {unused_nans(with_nans)}")
     return dump
 
 
@@ -50,7 +51,7 @@ def _entries(tensors: list[Tensor], metadata: Mapping[str, str]) -> Iterator[tup
             _make_plain(leaves, mark.get("0"), mark.get("1"))
     states, classes = _tree(leaves), _branch(meta, "2" if old else "1")
     if odd := states.keys() - classes.keys():
-        raise Misfit(f"layer {min(odd)} has arrays but no class")
+        raise MalformedCache(f"layer {min(odd)} has arrays but no class")
     for layer, kind in classes.items():
         facts = _branch(_branch(meta, "0"), layer) if old else None
         yield from _members(f"layers.{_index(layer)}", kind, states.get(layer, {}), facts)
@@ -58,7 +59,7 @@ def _entries(tensors: list[Tensor], metadata: Mapping[str, str]) -> Iterator[tup
 
 def _members(prefix: str, kind: object, state: object, facts: Tree | None) -> Iterator[tuple[str, Entry]]:
     if not isinstance(kind, str):
-        raise Misfit(f"{prefix} has no class")
+        raise MalformedCache(f"{prefix} has no class")
     fields = state if isinstance(state, dict) else {"": state}
     if kind != "CacheList":
         yield prefix, Entry(prefix, kind, fields, facts)
@@ -76,7 +77,7 @@ def _members(prefix: str, kind: object, state: object, facts: Tree | None) -> It
 def _make_plain(leaves: dict[str, Any], name: object, kind: object) -> None:
     tensor = leaves.get(name) if isinstance(name, str) else None
     if not isinstance(tensor, Tensor) or tensor.size > _MOST_TEXT:
-        raise Misfit(f"its metadata marks {name!r:.40} as a plain value, and there is none")
+        raise MalformedCache(f"its metadata marks {name!r:.40} as a plain value, and there is none")
     if kind == "none":
         leaves[tensor.name] = None
     elif kind == "string":
@@ -85,7 +86,7 @@ def _make_plain(leaves: dict[str, Any], name: object, kind: object) -> None:
         number = tensor.values().item() if tensor.dtype.is_float else whole_numbers(tensor)[0]
         leaves[tensor.name] = bool(number) if tensor.dtype.kind == "bool" else number
     else:
-        raise Misfit(f"{tensor.name} is marked as {kind!r:.40}")
+        raise MalformedCache(f"{tensor.name} is marked as {kind!r:.40}")
 
 
 def _tree(flat: Mapping[str, Any]) -> Tree:
@@ -96,9 +97,9 @@ def _tree(flat: Mapping[str, Any]) -> Tree:
         for parent in parents:
             node = node.setdefault(parent, {})
             if not isinstance(node, dict):
-                raise Misfit(f"{name} lies inside another entry")
+                raise MalformedCache(f"{name} lies inside another entry")
         if last in node:
-            raise Misfit(f"other entries lie inside {name}")
+            raise MalformedCache(f"other entries lie inside {name}")
         node[last] = leaf
     return root
 
@@ -110,5 +111,5 @@ def _branch(tree: Tree, key: str) -> Tree:
 
 def _index(key: str) -> str:
     if not re.fullmatch("0|[1-9][0-9]{0,8}", key):
-        raise Misfit(f"{key!r:.40} stands where a number should")
+        raise MalformedCache(f"{key!r:.40} stands where a number should")
     return key

@@ -1,0 +1,1 @@
+"""The prompt caches that mlx-lm saves."""
