@@ -62,7 +62,7 @@ def diff(
 
 
 def snapshot(cache: Sequence[Any], policy: str | Iterable[str] = "raw", *, stage: str | None = None) -> Dump:
-    """The logical state of a live mlx-lm cache, which is a list with an entry for each layer. Needs MLX.
+    """Return the logical state of a live mlx-lm cache, which is a list with an entry for each layer. Needs MLX.
 
     `policy` is as for `--policy`. A lazy snapshot is read when its tensors are first used, so let the run move on.
     """
@@ -85,7 +85,7 @@ def save(dump: Dump, path: Location) -> Dump:
 
 
 def render(result: Result, form: Literal["text", "json", "markdown"] = "text") -> str:
-    """The report that `cacheoracle diff` prints."""
+    """Return the report that `cacheoracle diff` prints."""
     import click
 
     from cacheoracle.report import document, markdown, terminal
@@ -100,7 +100,7 @@ def render(result: Result, form: Literal["text", "json", "markdown"] = "text") -
 
 
 class _Deferred(Dump):
-    """A dump whose tensors are fetched when they are first missed."""
+    """The tensors of this dump are fetched when they are first used."""
 
     read: Callable[[], list[Tensor]]
 

@@ -1,4 +1,4 @@
-"""The comparison as an assertion, for pytest and unittest."""
+"""Offers the comparison as an assertion, for pytest and unittest."""
 
 import os
 from collections.abc import Mapping

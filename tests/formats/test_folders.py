@@ -28,7 +28,7 @@ def test_litter_and_logs_are_passed_over(diff):
 def test_what_might_have_been_a_tensor_is_named(diff):
     Path("native/keys7.txt").write_text("0.5")
     Path("native/blob.xyz").write_text("0.5")
-    assert "blob.xyz, keys7.txt" in diff().json["notes"][-1]
+    assert "blob.xyz, keys7.txt" in diff().json["notes"][0]
 
 
 @pytest.mark.parametrize(("name", "mention"), [("kv.pt", "pickle"), ("kv.tar.gz", "Unpack"), ("kv.h5", "not read")])

@@ -29,7 +29,7 @@ def fit_axes(native: Tensor, oracle: Tensor, options: ReadOptions, notes: list[s
 
 
 def _native_knows_more(oracle: Tensor, native: Tensor, options: ReadOptions) -> bool:
-    """Whether the native knows more of the shape than the oracle does."""
+    """Return whether the native knows more of the shape than the oracle does."""
     if native.hints.shapeless:
         return False
     if oracle.hints.shapeless:
@@ -127,14 +127,14 @@ def shape_from_config(oracle: Dump, native: Dump, options: ReadOptions) -> Dump:
 
 
 def _declared_axes(tensor: Tensor, options: ReadOptions) -> tuple[str, ...] | None:
-    """What --axes says of this tensor. A format that fixes the order is not overruled."""
+    """Return what --axes says of this tensor. A format that fixes the order is not overruled."""
     if options.axes is None or tensor.role is None or tensor.hints.engine:
         return None
     return tuple(axis for axis in options.axes if axis in KV_AXES)
 
 
 def canonical(tensor: Tensor, options: ReadOptions) -> Tensor:
-    """Keys or values with the declared axes put in the usual order, where there is no counterpart to go by."""
+    """Put the declared axes of keys or values in the usual order, where there is no counterpart to go by."""
     axes = _declared_axes(tensor, options)
     if axes is None or tensor.hints.shapeless:
         return tensor
@@ -145,7 +145,7 @@ def canonical(tensor: Tensor, options: ReadOptions) -> Tensor:
 
 
 def _arranged(tensor: Tensor, order: Order, axes: tuple[str, ...]) -> Tensor:
-    """The tensor, whose memory is in `order`, with these axes."""
+    """Give these axes to a tensor whose memory is in `order`."""
     shape = tuple(order.get(axis, 1) for axis in axes)
     if not _is_reordered(order):
         return tensor.reshaped(shape, axes)
@@ -177,7 +177,7 @@ def _as_declared(tensor: Tensor, axes: tuple[str, ...], other: Tensor) -> Order:
 
 
 def _inferred(tensor: Tensor, other: Tensor) -> Order | None:
-    """The usual order if it fits, else the only one that does. None if none does."""
+    """Return the usual order if it fits, else the only one that does, else None."""
     wanted = _sizes(other)
     if len(tensor.shape) == 1:
         return wanted | {"position": _whole_rows(tensor, other)}
@@ -197,7 +197,7 @@ def _inferred(tensor: Tensor, other: Tensor) -> Order | None:
 
 
 def _whole_rows(flat: Tensor, other: Tensor) -> int:
-    """The number of positions in a tensor that has no shape of its own."""
+    """Return the number of positions in a tensor that has no shape of its own."""
     axis = other.position_axis
     row = 0 if axis is None else math.prod(size for index, size in enumerate(other.shape) if index != axis)
     if not row or flat.size % row:
@@ -211,7 +211,7 @@ def _whole_rows(flat: Tensor, other: Tensor) -> int:
 
 
 def _orders(tensor: Tensor, wanted: Order) -> Iterator[Order]:
-    """Each way to name the stored axes. Without a head axis, `dim` may hold all heads side by side."""
+    """Yield each way to name the stored axes. Without a head axis, `dim` may hold all heads side by side."""
     shape = tensor.shape
     while len(shape) > len(KV_AXES) and 1 in shape:
         shape = shape[: shape.index(1)] + shape[shape.index(1) + 1 :]

@@ -1,4 +1,4 @@
-"""Applying what the user declares about names: what to leave out, the stage, the layers, and the dtype of bits."""
+"""Applies what the user declares: what to leave out, the stage, the layers, and the dtype of bits."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -67,7 +67,7 @@ def _in_stage(dump: Dump, stage: str) -> Dump:
 
 
 def _with_state_placed(dump: Dump) -> Dump:
-    """State is compared stage by stage beside the tensors, so that of a stage without any would go unseen."""
+    """State is compared beside the tensors of its stage, so the state of a stage without tensors would be missed."""
     stages = dump.stages
     orphans = [stage for stage, entries in dump.state.items() if entries and stage is not None and stage not in stages]
     if not orphans:

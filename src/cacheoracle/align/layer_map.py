@@ -1,4 +1,4 @@
-"""The oracle's number for each of the native's layers."""
+"""A layer map gives the oracle's number for each of the native's layers."""
 
 import re
 from collections.abc import Mapping

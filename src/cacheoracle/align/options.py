@@ -1,4 +1,4 @@
-"""What a user can declare about a foreign dump, by flags or in the pin's `[native]` table."""
+"""Parses what a user declares about a foreign dump, by flags or in the pin's `[native]` table."""
 
 import difflib
 import re
@@ -40,12 +40,12 @@ class ReadOptions(FileOptions):
     notes: tuple[str, ...] = ()  # for the report: where these came from, if not from the command line
 
     def for_oracle(self) -> "ReadOptions":
-        """The part that says how to open files. The rest says how the native differs from the oracle."""
+        """Return the part that says how to open files. The rest says how the native differs from the oracle."""
         return ReadOptions(dtype=self.dtype, skip=self.skip, ignore=self.ignore, pattern=self.pattern)
 
 
 def parse_options(table: Mapping[str, Any], where: object = None, base: ReadOptions | None = None) -> ReadOptions:
-    """`base` with the table's entries in place of its own. Without `where`, messages name the entries as flags."""
+    """Return `base` with the table's entries in place of its own. Without `where`, messages name them as flags."""
     if not isinstance(table, Mapping):
         raise CacheOracleError(f"{where} is {table!r:.60}, not a table. Write it as lines of key = value.")
     parsed: dict[str, Any] = {}

@@ -9,9 +9,9 @@ from cacheoracle.align.engine_axes import EngineAxes
 from cacheoracle.align.layer_groups import number_layers
 from cacheoracle.align.names import match_spellings
 from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.pair import Pair
 from cacheoracle.align.representation import RepresentationChooser
 from cacheoracle.align.stacks import unstack_both
-from cacheoracle.compare.pair import Pair
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import STAGES, stage_order

@@ -1,4 +1,4 @@
-"""Name patterns, for the spellings that are not recognised unasked."""
+"""A user's pattern says how to read the names that are not recognised without it."""
 
 import re
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Pattern:
 
 
 def parse_pattern(text: str) -> Pattern:
-    """`SPELLING` or `SPELLING=NAME`. The spelling has fields such as `{layer}`, and `*` for any text."""
+    """Parse `SPELLING` or `SPELLING=NAME`. The spelling has fields such as `{layer}`, and `*` for any text."""
     spelling, target = text.rsplit("=", 1) if "=" in text else (text, "")
     pieces = _FIELD.split(spelling)
     fields = pieces[1::2]

@@ -1,4 +1,4 @@
-"""Other ways to store the same keys and values: another order of the rotary dims, or a Hadamard rotation."""
+"""Undoes other ways to store keys and values: another order of the rotary dims, or a Hadamard rotation."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _SAMPLE_ROWS = 16
 
 @dataclass(frozen=True)
 class RopeLayout:
-    """`paired`: the oracle's dims i and i + n/2 lie side by side. `split`: the reverse. `same`: as the oracle's."""
+    """In `paired`, the oracle's dims i and i + n/2 lie side by side. `split` is the reverse, and `same` neither."""
 
     kind: str = "same"
     start: int = 0
@@ -31,7 +31,7 @@ class RopeLayout:
         return ":".join(map(str, (self.kind, *ends)))
 
     def order(self, size: int) -> Array:
-        """For a head stored as `paired` or `split`: where each of the oracle's dims lies."""
+        """Return where each of the oracle's dims lies in a head that is stored as `paired` or `split`."""
         order = np.arange(size)
         rotary = order[self.start : self.stop]
         rotary[:] = rotary.reshape((-1, 2) if self.kind == "paired" else (2, -1)).T.flatten()
@@ -115,7 +115,7 @@ def sample_error(tensor: Tensor, other: Tensor) -> float:
 
 
 def offered(tensor: Tensor) -> list[Representation]:
-    """The representations that the tensor's format says its engine may have used, the usual one first."""
+    """Return the representations that the tensor's format says its engine may have used, the usual one first."""
     hints, size = tensor.hints, tensor.shape[-1] if tensor.shape else 0
     layouts = [RopeLayout(kind) for kind in hints.rope_layouts if kind == "same" or size % 2 == 0]
     blocks = [size & -size if block == LARGEST_BLOCK else block for block in hints.hadamard_blocks]
@@ -124,7 +124,7 @@ def offered(tensor: Tensor) -> list[Representation]:
 
 
 def represented(tensor: Tensor, representation: Representation) -> Tensor:
-    """The tensor with that representation undone, in place of any that was undone before. Its last axis is `dim`."""
+    """Undo that representation, in place of any that was undone before. The last axis must be `dim`."""
     stored = tensor.source.stored if isinstance(tensor.source, _Undone) else tensor.data
     subject, size, layout = tensor.origin or tensor.label, stored.shape[-1], representation.layout
     block = size & -size if representation.hadamard == LARGEST_BLOCK else representation.hadamard
@@ -148,7 +148,7 @@ def applied(tensor: Tensor) -> Representation | None:
 
 
 def alternatives(tensor: Tensor) -> list[Alternative]:
-    """A fitted tensor in each representation that its format offers, but for the one applied."""
+    """Return an aligned tensor in each representation that its format offers, except the one applied."""
     if (current := applied(tensor)) is None:
         return []
     others = (other for other in offered(tensor) if other != current)
@@ -172,7 +172,7 @@ class _Undone(Source):
 
 
 def _hadamard(numbers: Array, block: int) -> Array:
-    """The orthonormal Walsh-Hadamard transform of each block, in Sylvester's order. It is its own inverse."""
+    """Apply the orthonormal Walsh-Hadamard transform to each block, in Sylvester's order. It is its own inverse."""
     mixed, half = numbers.astype(np.float64, order="C"), 1
     with np.errstate(invalid="ignore", over="ignore"):
         while half < block:

@@ -1,4 +1,4 @@
-"""The canonical stage and name behind an engine's own spelling."""
+"""Finds the canonical stage and name behind an engine's own spelling."""
 
 import re
 from typing import NamedTuple
@@ -114,13 +114,13 @@ class Name(NamedTuple):
 
 
 def says_mtp(spelling: str) -> bool:
-    """Whether a file's name says that it holds the MTP head's cache, and nothing else: `no_mtp` does not."""
+    """Return whether a file's name says only that it holds the MTP head's cache. `no_mtp` does not."""
     words = set(_TOKEN.findall(split_stage(spelling)[1].lower())) - _FILLERS
     return bool(words) and words <= _MTP_WORDS
 
 
 def recognise(spelling: str) -> Name | None:
-    """None for a name that is not that of a cache tensor or of an output."""
+    """Return the canonical name, or None if the spelling is not that of a cache tensor or of an output."""
     if (key := TensorKey.of(spelling)).role:
         return Name(f"{key.prefix}.{key.part}")
     stage, rest = split_stage(_CAMEL.sub(" ", spelling))
@@ -141,7 +141,7 @@ def _tuple_entry(match: re.Match[str]) -> str:
 
 
 def _cache_name(words: list[str]) -> Name | None:
-    """Reads from the end: a part, then a role and a layer in either order. What is left is the engine's prefix."""
+    """Read from the end: a part, then a role and a layer in either order. What is left is the engine's prefix."""
     part = f".{_PARTS[words[-1]]}" if words and words[-1] in _PARTS else ""
     words = words[:-1] if part else list(words)
     both = not _BOTH_WORDS.isdisjoint(words)
@@ -170,7 +170,7 @@ def _cache_name(words: list[str]) -> Name | None:
 
 
 def _is_version(words: list[str]) -> bool:
-    """Whether the only role or layer word of a prefix is the `v` of a name such as `deepseek_v3`."""
+    """Return whether the only role or layer word of a prefix is the `v` of a name such as `deepseek_v3`."""
     suspects = [index for index, word in enumerate(words) if word in ROLE_WORDS or word in _LAYER_WORDS]
     return all(words[index] == "v" and 0 < index < len(words) - 1 and words[index + 1].isdigit() for index in suspects)
 

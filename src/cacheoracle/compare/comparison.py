@@ -1,4 +1,4 @@
-"""What comparing one pair found."""
+"""A Comparison holds what was found in one pair."""
 
 import math
 from dataclasses import dataclass, field
@@ -58,12 +58,12 @@ class Comparison:
 
     @property
     def scale(self) -> float:
-        """The oracle's root mean square around the differences."""
+        """Return the oracle's root mean square around the differences."""
         return math.sqrt(self.oracle_squares / self.oracle_count) if self.oracle_count else 0.0
 
     @property
     def relative_error(self) -> float | None:
-        """The L2 norm of the error over that of the oracle, where the whole oracle was summed."""
+        """Return the L2 norm of the error over that of the oracle, where the whole oracle was summed."""
         if self.differing == 0:
             return 0.0
         if self.oracle_count != self.pair.b.size or not self.oracle_squares:

@@ -1,4 +1,4 @@
-"""Comparing what surrounds the arrays: tokens, provenance, and offsets, cursors and flags."""
+"""Compares what surrounds the arrays: tokens, provenance, offsets, cursors and flags."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -79,7 +79,7 @@ def _plain(value: StateValue) -> object:
 
 
 def compare_provenance(native: Dump, oracle: Dump) -> dict[str, tuple[Any, Any]]:
-    """The facts that both sides record and on which they disagree."""
+    """Return the facts that both sides record and on which they disagree."""
     native_state, oracle_state = (dict(_flattened(dump.provenance, "")) for dump in (native, oracle))
     for facts, dump in ((native_state, native), (oracle_state, oracle)):
         facts.update(_flattened(dump.config or {}, "config."))

@@ -1,4 +1,4 @@
-"""The size and place of the differences in one chunk, and their sum over a pair."""
+"""Measures the size and place of the differences in one chunk, and sums them over a pair."""
 
 import math
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ class ChunkStatistics:
 
 
 def corner(pair: Pair, box: Box) -> list[int]:
-    """The index, in the oracle's whole tensor, of the box's first element."""
+    """Return the index, in the oracle's whole tensor, of the box's first element."""
     return [part.start + pair.start * (axis == pair.position_axis) for axis, part in enumerate(box)]
 
 
@@ -92,7 +92,7 @@ def _squares(folded: Array) -> Array:
 
 
 def _counts(unequal: Array) -> Array:
-    """Differences by position. Counting the set bits of whole words is several times faster than summing flags."""
+    """Count differences by position. Counting the set bits of words is several times faster than summing flags."""
     if unequal.shape[2] % 8 == 0 and unequal.flags.c_contiguous:
         unequal = np.bitwise_count(unequal.view(np.uint64))
     return np.asarray(np.einsum("opi->p", unequal.astype(np.int32)))

@@ -1,4 +1,4 @@
-"""The comparison: one pass over a pair, in chunks, that hashes both sides and measures what differs."""
+"""The comparison reads a pair once, in chunks. It hashes both sides and measures what differs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -54,7 +54,7 @@ def compare_all(
 
 
 def differences(pair: Pair) -> Iterator[tuple[Array, Array, Array]]:
-    """Every differing element, a chunk at a time in row-major order: indices, native bits, oracle bits."""
+    """Yield the indices, native bits and oracle bits of the differing elements, by chunk and in row-major order."""
     for box in boxes(pair.shape):
         a, b = pair.bits(box)
         unequal = a != b
@@ -129,7 +129,7 @@ def _same_by_hash(found: Comparison) -> bool:
 
 
 def _hash_as(tensor: Tensor, other: Tensor) -> str | None:
-    """The hash that `tensor` would have in the dtype of `other`; None if that dtype would lose a bit."""
+    """Return the hash that `tensor` would have in the dtype of `other`; None if that dtype would lose a bit."""
     state = RawHash()
     for chunk in tensor.data.chunks():
         converted, lost = convert(chunk, tensor.dtype, other.dtype)

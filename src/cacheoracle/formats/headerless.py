@@ -1,4 +1,4 @@
-"""Files of bare elements. The extension gives the dtype; the shape comes from a flag or from the counterpart."""
+"""Reads files of bare elements. The extension gives the dtype, and a flag or the counterpart gives the shape."""
 
 import re
 from pathlib import Path
@@ -31,7 +31,7 @@ def read_headerless(path: Path, options: FileOptions) -> Dump:
 
 
 def _stated_dtype(path: Path) -> DType | None:
-    """From the extension, or from the word before a plain one, as in `k0.bf16.bin` and `k0_f16.raw`."""
+    """The dtype is the extension, or the word before a plain one, as in `k0.bf16.bin` and `k0_f16.raw`."""
     if path.suffix.lower() in PLAIN_EXTENSIONS:
         word = re.split(r"[-_.]", path.stem)[-1]
         return find_dtype(word) if word != path.stem else None

@@ -1,4 +1,4 @@
-"""Which reader a file goes to. A reader returns a Dump whose tensors have the file's own names, or none."""
+"""Picks the reader for a file. A reader returns a Dump whose tensors have the file's own names, or none."""
 
 import importlib
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _LITTER = frozenset(("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "ico
 
 @dataclass(frozen=True)
 class FileOptions:
-    """What the user declares about how to open files."""
+    """The user declares these, and they say how to open files."""
 
     dtype: DType | None = None  # of files that do not state one
     skip: int = 0  # bytes before the elements of headerless files
@@ -101,12 +101,12 @@ def is_ignored(globs: Sequence[str], *spellings: str) -> bool:
 
 
 def is_text(path: Path) -> bool:
-    """Logs, reports and sources, which hold no tensors."""
+    """Logs, reports and source code hold no tensors."""
     return path.suffix.lower() in _TEXT
 
 
 def stem_of(relative: str) -> str:
-    """A file's path without the extensions that say its format or dtype."""
+    """Return a file's path without the extensions that say its format or dtype."""
     for _ in range(2):
         stem, dot, extension = relative.rpartition(".")
         if not stem or not (find_dtype(extension) or any(dot + extension.lower() in f.extensions for f in FORMATS)):
@@ -116,7 +116,7 @@ def stem_of(relative: str) -> str:
 
 
 def format_of(path: Path) -> Format | None:
-    """By a telling extension, else by the first bytes. None where neither says that it holds tensors."""
+    """Go by the extension, or else by the first bytes. Return None if neither says that the file holds tensors."""
     extension = path.suffix.lower()
     if extension in _REFUSED:
         raise CacheOracleError(f"{path} {_REFUSED[extension]}, or leave it out with --ignore.")

@@ -1,4 +1,4 @@
-"""Safetensors files. The library wants whole tensors in memory and has no NumPy bfloat16, so this streams them."""
+"""Reads and writes safetensors in pieces. The library wants whole tensors in memory, and has no NumPy bfloat16."""
 
 import json
 import re
@@ -35,7 +35,7 @@ def read_dump_file(path: Path, options: FileOptions) -> Dump:
 
 
 def read_safetensors(path: Path) -> tuple[list[Tensor], dict[str, str]]:
-    """The tensors under the file's own names, and its metadata."""
+    """Return the tensors under the file's own names, and its metadata."""
     file = TensorFile(path)
     length = int.from_bytes(file.read(0, 8).tobytes(), "little")
     if length > MOST_HEADER_BYTES:

@@ -1,4 +1,4 @@
-"""The JSON files that serve a foreign folder as a manifest would: tokens.json, config.json and state.json."""
+"""Reads tokens.json, config.json and state.json, which serve a foreign folder as a manifest would."""
 
 import math
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def read_state(path: Path, stage: str | None) -> dict[str | None, State]:
-    """Entries by stage. Those that name none belong to `stage`, the stage of the file's folder."""
+    """Return the entries by stage. Those that name none belong to `stage`, the stage of the file's folder."""
     document = Table(read_json(path), path, 'Write it as {"layers.0.offset": 46}, or remove it.').entries
     state: dict[str | None, State] = {}
     for key, value in document.items():

@@ -1,1 +1,1 @@
-"""Two dumps in, one result out."""
+"""Two dumps go in, and one result comes out."""

@@ -1,4 +1,4 @@
-"""Criteria from what a user writes."""
+"""Makes the criteria of a verdict from the user's options."""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What is suspicious in a dump even where both sides agree."""
+"""Finds what is suspicious in a dump even where both sides agree."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class Concern:
 
 
 def concerns_of(surveyed: Iterable[tuple[Tensor, str | None, Health | None]], side: str = "") -> list[Concern]:
-    """From each tensor with its raw hash and its health, in order of computation."""
+    """Return the concerns, given each tensor with its raw hash and its health, in order of computation."""
     concerns = []
     seen: dict[tuple[str | None, str, str], str] = {}
     for tensor, raw, health in surveyed:
@@ -40,7 +40,7 @@ def concerns_of(surveyed: Iterable[tuple[Tensor, str | None, Health | None]], si
 
 
 def merged(native: list[Concern], oracle: list[Concern]) -> list[Concern]:
-    """The concerns of two sides, with those that they share listed once."""
+    """Return the concerns of two sides, with those that they share listed once."""
     sides: dict[Concern, list[str]] = {}
     for concern in native + oracle:
         sides.setdefault(replace(concern, side=""), []).append(concern.side)

@@ -1,4 +1,4 @@
-"""The result of judging two dumps. Every report is a view of it."""
+"""A Result holds all that is known of two dumps. Every report is a view of it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class Criteria:
 
 @dataclass(frozen=True)
 class Outcome:
-    """One pair's verdict, with the comparison that decided it."""
+    """An outcome is one pair's verdict, with the comparison that decided it."""
 
     comparison: Comparison  # of the bits before any snapshot, unless only the stored ones differ
     verdict: Verdict
@@ -72,13 +72,13 @@ class Result:
 
     @property
     def differing(self) -> int:
-        """Elements. A tensor that is known to differ only by its hash counts as one."""
+        """Count the differing elements. A tensor that is known to differ only by its hash counts as one."""
         counts = (outcome.comparison.differing for outcome in self.outcomes)
         return sum(1 if count is None else count for count in counts)
 
     @property
     def first(self) -> Comparison | None:
-        """The first tensor that differs. A real difference goes before one that a snapshot made."""
+        """Return the first tensor that differs. A real difference goes before one that a snapshot made."""
         unequal = self.unequal
         real = (outcome for outcome in unequal if outcome.verdict != "measurement")
         return next(real, unequal[0]).comparison if unequal else None
@@ -88,7 +88,7 @@ class Result:
         return self.explanation.causes
 
     def __bool__(self) -> bool:
-        """True for a pass alone, so that `assert diff(a, b)` cannot pass by accident."""
+        """Only a pass is true, so that `assert diff(a, b)` cannot pass by accident."""
         return self.passed
 
     def __repr__(self) -> str:

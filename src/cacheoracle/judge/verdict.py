@@ -1,4 +1,4 @@
-"""The verdict."""
+"""Judges two dumps."""
 
 from dataclasses import replace
 

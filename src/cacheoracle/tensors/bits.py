@@ -8,7 +8,7 @@ from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Arra
 
 
 def from_numpy(array: Array) -> tuple[Array, DType]:
-    """The bits and dtype of a NumPy array, `ml_dtypes` arrays included."""
+    """Return the bits and dtype of a NumPy array, `ml_dtypes` arrays included."""
     dtype = dtype_named(array.dtype.name)
     if array.dtype.byteorder == ">":
         return array.view(dtype.storage).byteswap(), dtype
@@ -16,7 +16,7 @@ def from_numpy(array: Array) -> tuple[Array, DType]:
 
 
 def widen(bits: Array, dtype: DType, target: DType) -> Array:
-    """The same values in a dtype that holds them. Distinct patterns stay distinct."""
+    """Return the same values in a dtype that holds them. Distinct patterns stay distinct."""
     if dtype == target:
         return bits
     if not dtype.is_float:
@@ -28,7 +28,7 @@ def widen(bits: Array, dtype: DType, target: DType) -> Array:
 
 
 def convert(bits: Array, dtype: DType, target: DType) -> tuple[Array, Array]:
-    """The patterns in `target`, and a mask of the elements that it cannot hold exactly. Floats go to floats only."""
+    """Return the bits in `target`, and a mask of the elements that it cannot hold. Floats go to floats only."""
     if holds(target, dtype):
         return widen(bits, dtype, target), np.zeros(bits.shape, bool)
     if not dtype.is_float:
@@ -44,7 +44,7 @@ def convert(bits: Array, dtype: DType, target: DType) -> tuple[Array, Array]:
 
 
 def values(bits: Array, dtype: DType) -> Array:
-    """Numbers to compute with: float32 for floats that it holds, else float64."""
+    """Return numbers to compute with: float32 for the floats that it holds, else float64."""
     if dtype == FLOAT64:
         return bits.view("<f8")
     if dtype.is_float:
@@ -53,7 +53,7 @@ def values(bits: Array, dtype: DType) -> Array:
 
 
 def round_to(numbers: Array, dtype: DType) -> Array:
-    """The bits of `numbers` in a float dtype, rounded to nearest, ties to even. Narrow dtypes go through float32."""
+    """Round to the nearest value of a float dtype, ties to even, and return its bits. Narrow ones go via float32."""
     with np.errstate(over="ignore", invalid="ignore"):
         if dtype == FLOAT64:
             return numbers.astype("<f8").view("<u8")
@@ -74,7 +74,7 @@ def round_to(numbers: Array, dtype: DType) -> Array:
 
 
 def magnitudes(bits: Array, dtype: DType) -> Array:
-    """Float patterns without their sign."""
+    """Return float patterns without their sign."""
     return np.asarray(bits & (dtype.sign_bit - 1))
 
 
@@ -83,7 +83,7 @@ def is_nan(bits: Array, dtype: DType) -> Array:
 
 
 def describe(pattern: int, dtype: DType) -> str:
-    """A pattern's value for a reader, with the sign of zero and enough digits to tell neighbours apart."""
+    """Write a pattern's value with the sign of zero and enough digits to tell neighbours apart."""
     bits = np.array([pattern], dtype.storage)
     if not dtype.is_float:
         return str(int(_integers(bits, dtype)[0]))
@@ -97,7 +97,7 @@ def _integers(bits: Array, dtype: DType) -> Array:
 
 @cache
 def _float32_patterns(dtype: DType) -> Array:
-    """The float32 pattern of every pattern of a narrow float. It ascends, so a search inverts it."""
+    """Return the float32 pattern of every pattern of a narrow float. It ascends, so a search inverts it."""
     patterns = np.arange(dtype.sign_bit, dtype=np.int64)
     exponent, mantissa = patterns >> dtype.mantissa, patterns & ((1 << dtype.mantissa) - 1)
     bias = (1 << (dtype.exponent - 1)) - 1
@@ -118,7 +118,7 @@ def _to_float32(bits: Array, dtype: DType) -> Array:
 
 
 def _from_float32(single: Array, dtype: DType) -> Array:
-    """Exact where `dtype` holds the value; elsewhere some other pattern."""
+    """The result is exact where `dtype` holds the value. Elsewhere it is some other pattern."""
     if dtype == FLOAT32:
         return single
     if dtype == BFLOAT16:

@@ -1,4 +1,4 @@
-"""A model's config.json. It comes from outside, so an entry that makes no sense counts as absent."""
+"""Reads a model's config.json. It comes from outside, so an entry that makes no sense counts as absent."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def positive(value: object) -> float | None:
 
 
 class ModelConfig:
-    """The settings of the language model. Entries of `text_config` take the place of the outer ones."""
+    """This holds the language model's settings. Entries of `text_config` take the place of the outer ones."""
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
         inner = (config or {}).get("text_config")
@@ -45,14 +45,14 @@ class ModelConfig:
 
     @property
     def has_router(self) -> bool:
-        """Whether the model chooses among several experts."""
+        """Return whether the model chooses among several experts."""
         counts = (value for key, value in self.table.items() if _EXPERT_COUNT.fullmatch(key))
         listed = (count for value in counts for count in (value if isinstance(value, list) else [value]))
         return any((positive(count) or 0) > 1 for count in listed)
 
     @property
     def kv_geometry(self) -> tuple[int, int] | None:
-        """The heads and the head size of the cache, where keys and values have the same in every layer."""
+        """Return the heads and the head size of the cache, where keys and values have the same in every layer."""
         if self.size("kv_lora_rank", "v_head_dim", "global_head_dim") or not (self.kv_heads and self.head_dim):
             return None
         return self.kv_heads, self.head_dim

@@ -38,7 +38,7 @@ class DType:
 
     @property
     def first_non_finite(self) -> int:
-        """The smallest pattern, sign aside, that is an infinity or a NaN."""
+        """Return the smallest pattern, sign aside, that is an infinity or a NaN."""
         return ((1 << self.exponent) - 1) << self.mantissa if self.has_infinity else self.sign_bit - 1
 
     @property
@@ -47,7 +47,7 @@ class DType:
 
     @property
     def epsilon(self) -> float:
-        """The gap between 1 and the next value; 0 for integers."""
+        """Return the gap between 1 and the next value; 0 for integers."""
         return 2.0**-self.mantissa if self.is_float else 0.0
 
     def hex(self, pattern: int) -> str:
@@ -102,7 +102,7 @@ def dtype_named(name: str) -> DType:
 
 
 def holds(wide: DType, narrow: DType) -> bool:
-    """Whether every value of `narrow` has a pattern of its own in `wide`."""
+    """Return whether every value of `narrow` has a pattern of its own in `wide`."""
     if wide == narrow:
         return True
     if wide.is_float or narrow.is_float:
@@ -115,5 +115,5 @@ def holds(wide: DType, narrow: DType) -> bool:
 
 
 def wider(a: DType, b: DType) -> DType | None:
-    """The dtype at which two arrays compare without loss, if there is one."""
+    """Return the dtype at which two arrays compare without loss, if there is one."""
     return next((dtype for dtype in (a, b, FLOAT32, INT64) if holds(dtype, a) and holds(dtype, b)), None)

@@ -1,4 +1,4 @@
-"""Tensor and Dump: what everything that runs a model yields, and what everything that judges takes."""
+"""Everything that runs a model yields a Dump of Tensors, and everything that judges takes two."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ State = dict[str, StateValue]  # "layers.3.offset": 46
 
 @dataclass(frozen=True, eq=False)
 class Witness:
-    """What an array's bits were before a lazy or deep snapshot, and which of them the snapshot changed."""
+    """A witness records an array's bits before a lazy or deep snapshot, and which of them the snapshot changed."""
 
     policy: str
     raw: str
@@ -61,7 +61,7 @@ class Tensor:
 
     @classmethod
     def of(cls, name: str, array: Array, dtype: DType | None = None, **fields: Any) -> "Tensor":
-        """From a NumPy array of values, or with `dtype`, of that dtype's bits. The array is not copied."""
+        """Wrap a NumPy array of values or, with `dtype`, of that dtype's bits. The array is not copied."""
         bits, dtype = (array.view(dtype.storage), dtype) if dtype else from_numpy(array)
         return cls(name, dtype, bits.shape, InMemory(bits, dtype), **fields)
 
@@ -106,7 +106,7 @@ class Tensor:
 
     @property
     def groups(self) -> tuple[str, ...]:
-        """The policy groups that it belongs to. Outputs such as the logits belong to none."""
+        """Return the policy groups that it belongs to. Outputs such as the logits belong to none."""
         if self.layer is None:
             return ()
         return "mtp" if self.key.mtp else "trunk", self.group or ("attention" if self.role else "recurrent")
@@ -119,15 +119,15 @@ class Tensor:
         return self.source
 
     def bits(self) -> Array:
-        """The whole array in memory, as unsigned integers."""
+        """Return the whole array in memory, as unsigned integers."""
         return self.data.read(whole(self.shape))
 
     def values(self) -> Array:
-        """The whole array in memory, as float32 or float64 numbers."""
+        """Return the whole array in memory, as float32 or float64 numbers."""
         return values(self.bits(), self.dtype)
 
     def viewed(self, source: Source, **changes: Any) -> "Tensor":
-        """The same tensor read through another source. What was recorded of the old bytes no longer applies."""
+        """Return the tensor with another source. What was recorded of the old bytes is dropped."""
         fresh: dict[str, Any] = {"raw": None, "value": None, "health": None, "witness": None}
         return replace(self, dtype=source.dtype, shape=source.shape, source=source, **(fresh | changes))
 
@@ -144,7 +144,7 @@ class Tensor:
         return replace(self, hints=replace(self.hints, **changes))
 
     def before_snapshot(self) -> "Tensor":
-        """The tensor as its witness says that it was."""
+        """Return the tensor as its witness says that it was."""
         if self.witness is None or not self.witness.indices.size:
             return self
         source = self.source and Patched(self.source, self.witness.indices, self.witness.before)
@@ -158,12 +158,12 @@ class Tensor:
             )
 
     def measured(self) -> "Tensor":
-        """With both hashes and its health, from one pass over the bytes, which must match a recorded hash."""
+        """Return the tensor with its hashes and health. Its bytes must match the hash that is recorded, if any."""
         return measure_all([self])[0]
 
 
 def measure_all(tensors: Sequence[Tensor], advance: Callable[[int], None] | None = None) -> list[Tensor]:
-    """Each tensor as `Tensor.measured` gives it. `advance` is told of the elements done."""
+    """Measure many tensors at once, as `Tensor.measured` does. `advance` is told of the elements done."""
     surveys = {tensor: Survey(tensor.source, True, advance) for tensor in tensors if tensor.source is not None}
     complete(list(surveys.values()))
     measured = {}
@@ -196,7 +196,7 @@ class Dump:
         return sorted({tensor.stage for tensor in self.tensors}, key=stage_order)
 
     def ordered(self) -> list[Tensor]:
-        """The tensors in order of computation."""
+        """Return the tensors in order of computation."""
         if self.in_execution_order:
             return sorted(self.tensors, key=lambda tensor: stage_order(tensor.stage))
         return sorted(self.tensors, key=lambda tensor: (stage_order(tensor.stage), tensor.key.order))

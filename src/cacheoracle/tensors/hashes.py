@@ -1,4 +1,4 @@
-"""The raw hash, which decides, and the value hash, which only describes."""
+"""The raw hash decides whether two tensors are equal. The value hash only describes."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ from cacheoracle.tensors.dtypes import FLOAT32, FLOAT64, Array, DType
 
 
 class RawHash:
-    """BLAKE3 of the little-endian row-major bytes."""
+    """The raw hash is BLAKE3 of the little-endian row-major bytes."""
 
     def __init__(self, state: blake3 | None = None) -> None:
         self._state = blake3() if state is None else state
@@ -26,7 +26,7 @@ class RawHash:
 
 
 class ValueHash:
-    """BLAKE3 of the values as float32 (float64 if they need it; int64 for integers), with one zero and one NaN."""
+    """This hashes floats as float32 (float64 if they need it) with one zero and one NaN, and integers as int64."""
 
     def __init__(self, dtype: DType) -> None:
         self._dtype = dtype

@@ -1,4 +1,4 @@
-"""What is suspicious in one array, whatever it is compared with."""
+"""Finds NaNs, infinities and arrays of zeros, which are suspicious whatever they are compared with."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,7 @@ def health_of(bits: Array, dtype: DType) -> Health:
 
 
 def unused_nans(names: list[str], stage: str | None = None) -> str:
-    """The end of a note on the tensors that have NaN in rows that are not live."""
+    """Return the end of a note on the tensors that have NaN in rows that are not live."""
     return (
         f"NaN beyond the offset in {some(names, 1)}{f' at {stage}' if stage else ''}. "
         "Those rows are not state, but a kernel that masks them by multiplying would spread it."

@@ -7,7 +7,7 @@ LARGEST_BLOCK = -1  # as the size of a Hadamard block: the largest power of two 
 
 @dataclass(frozen=True)
 class Quantization:
-    """How keys or values are quantized. Each group of elements has a scale of its own."""
+    """Quantized keys or values have `bits` for each element, and a scale for each group of elements."""
 
     bits: int
     group_size: int = 0  # 0 where it is unknown
@@ -16,7 +16,7 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Hints:
-    """What a file leaves open about a tensor. A reader sets these, `align` settles them, and none is ever saved."""
+    """Hints say what a file leaves open. A reader sets them, `align` settles them, and none is ever saved."""
 
     headerless: bool = False  # the file holds bare elements
     shapeless: bool = False  # its shape is flat only because the file gives none

@@ -18,7 +18,7 @@ _NaturalKey = tuple[tuple[int, str, str], ...]
 
 @dataclass(frozen=True)
 class TensorKey:
-    """What a canonical name says. `TensorKey.of("layers.3.keys.scales")` has the layer 3 and the role "keys"."""
+    """A key is a parsed name: that of "layers.3.keys.scales" has the layer 3 and the role "keys"."""
 
     name: str
     mtp: bool  # it belongs to the multi-token prediction head
@@ -40,12 +40,12 @@ class TensorKey:
 
     @property
     def prefix(self) -> str:
-        """The name of its layer, such as "layers.3" or "mtp.layers.0"."""
+        """Return the name of its layer, such as "layers.3" or "mtp.layers.0"."""
         return f"mtp.layers.{self.layer}" if self.mtp else f"layers.{self.layer}"
 
     @property
     def is_kv(self) -> bool:
-        """Whether it holds the keys or values themselves, and not a part of their quantized form."""
+        """Return whether it holds the keys or values themselves, and not a part of their quantized form."""
         return self.role is not None and self.component is None
 
     @property

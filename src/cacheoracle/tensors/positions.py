@@ -1,4 +1,4 @@
-"""Where the rows of a tensor lie in the sequence of tokens."""
+"""Maps the rows of a tensor to their positions in the sequence of tokens."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Where bits come from. A source hands out any box of its array, so no reader holds a whole tensor."""
+"""A source hands out any box of its array's bits, so that no reader holds a whole tensor."""
 
 import itertools
 import math
@@ -49,7 +49,7 @@ def boxes(shape: Shape, most: int = CHUNK_ELEMENTS) -> Iterator[Box]:
 
 
 class Source(ABC):
-    """An array of bits. `read` may be called from several threads, and its result must not be written to."""
+    """A source is an array of bits. Several threads may call `read`, and none may write to its result."""
 
     def __init__(self, dtype: DType, shape: Shape) -> None:
         self.dtype = dtype
@@ -59,7 +59,7 @@ class Source(ABC):
     def read(self, box: Box) -> Array: ...
 
     def chunks(self) -> Iterator[Array]:
-        """All the bits, flat and in row-major order."""
+        """Yield all the bits, flat and in row-major order."""
         for box in boxes(self.shape):
             yield self.read(box).ravel()
 
@@ -74,7 +74,7 @@ class InMemory(Source):
 
 
 class RowMajor(Source):
-    """A source whose elements lie one after another. A subclass reads a run of them."""
+    """The elements of this source lie one after another. A subclass reads a run of them."""
 
     @abstractmethod
     def run(self, start: int, count: int) -> Array: ...
@@ -101,7 +101,7 @@ class RowMajor(Source):
 
 
 class TensorFile:
-    """A file that is read in pieces and must stay the same file between them.
+    """This file is read in pieces, and must stay the same file between them.
 
     It is read, not mapped: a mapped file that shrinks kills the process, and its pages count as memory.
     It is opened for each piece, because a dump may have more files than a process may hold open.

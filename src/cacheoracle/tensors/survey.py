@@ -1,4 +1,4 @@
-"""One pass over one array, for its hashes and its health."""
+"""Reads one array once, for its hashes and its health."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from cacheoracle.tensors.sources import Box, Source, boxes
 
 
 class Survey(Job[Box, tuple[Array, Health]]):
-    """Its results stand once `parallel.complete` has run it. `advance` is told of the elements done."""
+    """The results are ready once `parallel.complete` has run it. `advance` is told of the elements done."""
 
     def __init__(self, source: Source, with_value: bool = False, advance: Callable[[int], None] | None = None) -> None:
         super().__init__(boxes(source.shape), math.prod(source.shape) * source.dtype.size)

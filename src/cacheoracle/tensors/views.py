@@ -1,4 +1,4 @@
-"""Sources that show another source differently, without reading it until asked."""
+"""Each view shows another source differently, and reads nothing until it is asked."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ class Reshaped(RowMajor):
 
 
 def _cover(shape: Shape, start: int, stop: int) -> list[Box]:
-    """The few boxes that make up a range of flat indices."""
+    """Return the few boxes that make up a range of flat indices."""
     if not shape:
         return [()]
     inner = math.prod(shape[1:])
@@ -40,7 +40,7 @@ def _cover(shape: Shape, start: int, stop: int) -> list[Box]:
 
 
 class Transposed(Source):
-    """As `numpy.transpose`: axis `i` of the view is axis `order[i]` of the source."""
+    """Axis `i` of the view is axis `order[i]` of the source, as in `numpy.transpose`."""
 
     def __init__(self, source: Source, order: Sequence[int]) -> None:
         super().__init__(source.dtype, tuple(source.shape[axis] for axis in order))
@@ -53,7 +53,7 @@ class Transposed(Source):
 
 
 class Rows(Source):
-    """Ranges of one axis, joined in the order given: a window, or a ring put in order."""
+    """This joins ranges of one axis in the order given, as for a window or a ring."""
 
     def __init__(self, source: Source, axis: int, ranges: Sequence[tuple[int, int]]) -> None:
         length = sum(stop - start for start, stop in ranges)
@@ -75,7 +75,7 @@ class Rows(Source):
 
 
 class Mapped(Source):
-    """Each element passed through a function of bits."""
+    """Each element passes through a function of bits."""
 
     def __init__(self, source: Source, function: Callable[[Array], Array], dtype: DType) -> None:
         super().__init__(dtype, source.shape)
@@ -87,7 +87,7 @@ class Mapped(Source):
 
 
 class RowMapped(Source):
-    """Each whole row of the last axis passed through a function of bits, which returns `width` elements for it."""
+    """Each whole row of the last axis passes through a function of bits, which returns `width` elements."""
 
     def __init__(self, source: Source, function: Callable[[Array], Array], dtype: DType, width: int) -> None:
         super().__init__(dtype, (*source.shape[:-1], width))
@@ -100,7 +100,7 @@ class RowMapped(Source):
 
 
 def unpacked(source: Source, bits: int) -> Source:
-    """The codes of an MLX quantized array, one per element. They are packed lowest bit first along the last axis."""
+    """Return the codes of an MLX quantized array, which are packed lowest bit first along the last axis."""
     width = source.shape[-1] * source.dtype.size * 8 // bits
 
     def unpack(words: Array) -> Array:
@@ -111,7 +111,7 @@ def unpacked(source: Source, bits: int) -> Source:
 
 
 class Patched(Source):
-    """The source with other bits at some row-major indices."""
+    """This shows the source with other bits at some row-major indices."""
 
     def __init__(self, source: Source, indices: Array, bits: Array) -> None:
         super().__init__(source.dtype, source.shape)

@@ -1,4 +1,4 @@
-"""Plain files beside a dump, one per tensor, for a native test to read."""
+"""Writes one plain file per tensor beside a dump, for an engine's own tests to read."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,7 +37,7 @@ def _exported_dtype(dtype: DType, form: str) -> DType:
 
 
 def _stem(tensor: Tensor) -> str:
-    """`cold-prefill-key35` for keys and values, as engines name them; otherwise the stage and the full name."""
+    """Keys and values get names such as `cold-prefill-key35`, as engines give them. Others keep their full name."""
     plain = tensor.role and tensor.name == f"layers.{tensor.layer}.{tensor.role}"
     name = f"{str(tensor.role).removesuffix('s')}{tensor.layer}" if plain else tensor.name
     return f"{tensor.stage}-{name}" if tensor.stage else name

@@ -1,4 +1,4 @@
-"""Our own dumps on disk: a manifest, one safetensors file per stage, and the plan."""
+"""Reads and writes our own dumps, which have a manifest, one safetensors file per stage, and the plan."""
 
 import json
 import os
@@ -23,7 +23,7 @@ PLAN = "plan.json"
 
 
 def find_manifest(path: Path) -> Manifest | None:
-    """The manifest of the dump that `path` is, or that it is the manifest of."""
+    """Return the manifest if `path` is one of our dumps, or the manifest of one."""
     file = path / MANIFEST if path.is_dir() else path
     if file.suffix.lower() != ".json" or not file.exists():
         return None
@@ -118,7 +118,7 @@ def write_dump(
 
 
 def measure(dump: Dump) -> Dump:
-    """The dump with the hashes and health of every tensor. Those that have all three are not read."""
+    """Return the dump with the hashes and health of every tensor. Those that have all three are not read."""
     unmeasured = [tensor for tensor in dump.tensors if not (tensor.raw and tensor.value and tensor.health)]
     with progress("Hashing", sum(tensor.size for tensor in unmeasured)) as advance:
         measured = dict(zip(unmeasured, measure_all(unmeasured, advance), strict=True))
@@ -167,7 +167,7 @@ def _stage_file(stage: str | None, number: int) -> str:
 
 
 def _manifest_text(document: dict[str, object]) -> str:
-    """JSON with one line per field and per tensor, so that a committed manifest has readable diffs."""
+    """Write JSON with one line per field and per tensor, so that a committed manifest has readable diffs."""
 
     def spread(value: object, indent: str) -> str:
         inner = indent + " "

@@ -1,4 +1,4 @@
-"""The manifest of our own dumps: a Dump as JSON, and back."""
+"""Turns a Dump into the JSON of its manifest, and back."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Checking every byte of one of our dumps against its manifest."""
+"""Checks every byte of one of our dumps against its manifest."""
 
 from dataclasses import replace
 

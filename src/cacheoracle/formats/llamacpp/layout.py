@@ -1,4 +1,4 @@
-"""Where everything lies in a llama.cpp state file.
+"""Finds where everything lies in a llama.cpp state file.
 
 The file does not say which kinds of memory it holds, whether cells carry extra fields, or whether there are values.
 Each variant is tried, and one stands only if every field is plausible and it ends where the file does.
@@ -24,7 +24,7 @@ _MOST_TYPE = 255
 
 
 class Block(NamedTuple):
-    """One layer's rows, one for each cell."""
+    """A block holds one layer's rows, one for each cell."""
 
     type: int
     row_bytes: int

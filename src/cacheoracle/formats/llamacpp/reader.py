@@ -1,4 +1,4 @@
-"""A llama.cpp state file as tensors.
+"""Reads the tensors of a llama.cpp state file.
 
 The file has neither layer numbers nor head counts. Layers are numbered here in the file's order, and keys and values
 are [position, width]; `align` settles the rest.
@@ -76,7 +76,7 @@ def _tensors(file: TensorFile, section: Section, number: int, first: int) -> lis
 
 
 def _runs(positions: Array, path: Path) -> list[tuple[int, int]]:
-    """The ranges of cells that put them in order of position."""
+    """Return the ranges of cells that put them in order of position."""
     order = np.argsort(positions, kind="stable")
     steps = np.diff(positions[order])
     if (steps != 1).any():
@@ -111,7 +111,7 @@ def _source(file: TensorFile, block: Block, cells: int, where: str) -> Source:
 
 
 class _Dequantized(Source):
-    """Rows of ggml blocks as float32."""
+    """This decodes rows of ggml blocks to float32."""
 
     def __init__(self, packed: Source, number: int, where: str) -> None:
         import gguf

@@ -1,4 +1,4 @@
-"""The logical state of each of mlx-lm's cache classes, from a saved file, under the names that a live capture gives."""
+"""Reads the saved state of each of mlx-lm's cache classes, under the names that a live capture gives."""
 
 import math
 import re
@@ -30,7 +30,7 @@ class Entry:
     facts: dict[str, Any] | None  # its `meta_state`, which only 0.31 has
 
     def numbers(self, old: str, new: str) -> dict[str, int]:
-        """Its whole numbers, given their names in the order of 0.31's facts and of 0.32's last fields."""
+        """Return its whole numbers. `old` names them in the order of 0.31's facts, and `new` of 0.32's last fields."""
         names = (new if self.facts is None else old).split()
         source = self.fields if self.facts is None else self.facts
         first = len(source) - len(names) if self.facts is None else 0

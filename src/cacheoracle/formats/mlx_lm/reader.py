@@ -1,4 +1,4 @@
-"""The files of mlx-lm's `save_prompt_cache`: flattened trees of each layer's state, in two generations.
+"""Reads the files of mlx-lm's `save_prompt_cache`, which hold each layer's state as a flattened tree.
 
 0.31 keeps numbers as text in the metadata (`0.<layer>`), and the classes under `2.<layer>`.
 0.32 keeps numbers as arrays, the classes under `1.<layer>`, and under `2.<n>` which arrays stand for plain values.
