@@ -32,7 +32,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_json(text: str | bytes, where: object) -> Any:
-    """JSON in which no key is given twice: a parser would keep one of the two without a word."""
+    """Parse JSON, and refuse a key that is given twice: a parser would silently keep one of the two."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
@@ -56,7 +56,7 @@ def read_json(path: Path) -> Any:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
+    """Yield a file that takes the place of `path` only once it is complete."""
     if path.exists() and not path.is_file():  # such as /dev/stdout or a pipe, which cannot be replaced
         with _writing(path), path.open("wb") as stream:
             yield stream
@@ -83,7 +83,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def whole_folder(path: Path, check_replaceable: Callable[[Path], None]) -> Iterator[Path]:
-    """A folder that takes the place of `path` only once it is complete. The last writer to finish wins."""
+    """Yield a folder that takes the place of `path` only once it is complete. The last writer to finish wins."""
     target = path.resolve()
     prefix = f".{target.name[:100]}."
     holder = target.with_name(f"{prefix}{os.urandom(4).hex()}.partial")
@@ -136,7 +136,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _try_lock(descriptor: int) -> bool | None:
-    """None where the file system has no locks, as some network ones do not."""
+    """Return None if the file system has no locks, as some network ones do not."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

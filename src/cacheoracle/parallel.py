@@ -16,14 +16,14 @@ LEAST_SHARED_BYTES = 1 << 20  # on less, threads spend more on the lock than the
 
 
 class _Turns:
-    """Lets numbered steps run one at a time, in the order of their numbers."""
+    """This lets numbered steps run one at a time, in the order of their numbers."""
 
     def __init__(self) -> None:
         self._next = 0
         self._changed = threading.Condition()
 
     def wait_for(self, number: int, stop: threading.Event) -> bool:
-        """False if the work was stopped first."""
+        """Return False if the work was stopped first."""
         with self._changed:
             while self._next != number and not stop.is_set():
                 self._changed.wait(0.05)  # wakes by itself, since the thread before it may have failed
@@ -36,7 +36,7 @@ class _Turns:
 
 
 class Job(ABC, Generic[Piece, Partial]):
-    """Pieces that can be scanned in any order and on any thread, but must be merged in order, as a hash must."""
+    """A job's pieces can be scanned in any order and on any thread, but are merged in order, as a hash needs."""
 
     def __init__(self, pieces: Iterable[Piece], nbytes: int) -> None:
         self.nbytes = nbytes
@@ -47,7 +47,7 @@ class Job(ABC, Generic[Piece, Partial]):
 
     @abstractmethod
     def merge(self, partial: Partial) -> Callable[[], None] | None:
-        """May return further work, which also runs in order, but beside the merge of the next piece."""
+        """It may return further work, which also runs in order, but beside the merge of the next piece."""
 
     def work_alone(self) -> None:
         for _, piece in self.pieces:

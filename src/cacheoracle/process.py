@@ -21,7 +21,7 @@ exec "$@" 3<&-
 def run_limited(
     arguments: Sequence[str], folder: Path, environment: Mapping[str, str], log: Path, seconds: float | None
 ) -> str | None:
-    """Run in a process group of its own, with all output in `log`. Returns how it failed, or None if it did not."""
+    """Run in a process group of its own, with all output in `log`. Return how it failed, or None if it did not."""
     with log.open("ab") as stream:
         process = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHED, "cacheoracle", *arguments],
@@ -45,7 +45,7 @@ def run_limited(
 
 
 def _end_group(process: subprocess.Popen[bytes]) -> None:
-    """Also after a clean exit: a process left in the background could still change the dump."""
+    """End the group even after a clean exit: a process left in the background could still change the dump."""
     try:
         if process.poll() is None:
             with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):

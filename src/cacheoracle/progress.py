@@ -11,7 +11,7 @@ _display = threading.Lock()
 
 
 def enable() -> None:
-    """Called by the command line. The Python API stays silent."""
+    """The command line calls this. The Python API stays silent."""
     global _enabled
     _enabled = sys.stderr.isatty()
 

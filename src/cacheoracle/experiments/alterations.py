@@ -13,7 +13,7 @@ KINDS = ("negative_zero", "nan", "subnormal", "other")
 
 @dataclass
 class Alterations:
-    """Changed elements, by the kind of pattern that each had before."""
+    """This counts changed elements by the kind of pattern that each had before."""
 
     counts: Counter[str] = field(default_factory=Counter)
 

@@ -30,7 +30,7 @@ class Act:
 
 
 def play(folder: Path, device: str | None = None) -> list[Act]:
-    """Writes the dumps in `folder`, which must be empty."""
+    """Run the demo, and write its dumps in `folder`, which must be empty."""
     settings = Settings(device=device)
     for policy in ("deep", "lazy"):
         write_dump(prefill(replace(settings, policy=Policies(policy))), folder / policy)
@@ -43,7 +43,7 @@ def play(folder: Path, device: str | None = None) -> list[Act]:
 
     def act(story: str, native: str, oracle: str, expected: str, dumps: bool = True) -> Act:
         a, b = (replace(load(folder / name), label=f"{name}/", notes=[]) for name in (native, oracle))
-        commands = [f"cacheoracle prefill --policy {oracle} --dump {oracle}/"] * dumps
+        commands = [f"cacheoracle prefill --policy {oracle} --dump {oracle}/"] if dumps else []
         return Act(story, [*commands, f"cacheoracle diff {native}/ {oracle}/"], expected, judge(a, b))
 
     return [

@@ -70,7 +70,7 @@ def diagnose(device: str | None = None) -> Diagnosis:
 
 
 def patterns_of(dtype: DType) -> Array:
-    """All patterns of a 16-bit dtype. For float32, each sign and exponent with the mantissas at their edges."""
+    """Return all patterns of a 16-bit dtype, or for float32 each sign and exponent with the edge mantissas."""
     if dtype.size == 2:
         return np.arange(1 << 16, dtype="<u2").reshape(1, 2, -1, 128)
     mantissas = np.array([0, 1, 0x7FFF, 0x8000, 0x3FFFFF, 0x400000, 0x400001, 0x7FFFFF], "<u4")
@@ -86,7 +86,7 @@ def _restored(clone: bool, bits: Array, dtype: DType) -> Array:
 
 
 def _exported(form: str | None, bits: Array, dtype: DType) -> Array:
-    """From a live cache to a file, and read back."""
+    """Write the bits from a live cache to a file, and read them back."""
     tensor = Tensor.of("layers.0.keys", _banked("raw", bits, dtype), dtype)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "dump")

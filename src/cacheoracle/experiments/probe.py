@@ -26,7 +26,7 @@ _OUTPUTS = ("logits", "hidden", "next_tokens", "mtp.hidden", "mtp.logits")  # no
 
 @dataclass
 class Combination:
-    """One dtype, policy and way to restore, over all tensors."""
+    """This sums up one dtype, policy and way to restore, over all tensors."""
 
     dtype: DType
     policy: str
@@ -98,7 +98,7 @@ def _prepared(tensor: Tensor, options: ReadOptions) -> Tensor:
 
 
 def _probed(tensor: Tensor, policies: Policies, probed: Probed) -> Tensor:
-    """The tensor as its policy's snapshot holds it."""
+    """Return the tensor as its policy's snapshot holds it."""
     if tensor.name in _OUTPUTS or not tensor.size:
         return tensor
     probed.installed += 1
@@ -120,7 +120,7 @@ def _probed(tensor: Tensor, policies: Policies, probed: Probed) -> Tensor:
 
 
 def _widths(tensor: Tensor) -> Iterator[tuple[DType, Array]]:
-    """The bits in their own dtype, and in bfloat16 and float32 where those hold them all."""
+    """Return the bits in their own dtype, and in bfloat16 and float32 where those hold them all."""
     bits = tensor.bits()
     yield tensor.dtype, bits
     for dtype in (BFLOAT16, FLOAT32):

@@ -17,7 +17,7 @@ from cacheoracle.tensors.dump import Dump, Tensor
 
 
 class Recorder:
-    """Copies the bits of each array as it is given, and keeps the order of the calls.
+    """A recorder copies the bits of each array as it is given, and keeps the order of the calls.
 
     Each method takes an array, or nested dicts and lists of arrays whose keys extend the name, and returns it
     untouched. `axes` names the axes. `run` and `step` say which training run and which step or batch this is, so that
@@ -31,23 +31,23 @@ class Recorder:
         self._tensors: dict[str, Tensor] = {}
 
     def forward(self, name: str, activation: Any, axes: Sequence[str] | None = None) -> Any:
-        """Records `fwd.<name>`."""
+        """Record `fwd.<name>`."""
         return self.record(_joined("fwd", name), activation, axes)
 
     def activation_gradient(self, name: str, gradient: Any, axes: Sequence[str] | None = None) -> Any:
-        """Records `agrad.<name>`: the gradient that the operation `name` hands back to its input."""
+        """Record `agrad.<name>`: the gradient that the operation `name` hands back to its input."""
         return self.record(_joined("agrad", name), gradient, axes)
 
     def parameter_gradient(self, name: str, gradient: Any, axes: Sequence[str] | None = None) -> Any:
-        """Records `grad.<name>`. For a whole model's tree of gradients, the name may be empty."""
+        """Record `grad.<name>`. For a whole model's tree of gradients, the name may be empty."""
         return self.record(_joined("grad", name), gradient, axes)
 
     def weight_delta(self, name: str, delta: Any, axes: Sequence[str] | None = None) -> Any:
-        """Records `delta.<name>`: the weights after the optimizer's step, less those before it."""
+        """Record `delta.<name>`: the weights after the optimizer's step, less those before it."""
         return self.record(_joined("delta", name), delta, axes)
 
     def record(self, name: str, array: Any, axes: Sequence[str] | None = None) -> Any:
-        """Records under exactly this name. If it raises, nothing was recorded."""
+        """Record under exactly this name. If it raises, nothing was recorded."""
         added: dict[str, Tensor] = {}
         for full_name, leaf in _leaves(name, array):
             if full_name in self._tensors or full_name in added:
@@ -61,7 +61,7 @@ class Recorder:
         return array
 
     def dump(self) -> Dump:
-        """What has been recorded so far, in order of execution."""
+        """Return what has been recorded so far, in order of execution."""
         if not self._tensors:
             raise CacheOracleError("Nothing was recorded. Call forward() or another recording method first.")
         label = ", ".join(f"{key} {fact}" for key, fact in self._provenance.items()) or "the recording"
@@ -75,7 +75,7 @@ class Recorder:
         )
 
     def write(self, path: str | os.PathLike[str]) -> Dump:
-        """Writes the dump as a folder, and returns it as it is on disk."""
+        """Write the dump as a folder, and return it as it is on disk."""
         return write_dump(self.dump(), Path(path))
 
 
@@ -104,7 +104,7 @@ def _tensor(name: str, array: Any, axes: Sequence[str] | None) -> Tensor:
 
 
 def _copied_bits(array: Any) -> tuple[Array, DType]:
-    """Through an integer view: neither framework hands bfloat16 to NumPy, and a cast would rewrite NaNs."""
+    """Copy through an integer view: neither framework hands bfloat16 to NumPy, and a cast would rewrite NaNs."""
     framework, _, dtype_name = str(getattr(array, "dtype", "")).rpartition(".")
     if framework == "mlx.core":
         dtype = dtype_named(dtype_name)

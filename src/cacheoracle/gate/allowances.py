@@ -9,7 +9,7 @@ import numpy as np
 from cacheoracle import schema
 from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.stream import compare
-from cacheoracle.judge.result import Outcome, Result, Verdict
+from cacheoracle.judge.result import Outcome, Result, Verdict, combine_verdicts
 from cacheoracle.schema import FLAG, Table
 from cacheoracle.tensors.bits import widen
 from cacheoracle.tensors.dump import Tensor
@@ -121,13 +121,10 @@ def apply_entries(result: Result, entries: Sequence[Accepted]) -> tuple[Result, 
         if outcomes[at].verdict != "different"
     }
     causes = [cause for cause in result.causes if (cause.stage, cause.tensor) not in settled]
-    verdicts = {outcome.verdict for outcome in outcomes}
-    verdict: Verdict = "measurement" if "measurement" in verdicts else "within-tolerance"
-    if "different" in verdicts or result.tokens or result.state.differences:
-        verdict = "different"
-    return replace(
-        result, verdict=verdict, outcomes=outcomes, explanation=replace(result.explanation, causes=causes)
-    ), stale
+    least: Verdict = "different" if result.tokens or result.state.differences else "within-tolerance"
+    verdict = combine_verdicts([least, *(outcome.verdict for outcome in outcomes)])
+    explanation = replace(result.explanation, causes=causes)
+    return replace(result, verdict=verdict, outcomes=outcomes, explanation=explanation), stale
 
 
 def _is_about(entry: Accepted, pair: Pair) -> bool:

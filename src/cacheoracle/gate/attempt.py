@@ -69,7 +69,7 @@ class Attempt:
     def execute(
         self, arguments: Sequence[str], log_name: str, seconds: float | None, variables: Mapping[str, str] | None = None
     ) -> str | None:
-        """Returns how the command failed, if it did. The end of its output then becomes the report."""
+        """Run a command, and return how it failed, if it did. The end of its output then becomes the report."""
         log = self.folder / f"{log_name}.txt"
         failure = run_limited(arguments, self.root, {**self.environment, **(variables or {})}, log, seconds)
         output = self.redactor.log(_end_of(log))

@@ -22,7 +22,7 @@ def _check_command(gate: CommandGate, attempt: Attempt) -> None:
     attempt.facts["command"] = gate.command
     failure = attempt.execute([*SHELL, gate.command], "output", gate.timeout)
     first, _, further = gate.command.partition("\n")
-    attempt.conclude(failure is None, f"`{first}{' ...' * bool(further)}` {failure or 'exited with status 0'}")
+    attempt.conclude(failure is None, f"`{first}{' ...' if further else ''}` {failure or 'exited with status 0'}")
 
 
 def _check_invariance(gate: InvarianceGate, attempt: Attempt) -> None:

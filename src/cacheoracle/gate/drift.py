@@ -24,7 +24,7 @@ def pinned_facts(settings: Settings) -> dict[str, Any]:
 
 
 def check_recorded(oracle: Dump, settings: Settings, plan: dict[str, Any] | None) -> None:
-    """It reads no weights and asks for no package: all that it needs is in the manifest."""
+    """Refuse a committed oracle that was not recorded under this pin."""
     recorded = oracle.provenance
     versions = recorded.get("versions")
     found = recorded | (versions if isinstance(versions, dict) else {})

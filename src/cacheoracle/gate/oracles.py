@@ -45,7 +45,7 @@ class Oracles:
         return oracle
 
     def bytes_behind(self, hashes: Dump, gate: ParityGate, attempt: Attempt) -> Dump | None:
-        """The arrays that committed hashes stand for, where this machine can compute them with no download."""
+        """Return the arrays that committed hashes stand for, where this machine can compute them with no download."""
         if hashes.kind != "model" or package_version("mlx") is None or not is_at_hand(gate.settings):
             return None
         try:
@@ -121,7 +121,7 @@ def _content(dump: Dump) -> object:
 
 @cache
 def _software() -> list[str | None]:
-    """What the pin's facts leave out: the tokenizer's libraries, and our own source, which a checkout changes."""
+    """Identify what the pin's facts leave out: the tokenizer's libraries and our own source."""
     package = Path(cacheoracle.__file__).parent
     source = blake3()
     for file in sorted(file for maker in _MAKERS for file in (package / maker).rglob("*.py")):

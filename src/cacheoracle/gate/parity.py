@@ -92,7 +92,7 @@ def _matches(name: str, globs: Iterable[str]) -> bool:
 
 
 def _run_engine(gate: ParityGate, attempt: Attempt, oracle: Dump, out: Path) -> int:
-    """Returns when it started, by the clock of the file system."""
+    """Run the engine, and return when it started, by the clock of the file system."""
     places = {"out": out}
     if oracle.plan is not None:
         places["plan"] = attempt.folder / "plan.json"  # a copy, so that the engine is not led to the oracle's folder

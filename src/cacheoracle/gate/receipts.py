@@ -26,13 +26,13 @@ Record = dict[str, Any]
 
 
 def new_id() -> str:
-    """Sorts by time."""
+    """Return a new id. Ids sort by time."""
     now = datetime.now(UTC)
     return f"{now:%Y%m%dT%H%M%S}.{now.microsecond // 1000:03}Z-{os.urandom(3).hex()}"
 
 
 def seal_of(record: Record) -> str:
-    """BLAKE3 of every other field, as JSON with sorted keys, no spaces and only ASCII."""
+    """Return the BLAKE3 of every other field, as JSON with sorted keys, no spaces and only ASCII."""
     fields = {key: value for key, value in record.items() if key != "seal"}
     return blake3(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
@@ -90,7 +90,7 @@ def is_record(document: object) -> bool:
 
 
 def read_record(path: Path) -> Record:
-    """A receipt or a note whose seal holds."""
+    """Read a receipt or a note, and check its seal."""
     record: Record = read_json(path)
     if not is_record(record):
         raise CacheOracleError(f"{path} is neither a receipt nor a note. Give a file that `cacheoracle gate` wrote.")
@@ -143,7 +143,7 @@ def records_in(folder: Path) -> list[Path]:
 
 
 def notes_on(path: Path, record: Record) -> dict[str, str]:
-    """The text of each intact note beside a record that corrects it, by file name."""
+    """Return the text of each intact note beside a record that corrects it, by file name."""
     notes = {}
     for other in sorted(path.resolve().parent.glob("*.note.json")):
         with suppress(CacheOracleError):

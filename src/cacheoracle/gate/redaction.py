@@ -28,7 +28,7 @@ class Redactor:
         self.shorten(Path(environment.get("HOME", "/")), "~")
 
     def shorten(self, folder: Path, short: str | None = None) -> None:
-        """Spell a folder by `short`, or else by its path from the project."""
+        """Write this folder as `short` from now on, or else as its path from the project."""
         if folder.is_absolute() and folder.parent != folder:
             pattern = re.compile(rf"(?<![\w./-]){re.escape(str(folder))}(?![\w-]|\.\w)")
             self._places.append((pattern, short or os.path.relpath(folder, self._root)))

@@ -3,8 +3,6 @@
 The gate can then stop it at its time limit and survive its crash, and its memory is free before the engine starts.
 """
 
-import json
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,22 +10,17 @@ from typing import Any
 import click
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.files import read_json, write_text
 from cacheoracle.gate.attempt import Attempt
 from cacheoracle.pin.settings import Settings
-from cacheoracle.report.document import to_json
+from cacheoracle.reference.child import run_child
 
 
 def delegate(attempt: Attempt, task: str, settings: Settings, seconds: float | None, **arguments: Any) -> Any:
-    job, answer = attempt.folder / "job.json", attempt.folder / "answer.json"
-    write_text(job, json.dumps({"task": task, "settings": settings.to_json(), "arguments": arguments}))
-    command = [sys.executable, "-P", "-m", "cacheoracle.gate.worker", str(job), str(answer)]
-    if failure := attempt.execute(command, "reference", seconds):
-        raise CacheOracleError(f"The reference {failure}.")
-    reply = read_json(answer)
-    if "error" in reply:
-        raise CacheOracleError(reply["error"])
-    return reply["result"]
+    def launch(command: list[str]) -> None:
+        if failure := attempt.execute(command, "reference", seconds):
+            raise CacheOracleError(f"The reference {failure}.")
+
+    return run_child(_work, task, settings.to_json(), arguments, launch=launch)
 
 
 def _oracle(settings: Settings, target: str, until: str, plan: str | None) -> None:
@@ -61,18 +54,9 @@ def _invariance(settings: Settings, names: list[str], tolerance: dict[str, Any])
 TASKS: dict[str, Callable[..., Any]] = {"oracle": _oracle, "invariance": _invariance}
 
 
-def main(job_path: str, answer_path: str) -> None:
-    job = read_json(Path(job_path))
+def _work(task: str, settings: dict[str, Any], arguments: dict[str, Any]) -> Any:
     try:
-        reply = {"result": TASKS[job["task"]](Settings.from_json(job["settings"]), **job["arguments"])}
-    except CacheOracleError as error:
-        reply = {"error": str(error)}
+        return TASKS[task](Settings.from_json(settings), **arguments)
     except ModuleNotFoundError as error:
-        reply = {
-            "error": f"The reference needs {error.name}. Install it, or commit a manifest and name it as `oracle`."
-        }
-    write_text(Path(answer_path), to_json(reply))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        way_out = "Install it, or commit a manifest and name it as `oracle`."
+        raise CacheOracleError(f"The reference needs {error.name}. {way_out}") from None

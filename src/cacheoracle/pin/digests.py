@@ -41,7 +41,7 @@ def tokenizer_digest(folder: Path) -> str | None:
 
 
 def digest_of(files: dict[str, Path]) -> str:
-    """BLAKE3 of what `b3sum` prints for these files, in the order of their names."""
+    """Return the BLAKE3 of what `b3sum` prints for these files, in the order of their names."""
     with progress("Hashing the weights", sum(path.stat().st_size for path in files.values())) as advance:
         listing = "".join(f"{_file_hash(files[name], advance)}  {name}\n" for name in sorted(files))
     return blake3(os.fsencode(listing)).hexdigest()
@@ -76,7 +76,7 @@ def _file_hash(path: Path, advance: Callable[[int], None]) -> str:
 
 
 def _stamp(status: os.stat_result) -> str:
-    """It includes the change time, which unlike the modification time no program can set back."""
+    """The stamp includes the change time, which no program can set back."""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 

@@ -35,7 +35,7 @@ def chip() -> str:
 
 
 def package_version(name: str) -> str | None:
-    """Such as `0.32.2`, or `0.32.2 (git 1a2b3c4d5e6f)` for a checkout, with a digest of its uncommitted changes."""
+    """Return a version such as `0.32.2`. A checkout adds its commit, and a digest of its uncommitted changes."""
     try:
         distribution = metadata.distribution(name)
     except metadata.PackageNotFoundError:
@@ -48,12 +48,12 @@ def package_version(name: str) -> str | None:
 
 
 def machine_facts(device: str) -> dict[str, object]:
-    """Where a measurement that needs no model was made."""
+    """Describe the machine, for a measurement that needs no model."""
     return {"device": device, "chip": chip(), "versions": {name: package_version(name) for name in ("mlx", "mlx-lm")}}
 
 
 def runtime_source(runtime: str, folder: Path) -> Path:
-    """The file, or the top-level package, that holds the factory of a `module:factory` runtime."""
+    """Return the file, or the top-level package, that holds the factory of a `module:factory` runtime."""
     module = runtime.rpartition(":")[0]
     if module.endswith(".py"):
         found: str | None = str(folder / module) if (folder / module).is_file() else None
@@ -75,7 +75,7 @@ def source_digest(source: Path) -> str:
 
 
 def switches_set(runtime: str, named: Mapping[str, str]) -> dict[str, str]:
-    """The switches that the user's environment sets: those of MLX and the runtime, and the named ones."""
+    """Return the switches that the user's environment sets: those of MLX and the runtime, and the named ones."""
     prefixes = ("MLX_",) if runtime == "mlx-lm" else ("MLX_", "MTPLX_")
     return {
         name: value
@@ -85,7 +85,7 @@ def switches_set(runtime: str, named: Mapping[str, str]) -> dict[str, str]:
 
 
 def apply_switches(switches: Mapping[str, str]) -> None:
-    """Set these, in place of those that an earlier run in this process set."""
+    """Set these switches, in place of those that an earlier run in this process set."""
     for name, value in _applied.items():
         if os.environ.get(name) == value:
             del os.environ[name]
@@ -95,7 +95,7 @@ def apply_switches(switches: Mapping[str, str]) -> None:
 
 
 def claim_switches(before: Mapping[str, str]) -> None:
-    """Take what a runtime has set since `before` as its own doing, so that a later run does not call it drift."""
+    """Remember the switches that a runtime has set since `before`, so that a later run does not call them drift."""
     _applied.update({name: value for name, value in switches_set("", {}).items() if name not in before})
 
 

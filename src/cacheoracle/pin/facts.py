@@ -17,14 +17,14 @@ _LABELS = {"digest": "weights and config", "source": "runtime's source"}
 
 
 def facts_of(settings: Settings) -> dict[str, Any]:
-    """All that bears on the bits and is not in the settings themselves."""
+    """Return everything that affects the bits and is not in the settings."""
     folder, revision = model_folder(settings)
     if folder is not None:
         read_config(folder)
     elif settings.adapter:
         raise CacheOracleError("The built-in model takes no adapter. Name the adapter's model with --model.")
     adapter = Path(settings.adapter) if settings.adapter else None
-    packages = ["mlx", "mlx-lm"] + ["mtplx"] * (settings.runtime == "mtplx")
+    packages = ["mlx", "mlx-lm", "mtplx"] if settings.runtime == "mtplx" else ["mlx", "mlx-lm"]
     versions = {package: environment.package_version(package) for package in packages}
     if settings.runtime not in RUNTIMES:
         versions["source"] = environment.source_digest(environment.runtime_source(settings.runtime, settings.folder))
@@ -53,7 +53,7 @@ def flat_facts(facts: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def drift(settings: Settings, facts: Mapping[str, Any]) -> list[tuple[str, str | None, str | None]]:
-    """What differs: its name, the pinned value and the value found."""
+    """List what differs from the pin: its name, the pinned value and the value found."""
     found = flat_facts(facts)
     drifted: list[tuple[str, str | None, str | None]] = [
         (_LABELS.get(fact, fact), expected, found.get(fact))

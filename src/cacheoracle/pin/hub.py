@@ -14,7 +14,7 @@ _DOWNLOADED = ["*.json", "*.safetensors", "*.py", "tokenizer.model", "*.tiktoken
 
 
 def model_folder(settings: Settings) -> tuple[Path | None, str | None]:
-    """The folder (None for the built-in model) and, for a hub model, its commit."""
+    """Return the model's folder, or None for the built-in model, and the commit of a hub model."""
     name, revision = settings.model, settings.revision
     if name is None or Path(name).is_absolute() or Path(name).exists():
         if revision:
@@ -33,7 +33,7 @@ def model_folder(settings: Settings) -> tuple[Path | None, str | None]:
 
 
 def is_at_hand(settings: Settings) -> bool:
-    """Whether the model can run without a download."""
+    """Return whether the model can run without a download."""
     name = settings.model
     if name is None or Path(name).is_absolute() or Path(name).exists():
         return name is None or Path(name).is_dir()
@@ -55,7 +55,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def _cached(name: str, revision: str, needs_tokenizer: bool) -> Path | None:
-    """Reads the hub cache's documented layout, because importing its client takes longer than an unchanged gate."""
+    """Read the hub cache directly, because importing the hub's client takes longer than an unchanged gate."""
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     root = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
     repository = Path(root).expanduser() / f"models--{name.replace('/', '--')}"

@@ -27,7 +27,7 @@ Ids = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Walk:
-    """How far to go where no plan is given. The model's own greedy choices supply the tokens."""
+    """A walk says how far a run without a plan goes. The model's greedy choices supply the tokens."""
 
     drafts: int = 4
     accepted: int = 2
@@ -47,7 +47,7 @@ class Walk:
 
 @dataclass(frozen=True)
 class Plan:
-    """Every token that is fed to the model. The fields of stages that were not reached are None."""
+    """A plan holds every token that is fed to the model. The fields of stages that were not reached are None."""
 
     tokens: Ids
     prefill_steps: Ids  # the lengths of the forwards that the prompt is cut into

@@ -17,7 +17,7 @@ class Policies:
 
     @classmethod
     def parse(cls, specs: Iterable[str], base: "Policies | None" = None) -> "Policies":
-        """From `POLICY` and `GROUP=POLICY`. Without a bare policy, the groups that are not named keep `base`'s."""
+        """Parse `POLICY` and `GROUP=POLICY`. Without a bare policy, the groups that are not named keep `base`'s."""
         chosen: dict[str, str] = {}
         for spec in (part for text in specs for part in text.split(",")):
             group, equals, policy = (word.strip() for word in spec.rpartition("="))
@@ -33,7 +33,7 @@ class Policies:
         return cls(base.default, tuple(sorted((dict(base.groups) | chosen).items())))
 
     def of(self, groups: Iterable[str]) -> str:
-        """The policy of an array in these groups. Outputs are in none, and no snapshot ever holds them."""
+        """Return the policy of an array in these groups. Outputs are in none, and no snapshot ever holds them."""
         member, named = set(groups), dict(self.groups)
         if not member:
             return "raw"

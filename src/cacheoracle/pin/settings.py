@@ -41,7 +41,7 @@ class Settings:
 
     @property
     def folder(self) -> Path:
-        """Where a runtime's module is looked for."""
+        """A runtime's module is looked for in this folder."""
         return Path(self.origin).parent if self.origin else Path.cwd()
 
     @property
@@ -69,7 +69,7 @@ class Settings:
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> "Settings":
-        """The inverse of `to_json`. What a user wrote goes through `overlay`, which checks it."""
+        """Undo `to_json`. What a user wrote must go through `overlay` instead, which checks it."""
         values = {key: tuple(value) if isinstance(value, list) else value for key, value in document.items()}
         policies = {key: Policies.parse(values[key]) for key in ("policy", "bank_policy")}
         arguments: dict[str, Any] = {**values, **policies}

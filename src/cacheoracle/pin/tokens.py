@@ -13,7 +13,7 @@ _MOST_LAYER = 100_000
 
 
 def parse_tokens(text: str, folder: Path = Path()) -> tuple[int, ...]:
-    """`1,2,3`, or the path of a file that holds such a list, a JSON list, or a plan."""
+    """Parse `1,2,3`, or read the file with that name, which holds such a list, a JSON list or a plan."""
     if re.fullmatch(r"[-+0-9,.\s\[\]]*", text) and not os.path.isfile(folder / text):  # noqa: PTH113 (never raises)
         return _from_text(text, f"The token list {text[:40]!r}")
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (never raises)
@@ -53,7 +53,7 @@ def _from_text(text: str, where: str) -> tuple[int, ...]:
 
 
 def parse_layers(specs: Iterable[str]) -> frozenset[int]:
-    """From `35`, `0-3` (both ends included) and lists of those."""
+    """Parse `35`, `0-3` (both ends included) and lists of those."""
     layers: set[int] = set()
     for spec in (part.strip() for text in specs for part in text.split(",")):
         match = re.fullmatch("([0-9]{1,9})(?:-([0-9]{1,9}))?", spec)

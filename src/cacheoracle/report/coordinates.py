@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 1 << 14
 
 def spreadsheet_text(text: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless a quote leads it."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + safe(text)
+    return f"'{safe(text)}" if text.lstrip().startswith(("=", "+", "-", "@")) else safe(text)
 
 
 def write_coordinates(result: Result, path: Path) -> None:

@@ -14,7 +14,7 @@ SCHEMA = 1
 
 
 def to_json(document: dict[str, Any]) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Write strict JSON, in which a number that is not finite becomes null."""
 
     def finite(value: Any) -> Any:
         if isinstance(value, dict):

@@ -12,7 +12,6 @@ from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.result import Result
 from cacheoracle.report.sentences import origin
 from cacheoracle.tensors.dtypes import Array
-from cacheoracle.tensors.names import split_name
 
 # A cell is one of these, or else its RMS error over the oracle's RMS. Cells merge by maximum, so nothing is lost.
 ABSENT, EQUAL, HASH_ONLY, BITS_ONLY, NON_FINITE = -3.0, -2.0, -1.0, 0.0, math.inf
@@ -37,7 +36,7 @@ class Grid:
 
 
 def edges_of(length: int, most: int) -> Array:
-    """The edges of at most `most` bins, such that index `i` falls in bin `i * count // length`."""
+    """Return the edges of at most `most` bins, such that index `i` falls in bin `i * count // length`."""
     count = min(length, most)
     return -(-np.arange(count + 1) * length // count)
 
@@ -58,16 +57,16 @@ def relative_cells(differing: Array, squares: Array, counts: Array, scale: float
 
 
 def layer_grids(result: Result, stage: str | None, most_rows: int, most_columns: int) -> list[Grid]:
-    """One grid each for the keys, the values and the other tensors with positions. All have the same rows."""
+    """Return one grid each for the keys, the values and the other tensors with positions. All have the same rows."""
     found = [each.comparison for each in result.outcomes if each.comparison.pair.stage == stage]
     found = [each for each in found if each.pair.position_axis is not None and each.pair.b.size]
     layered = [each for each in found if each.pair.oracle.layer is not None]
     found = layered or found
     if all(each.differing == 0 for each in found):
         return []
-    names = list(dict.fromkeys(map(_row_name, found)))
+    names = list(dict.fromkeys(map(row_name, found)))
     source = origin(result)
-    bands = _bands(len(names), most_rows, names.index(_row_name(source)) if source and source in found else None)
+    bands = _bands(len(names), most_rows, names.index(row_name(source)) if source and source in found else None)
     band_of = {name: bisect_right(bands, number) - 1 for number, name in enumerate(names)}
     rows = [span(names[first], names[stop - 1]) for first, stop in pairwise(bands)]
     edges = edges_of(max(map(_length, found)), most_columns)
@@ -79,7 +78,7 @@ def layer_grids(result: Result, stage: str | None, most_rows: int, most_columns:
             continue
         cells, marked = np.full((len(rows), len(edges) - 1), ABSENT), None
         for each in members:
-            row = band_of[_row_name(each)]
+            row = band_of[row_name(each)]
             cells[row] = np.maximum(cells[row], _columns(each, edges))
             if each is first and each.elements:
                 position = each.elements[0].index[each.pair.position_axis or 0] - start
@@ -91,7 +90,7 @@ def layer_grids(result: Result, stage: str | None, most_rows: int, most_columns:
 
 
 def _bands(count: int, most: int, origin_row: int | None) -> list[int]:
-    """The edges of the rows. The origin keeps a row of its own, and the layers before it share as few as they can."""
+    """Return the edges of the rows. The origin keeps a row of its own, and the layers before it share as few as they can."""
     if origin_row is None or count <= most or most < 3:
         return list(edges_of(count, most).tolist())
     later = count - origin_row - 1
@@ -100,9 +99,9 @@ def _bands(count: int, most: int, origin_row: int | None) -> list[int]:
     return [*earlier, *(origin_row + 1 + edges_of(later, most - 1 - before)).tolist()] if later else [*earlier, count]
 
 
-def _row_name(found: Comparison) -> str:
-    layered = split_name(found.pair.name)
-    return f"{'mtp ' * layered.mtp}{layered.layer}" if layered else found.pair.name
+def row_name(found: Comparison) -> str:
+    key = found.pair.oracle.key
+    return key.name if key.layer is None else f"mtp {key.layer}" if key.mtp else str(key.layer)
 
 
 def _length(found: Comparison) -> int:

@@ -26,7 +26,7 @@ _FACTORS = {
 
 def render_invariance(result: Invariance) -> str:
     bounds = ", ".join("noise" if key == "noise" else f"{key} {bound:g}" for key, bound in result.tolerance.items())
-    headline = result.summary + f" (tolerance: {bounds})" * bool(bounds)
+    headline = f"{result.summary} (tolerance: {bounds})" if bounds else result.summary
     blocks = [
         f"{verdict_word(_HEADLINES[result.exit_status])}  {safe(headline)}",
         table([(each.name, _STATUS[each.status], summary_of(each)) for each in result.experiments]),
@@ -51,7 +51,7 @@ def render_invariance(result: Invariance) -> str:
 
 
 def summary_of(experiment: Experiment) -> str:
-    """The answer in one line."""
+    """Return the answer in one line."""
     check = experiment.decisive
     if not experiment.failures and not experiment.passed:
         return "could not be completed" if experiment.applicable else "does not apply to this runtime"
@@ -79,7 +79,7 @@ def _place(result: Result) -> str:
 
 
 def _position(found: Comparison) -> int | None:
-    """In the sequence. The row differs from it in a ring, and in outputs that hold only the last rows."""
+    """Return the position in the sequence. It is not the row in a ring, or in outputs that hold the last rows."""
     pair = found.pair
     if pair.position_axis is not None and found.elements:
         return pair.oracle.positions.of(found.elements[0].index[pair.position_axis])
@@ -181,7 +181,7 @@ def _check(check: Check) -> dict[str, Any]:
 
 
 def _findings(result: Result | None) -> dict[str, Any]:
-    """The fields of `diff --json` that say what differs. No result stands for equal bits."""
+    """Return the fields of `diff --json` that say what differs. No result stands for equal bits."""
     if result is None:
         return {"differing": 0, "first": None, "causes": []}
     document = result_document(result)

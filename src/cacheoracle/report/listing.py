@@ -41,7 +41,7 @@ def dump_document(dump: Dump) -> dict[str, Any]:
 
 
 def render_origin(dump: Dump) -> str:
-    """Where the dump came from."""
+    """Say where the dump came from."""
 
     def plain(value: object) -> str:
         return (
@@ -61,7 +61,7 @@ def summary(dump: Dump) -> str:
 
 
 def render_tensors(dump: Dump, compact: bool = False) -> str:
-    """One table per stage. A compact one keeps to the rows that were asked for or stand out, and the two ends."""
+    """Draw one table per stage. A compact one shows both ends, and the rows that were asked for or stand out."""
     blocks = []
     for stage, group in groupby(dump.ordered(), lambda tensor: tensor.stage):
         tensors = list(group)
@@ -87,7 +87,7 @@ def _worth_showing(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _row(tensor: Tensor) -> tuple[str, ...]:
-    flags = ["hash only"] * (tensor.source is None)
+    flags = ["hash only"] if tensor.source is None else []
     if tensor.witness and tensor.witness.indices.size:
         flags.append(f"the {tensor.witness.policy} snapshot changed {tensor.witness.indices.size:,}")
     hashes = (str(digest or "-")[:HASH_DIGITS] for digest in (tensor.raw, tensor.value))
@@ -95,7 +95,7 @@ def _row(tensor: Tensor) -> tuple[str, ...]:
 
 
 def _state_line(state: State) -> str:
-    """Each kind of entry once, with its distinct values."""
+    """List each kind of entry once, with its distinct values."""
     kinds: dict[str, dict[str, None]] = {}
     for name, value in state.items():
         kinds.setdefault(name.rpartition(".")[2], {})[str(value)] = None

@@ -15,7 +15,7 @@ MOST_REMARKS = 12
 
 
 def escaped(text: object) -> str:
-    """Text that Markdown leaves as it is. An underscore inside a word means nothing, so it stays readable."""
+    """Escape text for Markdown. An underscore inside a word has no meaning there, so it is left alone."""
     return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", safe(text))
 
 

@@ -21,30 +21,30 @@ _SNAPSHOTS = {"deep": "deep snapshot (value + zeros)", "lazy": "lazy snapshot (a
 
 
 def comparison_of(result: Result, cause: Cause) -> Comparison | None:
-    """The differing tensor in which a cause arises."""
+    """Return the differing tensor in which a cause arises."""
     unequal = (outcome.comparison for outcome in result.unequal)
     return next((each for each in unequal if (each.pair.stage, each.pair.name) == (cause.stage, cause.tensor)), None)
 
 
 def origin(result: Result) -> Comparison | None:
-    """Where the gravest cause arises. Noise or a zero's sign may make an earlier tensor the first to differ."""
+    """Return the tensor in which the first defect arises. Noise or a zero's sign may differ before it."""
     return next(filter(None, (comparison_of(result, cause) for cause in defects(result))), result.first)
 
 
 def defects(result: Result) -> list[Cause]:
-    """The causes that change values by more than noise does."""
+    """Return the causes that change values by more than noise does."""
     return [cause for cause in result.causes if cause.id not in _SLIGHT]
 
 
 def headline(result: Result) -> str:
-    """What follows the verdict on the first line."""
+    """Return what follows the verdict on the first line."""
     compared = f"{counted(result.compared, 'tensor')} compared"
     if not result.unequal:
         text = f"every bit is equal in {compared}"
     elif result.differing:
         by_hash = any(outcome.comparison.differing is None for outcome in result.unequal)
         verb = "differs" if result.differing == 1 else "differ"
-        elements = "at least " * by_hash + counted(result.differing, "element")
+        elements = ("at least " if by_hash else "") + counted(result.differing, "element")
         text = f"{elements} {verb} in {len(result.unequal):,} of {compared}"
     else:
         text = f"the lengths differ in {len(result.unequal):,} of {compared}"
@@ -76,16 +76,16 @@ def _asides(result: Result) -> list[str]:
 
 def tolerances(criteria: Criteria) -> list[str]:
     numeric = [f"atol {criteria.tolerance.atol:g}, rtol {criteria.tolerance.rtol:g}"] if criteria.tolerance else []
-    return numeric + ["tolerance: noise"] * criteria.accept_noise
+    return [*numeric, "tolerance: noise"] if criteria.accept_noise else numeric
 
 
 def context_faults(result: Result) -> list[str]:
-    """What differs around the arrays."""
+    """Say how the tokens, the state and the set of tensors differ."""
     faults = []
     if tokens := result.tokens:
-        a, b = ("nothing" if token is None else token for token in (tokens.a, tokens.b))
+        native, oracle = ("nothing" if token is None else token for token in (tokens.a, tokens.b))
         faults.append(
-            f"The prompts part at position {tokens.position}: the native has {a} there and the oracle {b} "
+            f"The prompts first differ at position {tokens.position}: the native has {native} there and the oracle {oracle} "
             f"({tokens.lengths[0]} tokens against {tokens.lengths[1]})."
         )
     if differences := result.state.differences:
@@ -117,7 +117,7 @@ def cause_params(cause: Cause) -> str:
 
 
 def proof_text(cause: Cause) -> str:
-    """What the grade of proof means for this cause."""
+    """Say what the grade of proof means for this cause."""
     if cause.id == "unknown":
         return "no known cause fits"
     if cause.id == "rounding-noise":
@@ -129,7 +129,7 @@ def proof_text(cause: Cause) -> str:
 
 
 def cause_place(cause: Cause) -> str:
-    """Noise has no one place, and the first stage goes without saying."""
+    """Name the tensor of a cause. Noise has none, and the first stage is not named."""
     if not cause.tensor or cause.id == "rounding-noise":
         return ""
     return cause.tensor if cause.stage in (None, STAGES[0]) else f"{cause.stage} {cause.tensor}"
@@ -150,7 +150,7 @@ def cause_text(cause: Cause) -> str:
 
 
 def next_steps(result: Result) -> list[str]:
-    """What the measurement did, and what to do about it."""
+    """Say what a snapshot changed, and what to do next."""
     steps = []
     if measured := [outcome for outcome in result.outcomes if outcome.verdict == "measurement"]:
         steps.append(_measurement(measured, alone=result.verdict == "measurement"))
@@ -193,7 +193,7 @@ def _measurement(measured: list[Outcome], alone: bool) -> str:
 
 
 def side_by_side(result: Result) -> list[tuple[str, str, str]]:
-    """Where the two dumps came from: each fact, with the native's and the oracle's value."""
+    """List where the two dumps came from: each fact, with the native's and the oracle's value."""
     ours, theirs = facts_of(result.native), facts_of(result.oracle)
     return [(key, ours.get(key, ""), theirs.get(key, "")) for key in list(ours | theirs)[:MOST_FACTS]]
 
@@ -219,7 +219,7 @@ def warnings(result: Result) -> list[str]:
 
 
 def health_warnings(concerns: list[Concern]) -> list[str]:
-    """One sentence for each kind of concern on each side."""
+    """Return one sentence for each kind of concern on each side."""
     grouped: dict[tuple[str, str], list[Concern]] = {}
     for concern in concerns:
         grouped.setdefault((concern.kind, concern.side), []).append(concern)

@@ -21,7 +21,7 @@ def render_stages(dump: Dump) -> str:
     changed = [tensor for tensor in dump.ordered() if tensor.witness and tensor.witness.indices.size]
     count = counted(sum(tensor.witness.indices.size for tensor in changed if tensor.witness), "element")
     names = some(list(dict.fromkeys(tensor.name for tensor in changed)))
-    changes = [f"Over all stages, snapshots changed {count} of {names}."] * bool(changed)
+    changes = [f"Over all stages, snapshots changed {count} of {names}."] if changed else []
     notes = remarks(health_warnings(dump_concerns(dump)), [*changes, *dump.notes])
     return "\n\n".join(filter(None, [table(rows, right=[1]), notes]))
 

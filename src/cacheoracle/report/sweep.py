@@ -19,7 +19,7 @@ SHOWN_PROBES = 13
 
 
 def render_sweep(sweep: Sweep, written: Path | None = None) -> str:
-    """`written` is where its envelope went."""
+    """`written` is the file that its envelope was written to."""
     blocks = [f"{verdict_word(sweep.verdict)}  {safe(words.headline(sweep))}"]
     titled = [(f"{title}:".ljust(10), text) for title, text in words.findings(sweep)]
     blocks.append("\n".join(click.style(title, bold=True) + wrapped(text, title)[10:] for title, text in titled))
@@ -42,7 +42,7 @@ def _statistics(sweep: Sweep) -> str:
     if not any(sample.events for sample in sweep.together):
         rows = [row[:-1] for row in rows]
     hidden = len(probes.keys() - worst)
-    more = f"\n  --json and --html have {counted(hidden, 'more probe')}, with less error." * bool(hidden)
+    more = f"\n  --json and --html have {counted(hidden, 'more probe')}, with less error." if hidden else ""
     title = f"|native - oracle| over all elements of {words.samples(sweep, len(sweep.together))}:"
     return f"{title}\n{table(rows, right=range(1, len(rows[0])))}{more}"
 

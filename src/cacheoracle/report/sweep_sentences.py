@@ -34,10 +34,10 @@ def headline(sweep: Sweep) -> str:
 
 
 def findings(sweep: Sweep) -> list[tuple[str, str]]:
-    """Each with its title, the gravest first."""
+    """Return each finding with its title, the most serious first."""
     found = [("Fault", text) for text in _faults(sweep)]
     if breaches := sweep.breaches:
-        more = f" --json lists {len(breaches) - 1:,} more." * (len(breaches) > 1)
+        more = f" --json lists {len(breaches) - 1:,} more." if breaches[1:] else ""
         found.append(("Envelope", breaches[0] + more))
     if measured := [sample.name for sample in sweep.samples if sample.verdict == "measurement"]:
         found.append(("Snapshot", f"In {some(measured)}, only a snapshot made a difference."))
@@ -54,7 +54,7 @@ def findings(sweep: Sweep) -> list[tuple[str, str]]:
 
 
 def own_faults(sweep: Sweep) -> dict[tuple[str, str], list[tuple[SweepSample, Fault]]]:
-    """By cause and probe. The step at which the runs part may have one; later steps prove nothing."""
+    """Group the faults by cause and probe. Steps after the runs diverge prove nothing, and are left out."""
     grouped: dict[tuple[str, str], list[tuple[SweepSample, Fault]]] = {}
     for sample in sweep.samples[: len(sweep.together) + 1]:
         if sample.fault and not sample.fault.inherited:
@@ -70,16 +70,16 @@ def _faults(sweep: Sweep) -> list[str]:
             found.append(f"In {names}: {sentences.cause_title(fault.cause)}. {fault.cause.summary}".strip())
             continue
         share = f", {percent(fault.share)} of its elements beyond noise" if fault.share else ""
-        clean = fault.cause.details.get("last_clean")
+        last = f" The last clean probe is {clean}." if (clean := fault.cause.details.get("last_clean")) else ""
         found.append(
             f"{'Area-wide' if fault.area_wide else 'Unexplained'} error arises at {label_of(fault.probe)} in {names}: "
-            f"relative L2 {percent(fault.relative_error)}{share}." + f" The last clean probe is {clean}." * bool(clean)
+            f"relative L2 {percent(fault.relative_error)}{share}.{last}"
         )
-    return found + [f"--json has faults in {len(groups) - MOST_FAULTS:,} more places."] * (len(groups) > MOST_FAULTS)
+    return [*found, f"--json has faults in {len(more):,} more places."] if (more := groups[MOST_FAULTS:]) else found
 
 
 def _among(sweep: Sweep) -> str:
-    return samples(sweep, len(sweep.together)) + " before the runs part" * (sweep.parted is not None)
+    return samples(sweep, len(sweep.together)) + ("" if sweep.parted is None else " before the runs part")
 
 
 def _events(sweep: Sweep) -> str:
@@ -108,7 +108,7 @@ def _parting(sweep: Sweep) -> str:
     elif faulty := next((each for each in sweep.together if each.fault and not each.fault.inherited), None):
         reason = f"after the fault in {faulty.name}"
     elif eventful := next((each for each in reversed(sweep.together) if each.events), None):
-        reason = f"{'straight ' * (eventful is before)}after the routing event in {eventful.name}"
+        reason = f"{'straight ' if eventful is before else ''}after the routing event in {eventful.name}"
     else:
         reason = "as rounding adds up, with no event or fault before"
     return f"The runs part at {sample.name}, {reason}."
@@ -124,7 +124,7 @@ def warnings(sweep: Sweep, wrote_envelope: bool = False) -> list[str]:
 
 
 def table_rows(rows: Iterable[tuple[str, Row]]) -> list[tuple[str, ...]]:
-    """Under `COLUMNS`, each after its name."""
+    """Return each row's name, followed by its cells for `COLUMNS`."""
     lines = []
     for name, row in rows:
         spread, events = row.usual.spread, row.after_event.spread

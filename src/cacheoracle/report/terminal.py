@@ -18,7 +18,7 @@ _COLOURS = {"identical": "green", "within-tolerance": "green", "passed": "green"
 
 
 def verdict_word(verdict: str) -> str:
-    """In capitals and in colour. `click.echo` drops the colour where there is no terminal."""
+    """Write the verdict in capitals and in colour. `click.echo` drops the colour where there is no terminal."""
     return click.style(verdict.upper(), fg=_COLOURS.get(verdict, "red"), bold=True)
 
 
@@ -63,19 +63,19 @@ def remarks(warnings: list[str], notes: list[str]) -> str:
 
 
 def render_places(result: Result) -> list[str]:
-    """The first difference. Where something slight comes before the cause, it is kept short."""
+    """Show the first difference. If it is harmless and comes before the cause, keep it short."""
     first, origin = result.first, sentences.origin(result)
     if first is None or origin is None:
         return []
     if origin is first:
         return [render_place(first)]
     few = origin.differing is not None and origin.differing <= SHOWN_ELEMENTS
-    return [render_place(first, 1), *[render_place(origin)] * few]
+    return [render_place(first, 1), render_place(origin)] if few else [render_place(first, 1)]
 
 
 def render_place(found: Comparison, shown: int = SHOWN_ELEMENTS) -> str:
     pair = found.pair
-    other = f" (native {pair.native.dtype})" * (pair.native.dtype != pair.oracle.dtype)
+    other = f" (native {pair.native.dtype})" if pair.native.dtype != pair.oracle.dtype else ""
     form = f"{pair.oracle.dtype} {list(pair.oracle.shape)}{other}"
     lines = [safe("  ".join(filter(None, (pair.stage, pair.name, form))))]
     if pair.lengths:
@@ -96,9 +96,9 @@ def render_place(found: Comparison, shown: int = SHOWN_ELEMENTS) -> str:
 
 def _sizes(found: Comparison) -> str:
     """The errors are those of the finite elements, so they are not given as if they were of all."""
-    facts = [f"{found.non_finite:,} not finite"] * bool(found.non_finite)
+    facts = [f"{found.non_finite:,} not finite"] if found.non_finite else []
     if found.max_error:
-        facts.append(f"largest {'finite ' * bool(found.non_finite)}error {found.max_error:.3g}")
+        facts.append(f"largest {'finite ' if found.non_finite else ''}error {found.max_error:.3g}")
     if found.relative_error and not found.non_finite:
         facts.append(f"relative L2 error {percent(found.relative_error)}")
     return "; " + ", ".join(facts) if facts else ""

@@ -16,7 +16,7 @@ _MARKS = {ABSENT: " ", EQUAL: "·", HASH_ONLY: "?", BITS_ONLY: "+", NON_FINITE: 
 
 
 def render_map(result: Result, most_rows: int) -> str:
-    """Empty where no tensor with positions differs."""
+    """Draw the map. It is empty if no tensor with positions differs."""
     found = origin(result)
     if found is None:
         return ""

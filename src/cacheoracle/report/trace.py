@@ -42,7 +42,7 @@ def render_trace(trace: Trace, path: Path | None) -> str:
     by_layer: dict[tuple[str | None, bool, int | None], list[Tensor]] = {}
     for tensor in tensors:
         if tensor.source is not None:
-            by_layer.setdefault((tensor.stage, tensor.name.startswith("mtp."), tensor.layer), []).append(tensor)
+            by_layer.setdefault((tensor.stage, tensor.key.mtp, tensor.layer), []).append(tensor)
     kinds: dict[tuple[str, ...], list[Tensor]] = {}
     for (_, _, layer), group in by_layer.items():
         kinds.setdefault(tuple(each.name.replace(f"layers.{layer}.", "") for each in group), group)
@@ -50,8 +50,8 @@ def render_trace(trace: Trace, path: Path | None) -> str:
     blocks.append(table(_row(tensor) for tensor in tensors if id(tensor) in shown))
 
     stored = sum(map(len, by_layer.values()))
-    others = [f"{stored - len(shown):,} more are like these; --json lists all."] * (stored > len(shown))
-    others += [f"{len(tensors) - stored:,} in other layers keep only their hashes."] * (stored < len(tensors))
+    others = [f"{stored - len(shown):,} more are like these; --json lists all."] if stored > len(shown) else []
+    others += [f"{len(tensors) - stored:,} in other layers keep only their hashes."] if stored < len(tensors) else []
     ending = (
         f"Wrote {path}/. `cacheoracle diff NATIVE {path}` names the first probe that differs."
         if path

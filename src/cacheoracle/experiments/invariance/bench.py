@@ -68,7 +68,7 @@ class Bench:
 
     @cached_property
     def is_steady(self) -> bool:
-        """Whether the same run twice gives the same bits. If not, a difference says nothing about its experiment."""
+        """Return whether the same run twice gives the same bits. If not, a difference says nothing about its experiment."""
         return judge(self.plain_run(), self.plain_run(), Criteria(explain=False)).passed
 
     def trial(self, cache: list[Any] | None = None, tokens: list[int] | None = None) -> CacheRun:

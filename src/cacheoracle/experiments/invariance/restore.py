@@ -34,7 +34,7 @@ def _bank_holds(bench: Bench, checker: Checker) -> None:
 
 
 def _warm_equals_cold(bench: Bench, checker: Checker) -> None:
-    """Nothing reads this bank before its source moves on, because reading would settle a lazy snapshot."""
+    """Nothing reads this bank before its source moves on, because reading would evaluate a lazy snapshot."""
     reference, source = bench.reference, bench.prefilled()
     turn, other_turn = (further(bench.prompt, _TURN, shift) for shift in (0, 1))
     bank = reference.bank(source.cache)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cacheoracle.judge.result import Result
+from cacheoracle.text import counted
 
 Status = Literal["passed", "failed", "incomplete", "not-applicable"]
 
@@ -14,7 +15,7 @@ class NotApplicableError(Exception):
 
 @dataclass(frozen=True)
 class Check:
-    """One comparison, or one fact such as that the outputs are finite."""
+    """A check is one comparison, or one fact such as that the outputs are finite."""
 
     name: str
     passed: bool | None  # None: not judged, and `detail` says why
@@ -26,7 +27,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Factor:
-    """Whether one property of a batch, changed alone, moves a request's result."""
+    """A factor says whether one property of a batch, changed alone, changes a request's result."""
 
     name: str
     change: str
@@ -58,7 +59,7 @@ class Experiment:
 
     @property
     def bitwise(self) -> bool | None:
-        """Whether every comparison found equal bits, whatever a tolerance accepts. None if there was none."""
+        """Return whether every comparison found equal bits, whatever a tolerance accepts. None if there was none."""
         comparisons = [check for check in self.checks if check.compared]
         return all(check.result is None for check in comparisons) if comparisons else None
 
@@ -76,7 +77,7 @@ class Experiment:
 
     @property
     def decisive(self) -> Check | None:
-        """The check to show: the first that failed, or else the first that only a tolerance passed."""
+        """Return the first check that failed, or else the first that only a tolerance passed."""
         return next(iter(self.failures or [check for check in self.checks if check.result is not None]), None)
 
 
@@ -118,8 +119,7 @@ class Invariance:
             "not-applicable": "does not apply" if len(names["not-applicable"]) == 1 else "do not apply",
         }
         parts = [f"{', '.join(names[status])} {verb}" for status, verb in verbs.items() if names[status]]
-        total = len(self.experiments)
-        return "; ".join([*parts, f"{len(names['passed'])} of {total} experiment{'s' * (total != 1)} passed"])
+        return "; ".join([*parts, f"{len(names['passed'])} of {counted(len(self.experiments), 'experiment')} passed"])
 
     @property
     def _due(self) -> list[Experiment]:

@@ -11,13 +11,13 @@ _PLACEMENT = ("cursor", "start_position")
 _WINDOWS = ("max_size", "chunk_size")
 
 
-def in_common_windows(a: Dump, b: Dump) -> tuple[Dump, Dump]:
+def in_common_windows(native: Dump, oracle: Dump) -> tuple[Dump, Dump]:
     """A ring holds more than its window after a long forward. The surplus that only one run has is left out."""
-    return _cut_like(a, b), _cut_like(b, a)
+    return _cut_like(native, oracle), _cut_like(oracle, native)
 
 
 def without_last(dump: Dump, count: int) -> Dump:
-    """Without the last positions, and without what sums over all of them, such as recurrent state and offsets."""
+    """Drop the last positions, and all that sums over positions, such as recurrent state and offsets."""
     tensors = [
         tensor.viewed(Rows(tensor.data, axis, [(0, tensor.shape[axis] - count)]))
         for tensor in dump.tensors

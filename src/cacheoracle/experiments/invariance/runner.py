@@ -106,7 +106,7 @@ def _attempt(bench: Bench, experiment: Experiment) -> None:
 
 
 def _caveats(bench: Bench, name: str) -> list[str]:
-    """What else would explain a failure."""
+    """Say what else would explain a failure."""
     if not bench.is_steady:
         return ["The same run twice differs too, so this failure may have nothing to do with its question."]
     window = bench.settings.max_kv_size

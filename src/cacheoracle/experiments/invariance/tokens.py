@@ -8,12 +8,12 @@ _SPARE_IDS = (1, 2, 3)
 
 
 def repeated(tokens: Sequence[int], length: int) -> list[int]:
-    """The tokens cut or repeated to a length."""
+    """Cut or repeat the tokens to a length."""
     return list(islice(cycle(tokens), length))
 
 
 def changed(tokens: Sequence[int], prompt: Sequence[int], shift: int = 1) -> list[int]:
-    """Each token replaced by another of the prompt. Shifts of 0, 1 and 2 disagree with each other everywhere."""
+    """Replace each token by another of the prompt. Shifts of 0, 1 and 2 disagree with each other everywhere."""
     pool = list(dict.fromkeys([*prompt, *tokens]))
     if len(pool) < len(_SPARE_IDS):
         pool = list(dict.fromkeys([*pool, *_SPARE_IDS]))
@@ -22,7 +22,7 @@ def changed(tokens: Sequence[int], prompt: Sequence[int], shift: int = 1) -> lis
 
 
 def further(prompt: Sequence[int], count: int, shift: int = 0) -> list[int]:
-    """Tokens to feed after the prompt. They are fixed, so that a flipped sample cannot hide where two runs parted."""
+    """Return tokens to feed after the prompt. They are fixed, so that sampling cannot hide a difference."""
     return changed(repeated(prompt[::-1], count), prompt, shift)
 
 

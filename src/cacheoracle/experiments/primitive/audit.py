@@ -93,7 +93,9 @@ def _checks(operation: Operation, step: float | None, native: bool) -> Checks:
     if step is not None and not (math.isfinite(step) and step > 0):
         raise CacheOracleError(f"--step is {step}. Give a finite number above zero.")
     quantizes = operation.has_inverse or step is not None
-    left_out = {"output", "range", "derivative"} if quantizes else {"quantization", *["output"] * (not native)}
+    left_out = (
+        {"output", "range", "derivative"} if quantizes else {"quantization"} if native else {"quantization", "output"}
+    )
     return {contract: ContractCheck(contract) for contract in get_args(Contract) if contract not in left_out}
 
 
@@ -117,7 +119,7 @@ def _cases(
 
 
 def _reference(native: Case, operation: Operation, label: str) -> Case:
-    """What MLX makes of a native kernel's inputs."""
+    """Return what MLX makes of a native kernel's inputs."""
     shape = operation.forward(native.inputs)[0][0].shape
     if shape != native.outputs[0].shape:
         raise CacheOracleError(

@@ -28,7 +28,7 @@ _MOST_TIES = 8
 
 @dataclass(frozen=True)
 class GradientTruth:
-    """What the named operation can say about one gradient of one case."""
+    """This is what the named operation can say about one gradient of one case."""
 
     formula: Formula
     output: Truth
@@ -69,7 +69,7 @@ def check_gradient(check: ContractCheck, case: Case, number: int, truths: Gradie
         extreme = extreme & ~np.isfinite(truths.reference.ravel()[points])
     elif wide:
         # In float64 the formula itself is judged, far more sharply than its rounded result can be.
-        blur = 8 * precision_of(wide.values).epsilon * typical + 1e-5 * bool(strained.all())
+        blur = 8 * precision_of(wide.values).epsilon * typical + (1e-5 if strained.all() else 0)
         mistaken = posed & ~broken & slopes.contradict(wide.values.ravel()[points], absolute=blur)
         best = np.where(mistaken, wide.values.ravel()[points], best)
         wrong, decisive = wrong | mistaken, (decisive & ~strained) | mistaken
@@ -110,7 +110,7 @@ def check_gradient(check: ContractCheck, case: Case, number: int, truths: Gradie
 
 
 def _hard_inputs(case: Case) -> tuple[Array, Array]:
-    """Where a square of the inputs leaves the dtype's range; and whether an array is large enough to saturate."""
+    """Mark where a square of the inputs leaves the dtype's range, and whether an array can saturate."""
     sizes, most = [np.abs(each).astype(float) for each in case.arguments], largest(case.dtype) / 4
     if case.elementwise:
         beyond = [(size**2 > most) | ((size > 0) & (size**2 < 4 * smallest_normal(case.dtype))) for size in sizes]
@@ -121,7 +121,7 @@ def _hard_inputs(case: Case) -> tuple[Array, Array]:
 
 
 def _resolved(case: Case) -> Array:
-    """Where float64 can take a step small enough to tell a staircase from a slope."""
+    """Mark where float64 can take a step small enough to tell a staircase from a slope."""
     sizes = np.abs(case.arguments).reshape(len(case.inputs), -1)
     if len(sizes) == 1:
         return np.asarray(sizes[0] < 2.0**24)
@@ -134,7 +134,7 @@ def _tied(x: Array) -> Array:
 
 
 def _rounding_slack(case: Case, found: Array, typical: float, wide: Truth | None, reference: Array | None) -> Array:
-    """The error that honest rounding may leave in each element of a gradient."""
+    """Return the error that honest rounding may leave in each element of a gradient."""
     slack = np.full(found.size, max(8 * case.dtype.epsilon, 1e-5) * typical + smallest_normal(case.dtype))
     if wide:
         play = wide.play.ravel()

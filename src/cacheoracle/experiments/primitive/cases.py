@@ -30,7 +30,7 @@ class Case:
 
     @property
     def dtype(self) -> DType:
-        """The coarsest float among the inputs, which sets the size of rounding errors."""
+        """Return the coarsest float among the inputs, which sets the size of rounding errors."""
         return max((tensor.dtype for tensor in self.inputs), key=lambda dtype: dtype.epsilon)
 
     @property
@@ -41,7 +41,7 @@ class Case:
 
 
 def read_cases(dump: Dump) -> list[Case]:
-    """A native kernel's cases, one per stage. Whether they are element-wise is for the operation to say."""
+    """Return a native kernel's cases, one per stage. Whether they are element-wise is for the operation to say."""
     dump = replace(dump, tensors=list(map(_staged, dump.tensors)))
     return [_read_case(dump, stage) for stage in dump.stages]
 

@@ -48,7 +48,7 @@ class ContractFinding:
 
 @dataclass
 class ContractCheck:
-    """One contract. It holds only if it judged something and found no failure."""
+    """A contract holds only if its check judged something and found no failure."""
 
     contract: Contract
     checked: int = 0
@@ -67,7 +67,7 @@ class ContractCheck:
     def flag(
         self, id: str, summary: str, case: Case, tensor: Tensor, failing: Array, expected: Array, note: bool = False
     ) -> None:
-        """Adds the elements of `tensor` that the mask `failing` marks, if there are any."""
+        """Add the elements of `tensor` that the mask `failing` marks, if there are any."""
         places = np.flatnonzero(failing)
         if not places.size:
             return
@@ -96,7 +96,7 @@ class ContractCheck:
 
 @dataclass(frozen=True)
 class Audit:
-    """One operation, held to its contracts."""
+    """An audit holds one operation to its contracts."""
 
     call: str  # such as "mlx.core.power(input.0, 0)"
     cases: list[Case]

@@ -41,7 +41,7 @@ def check_range(check: ContractCheck, case: Case, formula: Formula, truth: Truth
 
 
 def check_output(check: ContractCheck, case: Case, truth: Truth, reference: Array) -> None:
-    """A native kernel's results against the truth. It may round a little worse than `reference`, MLX's own."""
+    """Compare a native kernel's results with the truth. It may round a little worse than MLX's `reference`."""
     output = case.outputs[0]
     found = case.numbers(output)
     rounding = max(4 * case.dtype.epsilon, 4 * output.dtype.epsilon, 1e-4) if output.dtype.is_float else 0.0
@@ -54,7 +54,7 @@ def check_output(check: ContractCheck, case: Case, truth: Truth, reference: Arra
 
 
 def _beyond_a_cliff(x: Array, found: Array, truth: Truth, most: float) -> Array:
-    """Where the formula overflows in float64 too, though its trend up to that input is nowhere near the limit."""
+    """Mark where the formula overflows in float64 too, though its trend is nowhere near the limit."""
     beyond = np.zeros(x.shape, bool)
     for side in (x, -x):
         outward = np.isfinite(side) & (side >= 1)
@@ -72,7 +72,7 @@ def _beyond_a_cliff(x: Array, found: Array, truth: Truth, most: float) -> Array:
 
 
 def _scaled_over_a_cliff(formula: Formula, arguments: list[Array], truth: Truth, most: float) -> bool:
-    """The same for an array, by shrinking its first input. Near small values, it would be the edge of a domain."""
+    """Test the same for an array, by shrinking its first input. Small values would be the edge of a domain."""
     if np.isfinite(truth.values).all() or not truth.posed.all() or arguments[0].dtype.kind != "f":
         return False
     factor, steps = 0.9, 1

@@ -21,7 +21,7 @@ _MOST_ATTEMPTS = 400
 
 
 def is_elementwise(operation: Operation, count: int) -> bool:
-    """Whether each result follows its own inputs, wherever they stand and whatever stands beside them."""
+    """Return whether each result follows its own inputs, wherever they stand and whatever stands beside them."""
     rng = np.random.default_rng(0)
     arguments = (2 * rng.standard_normal((count, 64))).astype(np.float32)
     chosen = rng.permutation(64)[:32]
@@ -38,7 +38,7 @@ def is_elementwise(operation: Operation, count: int) -> bool:
 
 
 def fitting_inputs(operation: Operation) -> list[Input]:
-    """The first of the usual shapes on which the operation runs, and if possible gives finite results."""
+    """Return the first of the usual shapes on which the operation runs, and if possible gives finite results."""
     errors: list[CacheOracleError] = []
     runs: list[list[Input]] = []
     for inputs in itertools.islice(_candidates(operation), _MOST_ATTEMPTS):

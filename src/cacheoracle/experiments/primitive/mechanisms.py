@@ -15,7 +15,7 @@ _REPLAYED_POINTS = 16
 
 
 def explain(case: Case, number: int, formula: Formula, points: Array, found: Array, slope: Array) -> str:
-    """The end of the sentence "The gradient is not the slope of the forward", or nothing."""
+    """Return the end of the sentence "The gradient is not the slope of the forward", or nothing."""
     assert case.incoming is not None
     relative = 8 * case.dtype.epsilon
     factors = _factors(case, number, case.numbers(case.incoming), lambda array: array.ravel()[points])
@@ -29,7 +29,7 @@ def explain(case: Case, number: int, formula: Formula, points: Array, found: Arr
 
 
 def _factors(case: Case, number: int, incoming: Array, pick: Callable[[Array], Array]) -> dict[str, Array]:
-    """The arrays that a backward may have failed to multiply by, at the failing elements."""
+    """Return the arrays that a backward may have failed to multiply by, at the failing elements."""
     shape = case.inputs[number].shape
     named = {"the incoming gradient": incoming} | {each.name: case.numbers(each) for each in case.inputs}
     fitting = {name: array for name, array in named.items() if array.shape == shape[len(shape) - array.ndim :]}

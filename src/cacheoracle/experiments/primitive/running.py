@@ -23,7 +23,7 @@ FRESH_PROCESSES = 2
 
 
 def fill(case: Case, operation: Operation, seed: int, differentiate: bool) -> str:
-    """Runs the forward, then the backward. Returns why there are no gradients, if there are none."""
+    """Run the forward, then the backward. If there are no gradients, return the reason."""
     case.outputs, after = operation.forward(case.inputs)
     case.after = [("forward", *pair) for pair in zip(case.inputs, after, strict=True)]
     if not case.outputs[0].size:
@@ -60,7 +60,7 @@ def check_inputs(check: ContractCheck, case: Case) -> None:
 
 
 def check_repeat(check: ContractCheck, cases: list[Case], again: Dump, where: str) -> None:
-    """Only the first tensor that differs is a finding: the gradients of an unsteady forward are no news."""
+    """Only the first tensor that differs is a finding, since the later ones follow from it."""
     result = judge(again, dump_of(cases, "the first run"), Criteria(complete=True, explain=False))
     check.checked += sum(outcome.comparison.pair.oracle.size for outcome in result.outcomes)
     if result.first is None or check.findings:

@@ -73,7 +73,7 @@ def array_inputs(inputs: list[Input], case: str, dtype: DType, seed: int) -> lis
 
 
 def incoming_gradient(output: Tensor, seed: int) -> Tensor:
-    """Never 1 and of either sign, so that a backward that ignores it cannot be right."""
+    """It is never 1 and has either sign, so that a backward that ignores it cannot be right."""
     rng = np.random.default_rng([seed, 1])
     sizes = np.where(rng.random(output.shape) < 0.5, *(rng.uniform(low, 1.5 * low, output.shape) for low in (0.4, 1.4)))
     return _rounded("incoming", sizes * rng.choice([-1, 1], output.shape), output.dtype)
@@ -92,7 +92,7 @@ def _edge_classes(dtype: DType) -> Array:
 
 
 def _float32_sample(dtype: DType, rng: np.random.Generator) -> Array:
-    """The edges, each power of two with its neighbours, the quarters to 128, and random patterns and values."""
+    """Return the edges, each power of two with its neighbours, the quarters to 128, and random patterns and values."""
     powers = np.arange(1, 255, dtype=np.int64) << dtype.mantissa
     around = np.concatenate([powers - 1, powers, powers + 1])
     quarters = round_to(np.arange(-512, 513) / 4, dtype)

@@ -43,7 +43,7 @@ class Slopes:
 
 
 def slopes_of(case: Case, number: int, formula: Formula, incoming: Array, points: Array) -> tuple[Slopes, float]:
-    """At these flat places of one input, and the size of a typical slope."""
+    """Return the slopes at these flat indices of one input, and the size of a typical slope."""
     if case.elementwise:
         quotients = elementwise_quotients(formula, case, number, incoming)
     else:
@@ -82,7 +82,7 @@ def settle(quotients: Quotients, typical: float) -> Slopes:
 
 
 def elementwise_quotients(formula: Formula, case: Case, number: int, incoming: Array) -> Quotients:
-    """At every element at once, with steps relative to the input and with absolute ones."""
+    """Take quotients at every element at once, with both relative and absolute steps."""
     arguments = case.arguments
     x, centre = arguments[number], formula(arguments)
     left, right, rounding = np.empty((3, 2, STEPS.size, x.size))
@@ -100,7 +100,7 @@ def elementwise_quotients(formula: Formula, case: Case, number: int, incoming: A
 def directional_quotients(
     formula: Formula, case: Case, number: int, incoming: Array, directions: list[Array]
 ) -> Quotients:
-    """One point for each direction, which is a list of the elements that move together."""
+    """Take one quotient for each direction, which is a list of the elements that move together."""
     arguments = case.arguments
     x, centre = arguments[number], formula(arguments)
     scale = float(np.sqrt(np.mean(x**2))) or 1.0
@@ -119,19 +119,19 @@ def directional_quotients(
 
 
 def coordinates(size: int) -> Array:
-    """All of a small input, or a seeded choice with both ends."""
+    """Choose all of a small input, or a seeded sample with both ends."""
     if size <= MOST_COORDINATES:
         return np.arange(size)
     return np.unique([0, size - 1, *np.random.default_rng(0).choice(size, MOST_COORDINATES - 2, replace=False)])
 
 
 def _rounding(epsilon: float, x: Array, result: Array, step: Array) -> Array:
-    """Its share of a quotient. A step that the input's own rounding blurs is of no use at all."""
+    """Return rounding's share of a quotient. A step smaller than the input's own rounding is useless."""
     return np.where(epsilon * x > AGREEMENT * step, np.inf, epsilon * result / step)
 
 
 def _epsilon(formula: Formula, arguments: list[Array]) -> float:
-    """Of the formula's arithmetic. It may narrow its inputs, and MLX 0.32.2 computes a float64 `exp` in float32."""
+    """Measure the formula's precision. It may narrow its inputs: MLX 0.32.2 runs a float64 `exp` in float32."""
     rng = np.random.default_rng(0)
     generic = [rng.uniform(0.1, 0.9, each.shape) if each.dtype.kind == "f" else each for each in arguments]
     results = formula(generic)

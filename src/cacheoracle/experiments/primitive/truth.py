@@ -53,7 +53,7 @@ def typical_size(numbers: Array, case: Case) -> float:
 
 
 def precision_of(numbers: Array) -> DType:
-    """The coarsest dtype that holds every value: a formula may narrow its float64 inputs itself."""
+    """Return the coarsest dtype that holds every value: a formula may narrow its float64 inputs itself."""
     finite = numbers[np.isfinite(numbers)]
     narrow = (
         each for each in (BFLOAT16, FLOAT16, FLOAT32) if np.array_equal(values(round_to(finite, each), each), finite)

@@ -43,12 +43,12 @@ class Envelope:
     samples_with_events: int
 
     def allowed_events(self, samples: int) -> int:
-        """How many of so many samples may carry a routing event."""
+        """Return how many of so many samples may carry a routing event."""
         return math.ceil(self.margin * self.samples_with_events * samples / self.samples)
 
 
 def breaches(result: Result, envelope: Envelope) -> list[str]:
-    """Each way in which the result lies outside the envelope, as a sentence. With none, it lies inside."""
+    """Return each way in which the result lies outside the envelope, as a sentence. With none, it lies inside."""
     errors = probe_errors(result)
     envelope = _in_stage_of(errors, envelope)
     found = [f"No envelope covers this: {fault}."] if (fault := context_fault(result)) else []
@@ -115,7 +115,7 @@ def _is_envelope(document: object) -> bool:
 
 
 def write_envelope(envelope: Envelope, path: Path) -> None:
-    """One line per probe, so that a committed envelope has readable diffs."""
+    """Write one line per probe, so that a committed envelope has readable diffs."""
     document = envelope_document(envelope)
     probes = ",\n".join(f"  {json.dumps(probe)}" for probe in document.pop("probes"))
     fields = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in document.items())

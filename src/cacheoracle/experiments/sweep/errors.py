@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from cacheoracle.causes.findings import Cause
 from cacheoracle.compare.comparison import Comparison
+from cacheoracle.experiments.sweep.spread import finite_l2
 from cacheoracle.judge.result import Result
-from cacheoracle.tensors.names import split_name
+from cacheoracle.tensors.names import TensorKey
 
 Key = tuple[str | None, str]  # stage and name
 
@@ -38,9 +39,9 @@ def label_of(key: Key) -> str:
 
 
 def tier_of(name: str) -> str:
-    """By the first word of a probe's name that is not a number. A cache has the tiers `keys` and `values`."""
-    if layered := split_name(name):
-        return layered.role or "other"
+    """The first word of a probe's name gives its tier. A cache has the tiers `keys` and `values`."""
+    if (key := TensorKey.of(name)).layer is not None:
+        return key.role or "other"
     first = re.search("[a-z]+", name.lower())
     return _TIERS.get(first[0] if first else "", "other")
 
@@ -50,29 +51,23 @@ def routing_cause(result: Result) -> Cause | None:
 
 
 def probe_errors(result: Result) -> list[ProbeError]:
-    """In order of computation."""
+    """Return each probe's error, in order of computation."""
     event, after_event, errors = routing_cause(result), False, []
     for outcome in result.outcomes:
         found, pair = outcome.comparison, outcome.comparison.pair
         after_event |= event is not None and (event.stage, event.tensor) == (pair.stage, pair.name)
         unbounded = "a snapshot changed its bits" if outcome.verdict == "measurement" else _unbounded(found)
+        relative = finite_l2(found.error_squares, found.oracle_squares)  # over the chunks that differ
         key = pair.stage, pair.name
-        errors.append(ProbeError(key, found.equal, found.max_error, _relative_error(found), after_event, unbounded))
+        errors.append(ProbeError(key, found.equal, found.max_error, relative, after_event, unbounded))
     return errors
 
 
 def context_fault(result: Result) -> str | None:
-    """What differs around the arrays."""
+    """Say how the tokens or the state differ, if they do."""
     if result.tokens:
         return f"the tokens differ at position {result.tokens.position}"
     return f"{result.state.differences[0].name} differs" if result.state.differences else None
-
-
-def _relative_error(found: Comparison) -> float:
-    """Against the chunks that differ, so never too small. Any error in an all-zero oracle counts as 1."""
-    if not found.oracle_squares:
-        return float(found.error_squares > 0)
-    return math.sqrt(found.error_squares / found.oracle_squares)
 
 
 def _unbounded(found: Comparison) -> str | None:

@@ -14,13 +14,12 @@ from cacheoracle.experiments.sweep.series import OneRun, check_same_step, pair_s
 from cacheoracle.experiments.sweep.spread import Spread
 from cacheoracle.experiments.sweep.tally import Tally
 from cacheoracle.judge.health import Concern
-from cacheoracle.judge.result import EXIT_STATUS, Criteria, Result, Verdict
+from cacheoracle.judge.result import EXIT_STATUS, Criteria, Result, Verdict, combine_verdicts
 from cacheoracle.judge.verdict import judge
 from cacheoracle.progress import progress
 
 Over = Literal["steps", "batches"]
 MOST_BREACHES_KEPT = 8  # for each sample
-_BY_GRAVITY: tuple[Verdict, ...] = "different", "measurement", "within-tolerance", "identical"
 
 
 @dataclass
@@ -38,7 +37,7 @@ class Sweep:
 
     @property
     def together(self) -> list[SweepSample]:
-        """The samples in which both sides computed from the same weights, noise aside."""
+        """Return the samples in which both sides computed from the same weights, noise aside."""
         return self.samples[: self.parted]
 
     @property
@@ -65,7 +64,7 @@ class Sweep:
             return "different"
         if self.enforced and verdicts != {"identical"}:
             return "within-tolerance"
-        return next(verdict for verdict in _BY_GRAVITY if verdict in verdicts)
+        return combine_verdicts(verdicts)
 
     @property
     def exit_status(self) -> int:
@@ -75,7 +74,7 @@ class Sweep:
         return self.exit_status == 0
 
     def envelope(self, margin: float = DEFAULT_MARGIN) -> Envelope:
-        """The errors measured before the runs part."""
+        """Return the errors measured before the runs part."""
         if not 1 <= margin < 1e300:
             raise CacheOracleError(f"The margin is {margin}. Give a finite number of at least 1.")
         if odd := next((sample for sample in self.together if sample.unbounded), None):

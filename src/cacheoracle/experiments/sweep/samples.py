@@ -31,7 +31,7 @@ class RoutingEvents:
 
 @dataclass(frozen=True)
 class Fault:
-    """The first difference in a sample that changes values, and is neither noise nor a routing event."""
+    """A fault is a sample's first difference that changes values, and is neither noise nor a routing event."""
 
     cause: Cause
     relative_error: float | None
@@ -127,7 +127,7 @@ def _fault(
 def _sources(
     key: Key, spreads: Mapping[Key, Spread], before: SweepSample, errors_before: Mapping[Key, float], drift: list[float]
 ) -> list[float]:
-    """The errors that a probe could have inherited: from earlier probes, and through the weights."""
+    """Return the errors that a probe could have inherited: from earlier probes, and through the weights."""
     keys = list(spreads)
     sources = [0.0, *(spreads[earlier].relative for earlier in keys[: keys.index(key)])]
     if tier_of(key[1]) not in BACKWARD_TIERS:

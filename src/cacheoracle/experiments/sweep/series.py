@@ -78,7 +78,7 @@ def _twice(first: object, second: object, reason: str) -> CacheOracleError:
 
 
 class OneRun:
-    """Watches the dumps of one side go by. They must be distinct samples of a single run."""
+    """This checks that the dumps of one side are distinct samples of a single run."""
 
     def __init__(self) -> None:
         self._first: tuple[str, dict[str, Any]] | None = None
@@ -123,7 +123,7 @@ def _digest(hashes: Sequence[str]) -> str:
 
 
 def _facts(dump: Dump) -> dict[str, Any]:
-    """What every sample of one run has in common. Only a parameter's shape must stay: batches may shrink."""
+    """Return what every sample of one run has in common. Only a parameter's shape must stay: batches may shrink."""
     facts: dict[str, Any] = {"the kind of dump": dump.kind}
     facts |= {repr(key): value for key, value in dump.provenance.items() if key not in _VARIES}
     facts |= {f"the config's {key!r}": value for key, value in (dump.config or {}).items()}

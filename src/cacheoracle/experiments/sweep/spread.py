@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cacheoracle.compare.comparison import Comparison
+from cacheoracle.tensors.distance import relative_l2
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.sources import boxes
 
@@ -16,7 +17,7 @@ _DROPPED_BITS = 47
 
 @dataclass
 class Spread:
-    """Of |native - oracle|, over every element that is finite on both sides, the equal ones included."""
+    """These are statistics of |native - oracle|, over every element that is finite on both sides."""
 
     elements: int = 0
     differing: int = 0  # in their bits
@@ -78,16 +79,15 @@ class Spread:
 
     @property
     def scale(self) -> float:
-        """The oracle's root mean square."""
+        """Return the oracle's root mean square."""
         return math.sqrt(self.oracle_squares / max(self.elements, 1))
 
     @property
     def relative(self) -> float:
-        """L2. Any error in an all-zero oracle counts as 1."""
-        return self.rms / self.scale if self.scale else float(self.squares > 0)
+        return finite_l2(self.squares, self.oracle_squares)
 
     def quantile(self, share: float) -> float:
-        """The upper edge of the bin that holds it, so it is never too small."""
+        """Return the upper edge of the bin that holds it, so it is never too small."""
         wanted = math.ceil(share * self.elements) - (self.elements - self.bins.total())
         if wanted <= 0:
             return 0.0
@@ -99,6 +99,11 @@ class Spread:
     def share_above(self, error: float) -> float:
         above = sum(count for number, count in self.bins.items() if _lower_edge(number) > error)
         return above / max(self.elements, 1)
+
+
+def finite_l2(error_squares: float, oracle_squares: float) -> float:
+    """Return the relative L2 error, with 1 for infinity: envelopes store it as JSON, and plots draw it."""
+    return error if math.isfinite(error := relative_l2(error_squares, oracle_squares)) else 1.0
 
 
 def _lower_edge(number: int) -> float:

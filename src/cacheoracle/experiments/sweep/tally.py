@@ -19,7 +19,7 @@ class Totals:
 
 @dataclass
 class Row:
-    """A probe or a tier. What a routing event has touched is kept apart, so that it hides nothing and sets no scale."""
+    """A row is a probe or a tier. Errors after a routing event are kept apart, so that they hide nothing."""
 
     usual: Totals = field(default_factory=Totals)
     after_event: Totals = field(default_factory=Totals)

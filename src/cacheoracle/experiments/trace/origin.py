@@ -34,12 +34,12 @@ class Origin:
 
     @property
     def disturbed(self) -> bool:
-        """Whether watching the operations one by one gave the element other bits."""
+        """Return whether watching the operations one by one gave the element other bits."""
         return self.computed != self.unobserved
 
     @property
     def source(self) -> Step | None:
-        """The step at which the element's -0.0, NaN or infinity first appears, on its way into the dump."""
+        """Return the step at which the element's -0.0, NaN or infinity first appears, on its way into the dump."""
         special = self.stored.special or self.computed.special
         return next((step for step in reversed(self.steps) if step.first and step.value.special == special), None)
 
@@ -51,8 +51,7 @@ class Origin:
 def origin(reference: Reference, name: str, index: Index) -> Origin:
     """`name` is a tensor of the cache, `logits`, `hidden`, or a probe of the last forward."""
     layer = TensorKey.of(name).layer
-    known = layer is not None and f"layers.{layer}" in layers_to_probe(reference)
-    plain = prefill(reference, [layer] if layer is not None and known else [])
+    plain = prefill(reference, [layer] if layer is not None and f"layers.{layer}" in layers_to_probe(reference) else [])
     dumped = next((tensor for tensor in plain.tensors if tensor.name == name), None)
     if dumped:
         before, stored = _read(dumped.before_snapshot(), index), _read(dumped, index)

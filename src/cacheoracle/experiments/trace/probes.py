@@ -65,7 +65,7 @@ def layers_to_probe(reference: Reference) -> dict[str, Any]:
 
 
 def forwards(reference: Reference, cache: list[Any], label: str) -> Iterator[Output]:
-    """The prefill, one forward at a time."""
+    """Run the prefill, one forward at a time."""
     tokens, start = reference.tokens, 0
     steps = steps_of(len(tokens), reference.settings.prefill_step)
     with progress(label, len(tokens) if steps[1:] else None) as advance:
@@ -80,7 +80,7 @@ def _number(layer: str) -> int:
 
 
 def _bare(dump: Dump) -> Dump:
-    """Its bits before any snapshot, under one stage."""
+    """Return the dump's bits before any snapshot, under one stage."""
     tensors = [replace(tensor.before_snapshot(), stage=None, witness=None) for tensor in dump.tensors]
     return Dump(dump.label, tensors, "model", {None: next(iter(dump.state.values()), {})})
 

@@ -1,33 +1,31 @@
 """The error by depth, against the noise floor."""
 
-import math
 from collections.abc import Callable
 
 from cacheoracle.compare.comparison import Comparison
+from cacheoracle.experiments.sweep.spread import finite_l2
 from cacheoracle.judge.result import Result
-from cacheoracle.report.grid import BITS_ONLY, EQUAL, HASH_ONLY, NON_FINITE
+from cacheoracle.report.grid import BITS_ONLY, EQUAL, HASH_ONLY, NON_FINITE, row_name
 from cacheoracle.report.html.plot import Plot, plot
 from cacheoracle.report.probes import holds_probes
 from cacheoracle.report.sentences import defects, origin
-from cacheoracle.tensors.names import split_name
 
 _LINES = "probes", "keys", "values", "other tensors"
 
 
 def error_of(found: Comparison) -> float:
-    """The relative L2 error, or one of the grid's codes. Chunks that were equal count as being of the same size."""
+    """Return the relative L2 error, or one of the grid's codes. Chunks that were equal count as being of the same size."""
     if not found.differing:
         return EQUAL if found.differing == 0 else HASH_ONLY
     if found.non_finite:
         return NON_FINITE
     if not found.error_squares:
         return BITS_ONLY
-    error = math.sqrt(found.error_squares / found.pair.b.size) / found.scale if found.scale else 1.0
-    return error if math.isfinite(error) else 1.0
+    return finite_l2(found.error_squares / found.pair.b.size, found.scale * found.scale)
 
 
 def depth_plot(result: Result, stage: str | None) -> Plot | None:
-    """For a cache, a line each for keys, values and the rest, by layer. For probes, one line in order of execution."""
+    """Plot a cache's keys, values and other tensors by layer, or probes in order of execution."""
     found = [each.comparison for each in result.outcomes if each.comparison.pair.stage == stage]
     found = [each for each in found if each.pair.oracle.dtype.is_float or each.pair.oracle.role]  # no token ids
     if len(found) < 2 or not any(error_of(each) > 0 for each in found):
@@ -35,8 +33,7 @@ def depth_plot(result: Result, stage: str | None) -> Plot | None:
     probes = holds_probes(result)
     places: dict[str, list[Comparison]] = {}
     for each in found:
-        layered = None if probes else split_name(each.pair.name)
-        places.setdefault(f"{'mtp ' * layered.mtp}{layered.layer}" if layered else each.pair.name, []).append(each)
+        places.setdefault(each.pair.name if probes else row_name(each), []).append(each)
 
     def line_of(each: Comparison) -> str:
         return "probes" if probes else each.pair.oracle.role or "other tensors"

@@ -69,7 +69,7 @@ def _place(found: Comparison) -> str:
 
 
 def _stage(result: Result, stage: str | None, leading: bool) -> dict[str, Any]:
-    """Later stages are drawn coarser, and without the tips that weigh most."""
+    """Later stages are drawn coarser and without tooltips, to keep the page small."""
     drawn = heatmaps(layer_grids(result, stage, MAP_ROWS if leading else MAP_ROWS // 2, MAP_COLUMNS))
     if not leading:
         drawn = replace(drawn, maps=[replace(each, tips=[]) for each in drawn.maps])
@@ -77,7 +77,7 @@ def _stage(result: Result, stage: str | None, leading: bool) -> dict[str, Any]:
 
 
 def _worth_splitting(result: Result) -> list[Comparison]:
-    """The origin, the first tensor that differs, and those in which further causes arise."""
+    """Return the origin, the first tensor that differs, and those in which further causes arise."""
     others = (sentences.comparison_of(result, cause) for cause in result.causes)
     chosen = dict.fromkeys([sentences.origin(result), result.first, *others])
     return [found for found in chosen if found and found.elements][:MOST_SPLIT_TENSORS]

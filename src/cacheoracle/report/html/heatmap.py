@@ -55,12 +55,12 @@ def heatmaps(grids: Sequence[Grid]) -> Heatmaps:
 
 
 def decade(power: int, lowest: int) -> str:
-    """One scale has one notation: percentages, unless it reaches too low for them."""
+    """Label a power of ten. A scale uses percentages, unless it reaches too low for them."""
     return percent(10.0**power) if lowest >= -4 else f"1e{power}" if power else "1"
 
 
 def round_step(length: float, most: float) -> int:
-    """The smallest of 1, 2, 5, 10 ... that cuts `length` into at most `most` parts."""
+    """Return the smallest of 1, 2, 5, 10 ... that cuts `length` into at most `most` parts."""
     steps = (digit * 10**power for power in range(20) for digit in (1, 2, 5))
     return int(next(step for step in steps if length <= most * step))
 

@@ -40,7 +40,7 @@ class Plot:
 
     @property
     def kinds(self) -> dict[str, str]:
-        """The classes of the points that have no size, with their meanings."""
+        """Return the classes of the points that have no size, with their meanings."""
         used = {kind for line in self.lines for _, _, kind, _ in line.points}
         return {kind: MEANINGS[cell] for cell, kind in KINDS.items() if kind in used}
 
@@ -74,7 +74,7 @@ def plot(
         return BOTTOM - (min(max(math.log10(size), low), high) - low) / (high - low) * (BOTTOM - TOP)
 
     def runs(values: Values, reach: float) -> list[list[tuple[float, float]]]:
-        """Stretches of values that have a size. `reach` lengthens each at both ends."""
+        """Return stretches of values that have a size. `reach` lengthens each at both ends."""
         found = []
         present = ((at, value) for at, value in enumerate(values) if value is not None)
         for _, group in groupby(present, lambda item: has_size(item[1])):
@@ -113,7 +113,7 @@ def plot(
 
 
 def _apart(ticks: list[Tick]) -> list[Tick]:
-    """Without the labels that would run into the one before."""
+    """Drop the labels that would overlap the one before."""
     kept = ticks[:1]
     for x, label in ticks[1:]:
         if x - kept[-1][0] > 3.3 * len(label + kept[-1][1]) + 4:

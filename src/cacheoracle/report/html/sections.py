@@ -17,7 +17,7 @@ MOST_ROWS, MOST_COLUMNS = 64, 256
 
 @dataclass
 class _Section:
-    """Sums over every axis but two. Without a row axis there is one row."""
+    """A section sums over every axis but two. Without a row axis it has one row."""
 
     axes: tuple[int | None, int]
     edges: tuple[Array, Array]
@@ -40,7 +40,7 @@ class _Section:
 
 
 def cross_sections(found: Comparison) -> list[Grid]:
-    """Head by dimension and position by dimension; for other tensors, the last two axes that are longer than 1."""
+    """Map head by dimension and position by dimension, or else the last two axes that are longer than 1."""
     pair = found.pair
     if not found.differing or not pair.shape:
         return []

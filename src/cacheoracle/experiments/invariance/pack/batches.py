@@ -11,7 +11,7 @@ Digests = dict[str, str]  # by the name of a weight or an adapter
 
 @dataclass(frozen=True)
 class Batch:
-    """Requests that run together, each in the slot of its index."""
+    """These requests run together, each in the slot of its index."""
 
     requests: Sequence[list[int]]
     folders: Sequence[str]  # names each request's result, such as "B/request-1"
@@ -29,7 +29,7 @@ Engine = Callable[[Sequence[Batch]], Runs]  # runs the batches in order, in one 
 
 
 def schedule(requests: Sequence[list[int]], decoded: list[int]) -> list[Batch]:
-    """Each request alone, twice; all together; each alone again."""
+    """Run each request alone twice, then all together, then each alone again."""
     batches = []
     for phase in PHASES:
         folders = [f"{phase}/request-{number}" for number in range(len(requests))]

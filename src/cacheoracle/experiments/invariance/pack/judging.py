@@ -11,7 +11,7 @@ _SIDES = {"A2": "A2, alone again", "A3": "A3, alone after the batch", "B": "B, b
 
 
 def judge_phases(checker: Checker, runs: Runs, requests: Sequence[str]) -> int | None:
-    """Add every check. Returns the number of the first request that batching moved, if one did."""
+    """Add every check, and return the number of the first request that batching changed, if any."""
 
     def against_first(phase: str, verb: str) -> list[Check]:
         checks = []

@@ -15,13 +15,13 @@ _FORMS = 'Give a JSON list with one entry per request: token ids such as [1, 2, 
 
 
 def from_prompt(prompt: Sequence[int]) -> list[list[int]]:
-    """The prompt, a shorter request and a longer one, each with other tokens."""
+    """Return the prompt, a shorter request and a longer one, each with other tokens."""
     shorter, longer = len(prompt) // 2, len(prompt) + 5
     return [list(prompt), changed(prompt[:shorter], prompt, 1), changed(repeated(prompt, longer), prompt, 2)]
 
 
 def read_requests(path: Path) -> list[list[int] | str]:
-    """A JSON list, or JSON Lines. A request is ids, a prompt, or an object with `tokens` or `prompt`."""
+    """Read a JSON list or JSON Lines. A request is ids, a prompt, or an object with `tokens` or `prompt`."""
     text = read_text(path)
     lines = [(number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
     try:
