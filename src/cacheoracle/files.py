@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,11 +38,8 @@ def parse_json(text: str | bytes, where: object) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
         if len(found) < len(pairs):
-            seen: set[str] = set()
-            for key, _ in pairs:
-                if key in seen:
-                    raise CacheOracleError(f"{where} gives the key {key!r} twice. Remove one.")
-                seen.add(key)
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise CacheOracleError(f"{where} gives the key {key!r} twice. Remove one.")
         return found
 
     try:

@@ -54,3 +54,19 @@ def _end_group(process: subprocess.Popen[bytes]) -> None:
     finally:
         with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
             os.killpg(process.pid, signal.SIGKILL)
+
+
+def end_of_log(log: Path, most_bytes: int) -> tuple[int, str]:
+    """Return how many bytes were skipped, and the text after them."""
+    with log.open("rb") as stream:
+        skipped = stream.seek(max(0, log.stat().st_size - most_bytes))
+        return skipped, stream.read(most_bytes).decode(errors="replace")
+
+
+def output_of(*command: str, folder: Path | None = None, environment: Mapping[str, str] | None = None) -> str | None:
+    """Return what a short command prints, or None if it is missing or fails."""
+    try:
+        ran = subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return os.fsdecode(ran.stdout).rstrip("\n")

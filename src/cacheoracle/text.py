@@ -74,3 +74,8 @@ def byte_size(count: float) -> str:
             break
         count /= 1024
     return f"{count:,.0f} {unit}" if unit == "bytes" else f"{count:,.1f} {unit}"
+
+
+def flattened(value: object) -> str:
+    """Write a value on one line. A table becomes a list of its keys and values."""
+    return ", ".join(f"{k} {flattened(item)}" for k, item in value.items()) if isinstance(value, dict) else str(value)

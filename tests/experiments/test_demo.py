@@ -3,7 +3,7 @@ from pathlib import Path
 
 def test_the_demo_reaches_its_three_verdicts_and_its_dumps_give_them_again(cli):
     ran = cli("demo", "--keep", "kept", "--json")
-    measurement, identical, different = (act["diff"] for act in ran.json["acts"])
+    measurement, identical, different = (step["diff"] for step in ran.json["acts"])
     assert ran.status == 0
     assert (measurement["verdict"], measurement["first"]["index"]) == ("measurement", [0, 1, 0, 2])
     assert (identical["verdict"], different["verdict"]) == ("identical", "different")

@@ -21,7 +21,7 @@ def command(keep: Path | None, device: str | None, as_json: bool) -> int:
 
     It uses the built-in seeded model, and downloads nothing.
     """
-    from cacheoracle.experiments.demo import play
+    from cacheoracle.experiments.demo import run_demo
 
     with ExitStack() as stack:
         if keep:
@@ -29,9 +29,9 @@ def command(keep: Path | None, device: str | None, as_json: bool) -> int:
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         with progress("Running the model"):
-            acts = play(folder, device)
-        show(as_json, lambda: demo_document(acts), lambda: render_demo(acts))
-    return 0 if all(act.as_expected for act in acts) else 1
+            steps = run_demo(folder, device)
+        show(as_json, lambda: demo_document(steps), lambda: render_demo(steps))
+    return 0 if all(step.as_expected for step in steps) else 1
 
 
 def _check_free(path: Path) -> None:

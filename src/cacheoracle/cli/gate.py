@@ -1,21 +1,16 @@
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from cacheoracle.cli.options import FILE
+from cacheoracle.cli.options import FILE, FOLDER
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.file import PIN_NAME, Pin, find_pin
 from cacheoracle.text import safe
 
-if TYPE_CHECKING:
-    from cacheoracle.pin.file import Pin
 
-
-def _pin() -> "Pin":
-    from cacheoracle.pin.file import PIN_NAME, find_pin
-
+def _pin() -> Pin:
     pin = find_pin()
     if pin is None:
         raise CacheOracleError(
@@ -39,11 +34,7 @@ def _complete_name(ctx: click.Context, param: click.Parameter, begun: str) -> li
 @click.option("--staged", is_flag=True, help="For a hook: refuse unless the files are those that git has staged.")
 @click.option("--record", is_flag=True, help="Write each gate's `oracle` manifest anew, from the reference.")
 @click.option("--list", "listing", is_flag=True, help="Check the gates' tables and list them. Nothing runs.")
-@click.option(
-    "--receipts",
-    type=click.Path(path_type=Path, file_okay=False),
-    help="The folder for the receipt. Default: receipts/ beside the pin.",
-)
+@click.option("--receipts", type=FOLDER, help="The folder for the receipt. Default: receipts/ beside the pin.")
 @click.option("--junit", type=FILE, help="Also write the results to this file as JUnit XML.")
 @click.option("--summary", type=FILE, envvar="GITHUB_STEP_SUMMARY", show_envvar=True, help="Append Markdown here.")
 @click.option("--correct", type=FILE, metavar="RECEIPT", help="Write a --note that corrects a receipt. Nothing runs.")

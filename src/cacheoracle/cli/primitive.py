@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -23,19 +24,15 @@ from cacheoracle.cli.output import json_option, show
 @export_option
 @json_option
 def command(
-    operation: str,
-    constants: tuple[str, ...],
     inputs: tuple[str, ...],
     dtype: str | None,
-    device: str | None,
     seed: int,
-    backward: str | None,
-    inverse: str | None,
     step: float | None,
     natives: tuple[Path, ...],
     dump_path: Path | None,
     exports: tuple[str, ...],
     as_json: bool,
+    **naming: Any,
 ) -> int:
     """Run one operation over every input that matters, and hold it to its contracts.
 
@@ -52,9 +49,9 @@ def command(
     from cacheoracle.text import safe
 
     dump_path = dump_path or (Path("primitive") if exports else None)
-    named = Named(operation, constants, backward, inverse, device)
+    named = Named(naming.pop("operation"), **naming)
     if natives:
-        if inputs or dump_path or backward:
+        if inputs or dump_path or named.backward:
             raise click.UsageError(
                 "--native brings its own inputs and gradients. Leave out --input, --backward, --dump."
             )

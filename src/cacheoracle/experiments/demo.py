@@ -18,7 +18,7 @@ WRONG_ROPE_BASE = 10_000.0
 
 
 @dataclass(frozen=True)
-class Act:
+class DemoStep:
     story: str
     commands: list[str]  # what a user would type to do the same
     expected: str
@@ -29,7 +29,7 @@ class Act:
         return self.result.verdict == self.expected
 
 
-def play(folder: Path, device: str | None = None) -> list[Act]:
+def run_demo(folder: Path, device: str | None = None) -> list[DemoStep]:
     """Run the demo, and write its dumps in `folder`, which must be empty."""
     settings = Settings(device=device)
     for policy in ("deep", "lazy"):
@@ -41,21 +41,21 @@ def play(folder: Path, device: str | None = None) -> list[Act]:
         module.rope.base = WRONG_ROPE_BASE
     _export(engine, set(attention), folder / "broken")
 
-    def act(story: str, native: str, oracle: str, expected: str, dumps: bool = True) -> Act:
+    def step(story: str, native: str, oracle: str, expected: str, dumps: bool = True) -> DemoStep:
         a, b = (replace(load(folder / name), label=f"{name}/", notes=[]) for name in (native, oracle))
         commands = [f"cacheoracle prefill --policy {oracle} --dump {oracle}/"] if dumps else []
-        return Act(story, [*commands, f"cacheoracle diff {native}/ {oracle}/"], expected, judge(a, b))
+        return DemoStep(story, [*commands, f"cacheoracle diff {native}/ {oracle}/"], expected, judge(a, b))
 
     return [
-        act(
+        step(
             f"A correct engine writes layer {ZERO_GAIN_LAYER}'s cache as float32 files. A zero gain in that "
             "layer's key norm makes one key -0.0. The oracle clones its cache with value + zeros, and they disagree.",
             "native",
             "deep",
             "measurement",
         ),
-        act("The same engine, against an oracle that keeps a view instead.", "native", "lazy", "identical"),
-        act(
+        step("The same engine, against an oracle that keeps a view instead.", "native", "lazy", "identical"),
+        step(
             f"Now the engine has a real defect: it ignores the model's RoPE base and uses {WRONG_ROPE_BASE:,.0f}.",
             "broken",
             "lazy",

@@ -38,17 +38,13 @@ class Combination:
     def add(self, tensor: Tensor, bits: Array, trial: SnapshotCheck) -> None:
         self.by_snapshot.add(bits, trial.banked, self.dtype)
         self.by_restore.add(trial.banked, trial.restored, self.dtype)
-        for part, intact in (
-            ("source", trial.source_intact),
-            ("bank", trial.bank_intact),
-            ("offsets", trial.offsets_intact),
-        ):
-            if not intact:
+        for part in ("source", "bank", "offsets"):
+            if not getattr(trial, f"{part}_intact"):
                 self.damaged.setdefault(part, tensor.label)
 
 
 @dataclass
-class Probed:
+class ProbeResult:
     source: str
     dump: Dump  # under the policies that were asked for
     combinations: dict[tuple[DType, str, str], Combination] = field(default_factory=dict)
@@ -60,14 +56,14 @@ class Probed:
         return not any(each.damaged for each in self.combinations.values())
 
 
-def probe(source: Dump, options: ReadOptions, policies: Policies, device: str | None = None) -> Probed:
+def probe(source: Dump, options: ReadOptions, policies: Policies, device: str | None = None) -> ProbeResult:
     """`options.dtype` is the dtype that the engine computes in."""
     provenance = {"policy": str(policies), **machine_facts(choose_device(device))}
     held = [tensor for tensor in source.ordered() if tensor.source is not None]
     left = len(source.tensors) - len(held)
     notes = [f"{left:,} tensors of {source.label} are hashes alone, so they were not probed."] if left else []
     dump = replace(source, tensors=[], kind="probe", provenance=provenance, run_id=uuid.uuid4().hex)
-    probed = Probed(source.label, replace(dump, notes=notes))
+    probed = ProbeResult(source.label, replace(dump, notes=notes))
     with progress("Probing", sum(tensor.size for tensor in held)) as advance:
         for tensor in held:
             probed.dump.tensors.append(_probed(_prepared(tensor, options), policies, probed))
@@ -97,7 +93,7 @@ def _prepared(tensor: Tensor, options: ReadOptions) -> Tensor:
     return tensor.viewed(Mapped(tensor.data, lambda chunk: convert(chunk, stored, target)[0], target))
 
 
-def _probed(tensor: Tensor, policies: Policies, probed: Probed) -> Tensor:
+def _probed(tensor: Tensor, policies: Policies, probed: ProbeResult) -> Tensor:
     """Return the tensor as its policy's snapshot holds it."""
     if tensor.name in _OUTPUTS or not tensor.size:
         return tensor

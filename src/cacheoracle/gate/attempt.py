@@ -1,7 +1,6 @@
 """One gate's attempt: where it works, what it keeps as evidence, and how it ended."""
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any
 
 from cacheoracle.gate.config import Gate
 from cacheoracle.gate.redaction import Redactor
-from cacheoracle.process import run_limited
+from cacheoracle.process import end_of_log, run_limited
 from cacheoracle.report.document import to_json
 
 KEPT_LOG_BYTES = 1 << 20
@@ -48,14 +47,8 @@ class Attempt:
 
     def document(self) -> dict[str, Any]:
         head = {"name": self.gate.name, "kind": self.gate.kind, "completed": self.completed, "passed": self.passed}
-        rest = {
-            "seconds": round(self.seconds, 3),
-            "summary": self.summary,
-            "warnings": self.warnings,
-            "notes": self.notes,
-        }
-        document: dict[str, Any] = json.loads(to_json(head | rest | self.facts))
-        return document
+        rest = {"seconds": round(self.seconds, 3), "summary": self.summary, "warnings": self.warnings}
+        return dict(json.loads(to_json(head | rest | {"notes": self.notes} | self.facts)))
 
     def conclude(self, passed: bool, summary: str) -> None:
         self.completed, self.passed, self.summary = True, passed, summary
@@ -72,19 +65,14 @@ class Attempt:
         """Run a command, and return how it failed, if it did. The end of its output then becomes the report."""
         log = self.folder / f"{log_name}.txt"
         failure = run_limited(arguments, self.root, {**self.environment, **(variables or {})}, log, seconds)
-        output = self.redactor.log(_end_of(log))
+        skipped, output = end_of_log(log, KEPT_LOG_BYTES)
+        if skipped:  # the cut may fall inside a secret, which would then go unrecognised, so the whole line goes
+            output = f"[the first {skipped:,} bytes are left out]\n" + output.partition("\n")[2]
+        output = self.redactor.log(output)
         self.keep(log.name, output)
         if failure:
             self.report = "\n".join(_plain(line) for line in output.rstrip().splitlines()[-SHOWN_LOG_LINES:])
         return failure
-
-
-def _end_of(log: Path) -> str:
-    with log.open("rb") as stream:
-        skipped = stream.seek(max(0, os.fstat(stream.fileno()).st_size - KEPT_LOG_BYTES))
-        text = stream.read(KEPT_LOG_BYTES).decode(errors="replace")
-    # The cut may fall inside a secret, which would then go unrecognised, so the rest of that line goes too.
-    return f"[the first {skipped:,} bytes are left out]\n" + text.partition("\n")[2] if skipped else text
 
 
 def _plain(line: str) -> str:

@@ -2,11 +2,13 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+
+from cacheoracle.process import output_of
 
 # Git sets these for a hook. A test that makes a repository of its own would follow them into the user's.
 _HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
@@ -27,7 +29,8 @@ def outside_hook() -> dict[str, str]:
 def read_checkout(root: Path, own_folders: Sequence[Path]) -> Checkout:
     """The gate's own folders do not make a checkout dirty."""
     environment = outside_hook()
-    places = _git(root, environment, "rev-parse", "--show-toplevel", "--git-path", "index")
+    git = partial(output_of, "git", folder=root, environment=environment)
+    places = git("rev-parse", "--show-toplevel", "--git-path", "index")
     if places is None:
         return Checkout()
     top, usual_index = places.splitlines()[-2:]
@@ -40,18 +43,10 @@ def read_checkout(root: Path, own_folders: Sequence[Path]) -> Checkout:
         if (Path(top) / index).exists():
             shutil.copy2(Path(top) / index, environment["GIT_INDEX_FILE"])
         options = "--porcelain", "-z", "--no-renames", "--untracked-files=normal"
-        status = _git(root, environment, "status", *options, "--", ":/", *excluded)
+        status = git("status", *options, "--", ":/", *excluded)
         if status is None:
             return Checkout()
         changes = list(filter(None, status.split("\0")))
         unstaged = [change[3:] for change in changes if change[1] not in " ?"]
-        tree = _git(root, environment, "write-tree") if all(change[1] == " " for change in changes) else None
-    return Checkout(_git(root, environment, "rev-parse", "--verify", "--quiet", "HEAD"), bool(changes), tree, unstaged)
-
-
-def _git(root: Path, environment: Mapping[str, str], *arguments: str) -> str | None:
-    try:
-        ran = subprocess.run(["git", *arguments], cwd=root, env=environment, capture_output=True, check=False)
-    except FileNotFoundError:
-        return None
-    return None if ran.returncode else os.fsdecode(ran.stdout).rstrip("\n")
+        tree = git("write-tree") if all(change[1] == " " for change in changes) else None
+    return Checkout(git("rev-parse", "--verify", "--quiet", "HEAD"), bool(changes), tree, unstaged)

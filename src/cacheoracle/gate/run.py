@@ -10,17 +10,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_text, write_text
 from cacheoracle.gate import receipts
-from cacheoracle.gate.attempt import Attempt
-from cacheoracle.gate.checks import check
-from cacheoracle.gate.config import Gate, ReferenceGate, parse_gates
+from cacheoracle.gate.attempt import SHELL, Attempt
+from cacheoracle.gate.config import CommandGate, Gate, InvarianceGate, ParityGate, ReferenceGate, parse_gates
+from cacheoracle.gate.drift import pinned_facts
 from cacheoracle.gate.oracles import Oracles
+from cacheoracle.gate.parity import check_parity
+from cacheoracle.gate.receipts import Record
 from cacheoracle.gate.redaction import Redactor
 from cacheoracle.gate.repository import Checkout, outside_hook, read_checkout
+from cacheoracle.gate.worker import delegate
 from cacheoracle.pin.environment import chip
 from cacheoracle.pin.file import PIN_NAME, Pin
 from cacheoracle.progress import progress
@@ -35,7 +37,7 @@ class Run:
     attempts: list[Attempt]
     left_out: list[Gate]
     path: Path
-    receipt: receipts.Record
+    receipt: Record
 
     @property
     def passed(self) -> bool:
@@ -79,7 +81,13 @@ def _attempt(attempt: Attempt, oracles: Oracles) -> None:
     """Whatever stops a gate fails it, and the receipt says what it was."""
     started = time.monotonic()
     try:
-        check(attempt, oracles)
+        match attempt.gate:
+            case CommandGate() as gate:
+                _check_command(gate, attempt)
+            case InvarianceGate() as gate:
+                _check_invariance(gate, attempt)
+            case ParityGate() as gate:
+                check_parity(gate, attempt, oracles)
     except Exception as error:
         foreseen = isinstance(error, CacheOracleError | OSError)
         if not foreseen and os.environ.get("CACHEORACLE_DEBUG"):
@@ -88,6 +96,26 @@ def _attempt(attempt: Attempt, oracles: Oracles) -> None:
         attempt.summary = " ".join(str(error).split()) if foreseen else f"Unexpected {type(error).__name__}: {error}"
     attempt.seconds = time.monotonic() - started
     attempt.summary, attempt.report = attempt.redactor.text(attempt.summary), attempt.redactor.text(attempt.report)
+
+
+def _check_command(gate: CommandGate, attempt: Attempt) -> None:
+    attempt.facts["command"] = gate.command
+    failure = attempt.execute([*SHELL, gate.command], "output", gate.timeout)
+    first, _, further = gate.command.partition("\n")
+    attempt.conclude(failure is None, f"`{first}{' ...' if further else ''}` {failure or 'exited with status 0'}")
+
+
+def _check_invariance(gate: InvarianceGate, attempt: Attempt) -> None:
+    attempt.facts["tolerance"] = gate.tolerance and gate.tolerance.document()
+    pinned_facts(gate.settings)
+    tolerance = gate.tolerance.arguments if gate.tolerance else {}
+    found = delegate(attempt, "invariance", gate.settings, gate.timeout, names=gate.experiments, tolerance=tolerance)
+    attempt.keep_json("invariance", found["document"])
+    attempt.facts |= {key: found[key] for key in ("verdict", "experiments", "provenance")}
+    tolerated = gate.tolerance and found["verdict"] == "within-tolerance" and gate.tolerance.reason
+    attempt.conclude(found["passed"], found["summary"] + (f"; within the tolerance: {tolerated}" if tolerated else ""))
+    attempt.completed = found["completed"]
+    attempt.report = "" if attempt.passed else found["text"]
 
 
 def _environment(root: Path) -> dict[str, str]:
@@ -127,9 +155,7 @@ def _require_staged(checkout: Checkout) -> None:
         )
 
 
-def _fields(
-    pin: Pin, identity: str, checkout: Checkout, attempts: list[Attempt], left_out: list[Gate]
-) -> dict[str, Any]:
+def _fields(pin: Pin, identity: str, checkout: Checkout, attempts: list[Attempt], left_out: list[Gate]) -> Record:
     failed = [attempt.gate.name for attempt in attempts if not attempt.passed]
     total = counted(len(attempts), "gate")
     outcome = f"FAILED: {len(failed)} of {total} failed ({some(failed)})" if failed else f"PASSED: {total} passed"

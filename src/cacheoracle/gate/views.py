@@ -9,13 +9,10 @@ import click
 from cacheoracle.gate.attempt import Attempt
 from cacheoracle.gate.config import Gate
 from cacheoracle.gate.run import Run
+from cacheoracle.report.terminal import verdict_word
 from cacheoracle.text import safe, table, wrapped
 
 MOST_REPORT_CHARACTERS = 20_000  # GitHub drops a step's summary above 1 MiB
-
-
-def _styled(passed: bool, word: str) -> str:
-    return click.style(word, fg="green" if passed else "red", bold=True)
 
 
 def _report(attempt: Attempt) -> str:
@@ -40,19 +37,18 @@ def run_document(run: Run, receipt: Path) -> dict[str, Any]:
 def render_run(run: Run, receipt: Path) -> str:
     word, _, headline = run.receipt["summary"][0].partition(": ")
     width = max(len(safe(attempt.gate.name)) for attempt in run.attempts)
-    lines = [f"{_styled(run.passed, word)}  {safe(headline)}", ""]
+    lines = [f"{verdict_word(word.lower())}  {safe(headline)}", ""]
     for attempt in run.attempts:
         head = f"  {attempt.word}  {safe(attempt.gate.name):{width}}  {attempt.seconds:5.1f} s  "
         text = wrapped(attempt.summary, head, " " * min(len(head), 40))
-        lines.append(text.replace(attempt.word, _styled(attempt.passed, attempt.word), 1))
+        lines.append(
+            text.replace(attempt.word, click.style(attempt.word, "green" if attempt.passed else "red", bold=True), 1)
+        )
         lines += [wrapped(remark, " " * 10, " " * 12) for remark in attempt.remarks]
     for attempt in run.attempts:
         if attempt.report.strip():
-            lines += [
-                "",
-                click.style(f"{safe(attempt.gate.name)}:", bold=True),
-                textwrap.indent(_report(attempt), "  "),
-            ]
+            title = click.style(f"{safe(attempt.gate.name)}:", bold=True)
+            lines += ["", title, textwrap.indent(_report(attempt), "  ")]
     return "\n".join([*lines, "", f"Receipt: {safe(receipt)}"])
 
 
@@ -62,10 +58,8 @@ def render_step_summary(run: Run) -> str:
     lines = [f"### cacheoracle gate: {escaped(run.receipt['summary'][0])}", ""]
     lines += ["| gate | result | time | summary |", "| --- | --- | ---: | --- |"]
     for attempt in run.attempts:
-        summary = " ".join([attempt.summary, *attempt.remarks])
-        lines.append(
-            f"| {escaped(attempt.gate.name)} | {attempt.word} | {attempt.seconds:.1f} s | {escaped(summary)} |"
-        )
+        name, summary = escaped(attempt.gate.name), escaped(" ".join([attempt.summary, *attempt.remarks]))
+        lines.append(f"| {name} | {attempt.word} | {attempt.seconds:.1f} s | {summary} |")
     for attempt in run.attempts:
         if attempt.report.strip():
             lines += ["", f"#### {escaped(attempt.gate.name)}", "", fenced(_report(attempt))]
@@ -75,17 +69,11 @@ def render_step_summary(run: Run) -> str:
 def write_run_junit(run: Run, path: Path) -> None:
     from cacheoracle.report.junit import JunitCase, write_junit
 
-    cases = [
-        JunitCase(
-            f"cacheoracle.{attempt.gate.kind}",
-            attempt.gate.name,
-            attempt.seconds,
-            None if attempt.passed else "failure" if attempt.completed else "error",
-            attempt.summary,
-            _report(attempt),
-        )
-        for attempt in run.attempts
-    ]
+    cases = []
+    for each in run.attempts:
+        problem = None if each.passed else "failure" if each.completed else "error"
+        group = f"cacheoracle.{each.gate.kind}"
+        cases.append(JunitCase(group, each.gate.name, each.seconds, problem, each.summary, _report(each)))
     cases += [JunitCase(f"cacheoracle.{gate.kind}", gate.name, 0, "skipped", "not selected") for gate in run.left_out]
     facts = {key: run.receipt[key] for key in ("commit", "dirty", "seal")} | {"receipt": run.path.name}
     write_junit(path, "cacheoracle gate", cases, facts)

@@ -4,9 +4,9 @@ import json
 import os
 import platform
 import re
-import subprocess
 import sys
 from collections.abc import Mapping
+from functools import partial
 from importlib import metadata, util
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -15,6 +15,7 @@ from blake3 import blake3
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.digests import digest_of
+from cacheoracle.process import output_of
 
 _SECRET = re.compile("(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$")
 _applied: dict[str, str] = {}
@@ -26,7 +27,7 @@ def default_device() -> str:
 
 def chip() -> str:
     if sys.platform == "darwin":
-        return _output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
+        return output_of("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
     try:
         named = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     except OSError:
@@ -111,17 +112,9 @@ def _checkout(module: str) -> str | None:
     folder = Path(next(iter(spec.submodule_search_locations or ()), "site-packages")) if spec else None
     if folder is None or {"site-packages", "dist-packages"} & set(folder.parts):
         return None
-    git = "git", "-C", str(folder)
-    if not _output(*git, "ls-files", ".") or not (commit := _output(*git, "rev-parse", "HEAD")):
-        return None
-    changes = _output(*git, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", ".")
-    return commit[:12] + (f", modified {blake3(changes.encode()).hexdigest()[:8]}" if changes else "")
-
-
-def _output(*command: str) -> str:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}  # as in a hook
-    try:
-        done = subprocess.run(command, capture_output=True, env=environment, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout.decode(errors="replace").strip()
+    git = partial(output_of, "git", folder=folder, environment=environment)
+    if not git("ls-files", ".") or not (commit := git("rev-parse", "HEAD")):
+        return None
+    changes = git("diff", "--no-ext-diff", "--no-color", "HEAD", "--", ".")
+    return commit[:12] + (f", modified {blake3(os.fsencode(changes)).hexdigest()[:8]}" if changes else "")

@@ -8,6 +8,7 @@ from typing import Any
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json
 from cacheoracle.pin.settings import Settings
+from cacheoracle.schema import Table
 
 TOKENIZER_FILES = ("tokenizer*", "*.tiktoken", "tiktoken.model", "vocab.*", "merges.txt")
 _DOWNLOADED = ["*.json", "*.safetensors", "*.py", "tokenizer.model", "*.tiktoken", "tiktoken.model", "*.txt", "*.jinja"]
@@ -44,10 +45,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     if not path.exists():
         raise CacheOracleError(f"{folder} has no config.json, so it is no model folder. Check the path.")
-    config = read_json(path)
-    if not isinstance(config, dict):
-        raise CacheOracleError(f"{path} is not a JSON object. Restore the model's own config.json.")
-    return config
+    return dict(Table(read_json(path), path, "Restore the model's own config.json.").entries)
 
 
 def has_tokenizer(folder: Path) -> bool:

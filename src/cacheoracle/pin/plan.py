@@ -72,9 +72,7 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         given = {key: list(value) if isinstance(value, tuple) else value for key, value in vars(self).items()}
-        return {"format": FORMAT, "version": VERSION} | {
-            key: value for key, value in given.items() if value is not None
-        }
+        return {"format": FORMAT, "version": VERSION} | {key: given[key] for key in given if given[key] is not None}
 
 
 def steps_of(length: int, step: int | None) -> Ids:

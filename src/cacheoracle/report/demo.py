@@ -9,28 +9,30 @@ from cacheoracle.report.terminal import render
 from cacheoracle.text import wrapped
 
 if TYPE_CHECKING:
-    from cacheoracle.experiments.demo import Act
+    from cacheoracle.experiments.demo import DemoStep
 
 
-def demo_document(acts: list["Act"]) -> dict[str, Any]:
+def demo_document(steps: list["DemoStep"]) -> dict[str, Any]:
     return {
-        "passed": all(act.as_expected for act in acts),
-        "acts": [{"story": act.story, "expected": act.expected, "diff": result_document(act.result)} for act in acts],
+        "passed": all(step.as_expected for step in steps),
+        "acts": [
+            {"story": step.story, "expected": step.expected, "diff": result_document(step.result)} for step in steps
+        ],
     }
 
 
-def render_demo(acts: list["Act"]) -> str:
-    device = acts[0].result.oracle.provenance["device"]
+def render_demo(steps: list["DemoStep"]) -> str:
+    device = steps[0].result.oracle.provenance["device"]
     blocks = [
         wrapped(
             f"The reference is the built-in seeded model, a 36-layer qwen3_next in bfloat16, run on {device}. "
             "A second copy of it stands in for the engine."
         )
     ]
-    for number, act in enumerate(acts, 1):
-        blocks.append(click.style(wrapped(act.story, f"{number}. "), bold=True))
-        blocks.append("\n".join(f"$ {command}" for command in act.commands))
-        blocks.append(f"{render(act.result)}\n(exit status {act.result.exit_status})")
-        if not act.as_expected:
-            blocks.append(f"This should have been {act.expected}. Run `cacheoracle doctor`, and please report both.")
+    for number, step in enumerate(steps, 1):
+        blocks.append(click.style(wrapped(step.story, f"{number}. "), bold=True))
+        blocks.append("\n".join(f"$ {command}" for command in step.commands))
+        blocks.append(f"{render(step.result)}\n(exit status {step.result.exit_status})")
+        if not step.as_expected:
+            blocks.append(f"This should have been {step.expected}. Run `cacheoracle doctor`, and please report both.")
     return "\n\n".join(blocks)

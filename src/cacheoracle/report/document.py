@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from cacheoracle.compare.comparison import Comparison, Element
-from cacheoracle.judge.result import Outcome, Result
+from cacheoracle.judge.result import Criteria, Outcome, Result
 from cacheoracle.report.probes import probe_boundary
 from cacheoracle.tensors.dump import Dump
 
@@ -29,9 +29,12 @@ def to_json(document: dict[str, Any]) -> str:
         return json.dumps(finite(document))
 
 
+def tolerance_document(criteria: Criteria) -> dict[str, Any]:
+    bounds = asdict(criteria.tolerance) if criteria.tolerance else {}
+    return bounds | ({"noise": True} if criteria.accept_noise else {})
+
+
 def result_document(result: Result) -> dict[str, Any]:
-    tolerance = asdict(result.criteria.tolerance) if result.criteria.tolerance else {}
-    tolerance |= {"noise": True} if result.criteria.accept_noise else {}
     return {
         "schema": SCHEMA,
         "verdict": result.verdict,
@@ -49,7 +52,7 @@ def result_document(result: Result) -> dict[str, Any]:
         },
         "provenance": {key: {"a": a, "b": b} for key, (a, b) in result.provenance.items()},
         "health": [asdict(concern) for concern in result.concerns],
-        "tolerance": tolerance or None,
+        "tolerance": tolerance_document(result.criteria) or None,
         "notes": [*result.explanation.notes, *result.notes],
         "native": _side(result.native),
         "oracle": _side(result.oracle),

@@ -57,7 +57,7 @@ def relative_cells(differing: Array, squares: Array, counts: Array, scale: float
 
 
 def layer_grids(result: Result, stage: str | None, most_rows: int, most_columns: int) -> list[Grid]:
-    """Return one grid each for the keys, the values and the other tensors with positions. All have the same rows."""
+    """Return one grid each for the keys, the values and the other tensors with positions, with the same rows."""
     found = [each.comparison for each in result.outcomes if each.comparison.pair.stage == stage]
     found = [each for each in found if each.pair.position_axis is not None and each.pair.b.size]
     layered = [each for each in found if each.pair.oracle.layer is not None]
@@ -90,7 +90,7 @@ def layer_grids(result: Result, stage: str | None, most_rows: int, most_columns:
 
 
 def _bands(count: int, most: int, origin_row: int | None) -> list[int]:
-    """Return the edges of the rows. The origin keeps a row of its own, and the layers before it share as few as they can."""
+    """Return the edges of the rows. The origin keeps its own row, and earlier layers share as few as they can."""
     if origin_row is None or count <= most or most < 3:
         return list(edges_of(count, most).tolist())
     later = count - origin_row - 1

@@ -8,7 +8,7 @@ from cacheoracle.experiments.invariance.results import Check, Experiment, Factor
 from cacheoracle.judge.result import Result
 from cacheoracle.pin.settings import BUILT_IN
 from cacheoracle.report import sentences
-from cacheoracle.report.document import SCHEMA, result_document
+from cacheoracle.report.document import SCHEMA, result_document, tolerance_document
 from cacheoracle.report.terminal import remarks, render_place, verdict_word
 from cacheoracle.text import counted, safe, some, table, wrapped
 
@@ -25,7 +25,8 @@ _FACTORS = {
 
 
 def render_invariance(result: Invariance) -> str:
-    bounds = ", ".join("noise" if key == "noise" else f"{key} {bound:g}" for key, bound in result.tolerance.items())
+    asked = tolerance_document(result.criteria)
+    bounds = ", ".join("noise" if key == "noise" else f"{key} {bound:g}" for key, bound in asked.items())
     headline = f"{result.summary} (tolerance: {bounds})" if bounds else result.summary
     blocks = [
         f"{verdict_word(_HEADLINES[result.exit_status])}  {safe(headline)}",
@@ -141,7 +142,7 @@ def invariance_document(result: Invariance) -> dict[str, Any]:
         "completed": result.completed,
         "passed": result.passed,
         "summary": result.summary,
-        "tolerance": result.tolerance or None,
+        "tolerance": tolerance_document(result.criteria) or None,
         "experiments": [_experiment(each) for each in result.experiments],
         "provenance": result.provenance,
         "notes": result.notes,

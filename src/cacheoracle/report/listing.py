@@ -9,7 +9,7 @@ from cacheoracle.report.document import SCHEMA
 from cacheoracle.report.sentences import health_warnings
 from cacheoracle.report.terminal import remarks
 from cacheoracle.tensors.dump import Dump, State, Tensor
-from cacheoracle.text import byte_size, counted, safe, table, wrapped
+from cacheoracle.text import byte_size, counted, flattened, safe, table, wrapped
 
 HASH_DIGITS = 16
 COMPACT_ROWS = 12
@@ -42,15 +42,9 @@ def dump_document(dump: Dump) -> dict[str, Any]:
 
 def render_origin(dump: Dump) -> str:
     """Say where the dump came from."""
-
-    def plain(value: object) -> str:
-        return (
-            ", ".join(f"{key} {plain(item)}" for key, item in value.items()) if isinstance(value, dict) else str(value)
-        )
-
     facts = {"run": dump.run_id, **dump.provenance, "tokens": dump.tokens and len(dump.tokens)}
     width = max(map(len, facts))
-    return "\n".join(wrapped(plain(value), f"  {safe(key):{width}}  ") for key, value in facts.items() if value)
+    return "\n".join(wrapped(flattened(value), f"  {safe(key):{width}}  ") for key, value in facts.items() if value)
 
 
 def summary(dump: Dump) -> str:

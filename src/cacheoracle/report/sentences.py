@@ -8,7 +8,7 @@ from cacheoracle.judge.health import Concern
 from cacheoracle.judge.result import Criteria, Outcome, Result
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES
-from cacheoracle.text import clipped, counted, percent, some
+from cacheoracle.text import clipped, counted, flattened, percent, some
 
 MOST_FACTS = 40
 _PROOFS = {
@@ -199,13 +199,8 @@ def side_by_side(result: Result) -> list[tuple[str, str, str]]:
 
 
 def facts_of(dump: Dump) -> dict[str, str]:
-    def plain(value: object) -> str:
-        if isinstance(value, dict):
-            return ", ".join(f"{key} {item}" for key, item in value.items())
-        return str(value)
-
     facts = {"path": dump.label, "run": dump.run_id, **dump.provenance, "tokens": dump.tokens and len(dump.tokens)}
-    return {key: clipped(plain(value), 300) for key, value in facts.items() if value not in (None, "", {}, [])}
+    return {key: clipped(flattened(value), 300) for key, value in facts.items() if value not in (None, "", {}, [])}
 
 
 def warnings(result: Result) -> list[str]:

@@ -12,7 +12,7 @@ from cacheoracle.text import counted, safe, table, wrapped
 
 if TYPE_CHECKING:
     from cacheoracle.experiments.doctor import Diagnosis
-    from cacheoracle.experiments.probe import Probed
+    from cacheoracle.experiments.probe import ProbeResult
 
 _NOUNS = {
     "negative_zero": ("zero sign", "zero signs"),
@@ -22,7 +22,7 @@ _NOUNS = {
 _SHOWN_TENSORS = 3
 
 
-def probe_document(probed: "Probed", written: str | None) -> dict[str, Any]:
+def probe_document(probed: "ProbeResult", written: str | None) -> dict[str, Any]:
     return {
         "passed": probed.intact,
         "input": probed.source,
@@ -57,32 +57,20 @@ def probe_document(probed: "Probed", written: str | None) -> dict[str, Any]:
     }
 
 
-def render_probe(probed: "Probed", written: str | None) -> str:
-    provenance = probed.dump.provenance
-    head = (
-        f"{counted(probed.installed, 'tensor')} of {probed.source} installed in mlx-lm caches on {provenance['device']}"
-    )
+def render_probe(probed: "ProbeResult", written: str | None) -> str:
+    facts = probed.dump.provenance
+    head = f"{counted(probed.installed, 'tensor')} of {probed.source} installed in mlx-lm caches on {facts['device']}"
     rows = [("dtype", "snapshot", "restore", "the snapshot changes", "the restore changes", "source, bank, offsets")]
     for each in probed.combinations.values():
         damage = "; ".join(f"{part} DAMAGED in {name}" for part, name in each.damaged.items()) or "intact"
-        rows.append(
-            (
-                each.dtype.name,
-                each.policy,
-                each.restore,
-                _in_words(each.by_snapshot),
-                _in_words(each.by_restore),
-                damage,
-            )
-        )
+        changes = _in_words(each.by_snapshot), _in_words(each.by_restore)
+        rows.append((each.dtype.name, each.policy, each.restore, *changes, damage))
     blocks = [f"{verdict_word('passed' if probed.intact else 'failed')}  {safe(head)}", table(rows)]
     blocks += [_render_changes(tensor, witness) for tensor, witness in probed.changes[:_SHOWN_TENSORS]]
     if more := probed.changes[_SHOWN_TENSORS:]:
         blocks.append(f"--json lists the changes in {counted(len(more), 'more tensor')}.")
     if written:
-        blocks.append(
-            wrapped(f"Wrote {written} under the policy {provenance['policy']}. It holds the input's own bytes.")
-        )
+        blocks.append(wrapped(f"Wrote {written} under the policy {facts['policy']}. It holds the input's own bytes."))
     return "\n\n".join(filter(None, [*blocks, remarks([], probed.dump.notes)]))
 
 

@@ -22,11 +22,8 @@ SHOWN_STEPS = 24
 def trace_document(trace: Trace, path: Path | None) -> dict[str, Any]:
     changed = [outcome.comparison.pair.name for outcome in trace.observer.unequal]
     observer = {"compared": trace.observer.compared, "changed": changed, "repeats": trace.repeats}
-    return dump_document(trace.dump) | {
-        "verdict": trace.observer.verdict,
-        "observer": observer,
-        "path": path and str(path),
-    }
+    extras = {"verdict": trace.observer.verdict, "observer": observer, "path": path and str(path)}
+    return dump_document(trace.dump) | extras
 
 
 def render_trace(trace: Trace, path: Path | None) -> str:
@@ -52,29 +49,18 @@ def render_trace(trace: Trace, path: Path | None) -> str:
     stored = sum(map(len, by_layer.values()))
     others = [f"{stored - len(shown):,} more are like these; --json lists all."] if stored > len(shown) else []
     others += [f"{len(tensors) - stored:,} in other layers keep only their hashes."] if stored < len(tensors) else []
-    ending = (
-        f"Wrote {path}/. `cacheoracle diff NATIVE {path}` names the first probe that differs."
-        if path
-        else "--dump writes them."
-    )
-    blocks.append(wrapped(" ".join([*others, ending])))
-    odd = next((each for each in tensors if each.health and each.health.nans + each.health.infinities), None)
-    warnings = (
-        [f"The first probe that is not finite is {odd.label}. Follow an element of it with --origin."] if odd else []
-    )
+    ending = f"Wrote {path}/. `cacheoracle diff NATIVE {path}` names the first probe that differs."
+    blocks.append(wrapped(" ".join([*others, ending if path else "--dump writes them."])))
+    odd = [each.label for each in tensors if each.health and each.health.nans + each.health.infinities][:1]
+    warnings = [f"The first probe that is not finite is {name}. Follow an element of it with --origin." for name in odd]
     blocks.append(remarks(warnings, trace.dump.notes))
     return "\n\n".join(filter(None, blocks))
 
 
 def origin_document(origin: Origin) -> dict[str, Any]:
     def value(each: Value) -> dict[str, Any]:
-        bits = each.dtype.hex(each.pattern)
-        return {
-            "index": list(each.index),
-            "dtype": each.dtype.name,
-            "bits": bits,
-            "value": describe(each.pattern, each.dtype),
-        }
+        bits, number = _bits(each)
+        return {"index": list(each.index), "dtype": each.dtype.name, "bits": bits, "value": number}
 
     def step(each: Step) -> dict[str, Any]:
         operands = [{"role": role, **value(operand)} for role, operand in each.operands]

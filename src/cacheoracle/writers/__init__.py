@@ -17,7 +17,5 @@ def install_writer(language: str, folder: Path) -> Path:
     if not target.exists():
         write_text(target, text)
     elif read_text(target) != text:
-        raise CacheOracleError(
-            f"{target} exists and differs from this version's writer. Move it away to get a new one."
-        )
+        raise CacheOracleError(f"{target} differs from this version's writer. Move it away to get a new one.")
     return target

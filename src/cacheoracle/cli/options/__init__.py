@@ -9,6 +9,7 @@ import click
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 PATH, FILE = click.Path(path_type=Path), click.Path(path_type=Path, dir_okay=False)
+FOLDER = click.Path(path_type=Path, file_okay=False)
 
 device_option = click.option("--device", type=click.Choice(["metal", "cpu"]), help="Default: Metal where there is one.")
 

@@ -1,6 +1,6 @@
 """The model against itself: one file per experiment."""
 
-from cacheoracle.experiments.invariance.options import Options
+from cacheoracle.experiments.invariance.bench import Options
 from cacheoracle.experiments.invariance.results import Invariance
 from cacheoracle.experiments.invariance.runner import EXPERIMENTS, run_invariance
 

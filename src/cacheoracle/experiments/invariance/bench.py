@@ -1,12 +1,13 @@
 """What the experiments share: the model, loaded once and only if one of them needs it, and the prompt."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.experiments.invariance.options import Options
 from cacheoracle.experiments.invariance.tokens import further, long_enough
 from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
@@ -22,6 +23,18 @@ DECODED = 2  # the steps after a run's subject, in which a hidden difference wou
 
 class UnusableError(CacheOracleError):
     """No experiment can run: the model or the prompt is at fault."""
+
+
+@dataclass(frozen=True)
+class Options:
+    criteria: Criteria = field(default_factory=Criteria)
+    drafts: int = 4  # the tokens of one forward, in `decode` and `rollback`
+    requests: Sequence[list[int] | str] | None = None  # for `pack`; None makes them from the prompt
+    engine: str | None = None  # a command template that `pack` runs in place of the reference
+    timeout: float = 600.0  # seconds, for each run of that command
+    runs: Path | None = None  # a folder of A1, A2, B and A3 that `pack` judges in place of running anything
+    reading: ReadOptions = field(default_factory=ReadOptions)  # of the files of `engine` and `runs`
+    keep: Path | None = None  # where to write the two sides of each experiment's first difference
 
 
 @dataclass
@@ -68,7 +81,7 @@ class Bench:
 
     @cached_property
     def is_steady(self) -> bool:
-        """Return whether the same run twice gives the same bits. If not, a difference says nothing about its experiment."""
+        """This is true if the same run twice gives the same bits. If not, a difference proves nothing."""
         return judge(self.plain_run(), self.plain_run(), Criteria(explain=False)).passed
 
     def trial(self, cache: list[Any] | None = None, tokens: list[int] | None = None) -> CacheRun:

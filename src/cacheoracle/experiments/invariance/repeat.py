@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from cacheoracle.align.load import load
-from cacheoracle.experiments.invariance.bench import Bench
+from cacheoracle.experiments.invariance.bench import Bench, Options
 from cacheoracle.experiments.invariance.checks import Checker
-from cacheoracle.experiments.invariance.options import Options
 from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.child import run_child

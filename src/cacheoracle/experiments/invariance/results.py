@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from cacheoracle.judge.result import Result
+from cacheoracle.judge.result import Criteria, Result
 from cacheoracle.text import counted
 
 Status = Literal["passed", "failed", "incomplete", "not-applicable"]
@@ -85,7 +85,7 @@ class Experiment:
 class Invariance:
     experiments: list[Experiment]
     named: bool  # they were asked for by name, so one that does not apply is not excused
-    tolerance: dict[str, Any] = field(default_factory=dict)
+    criteria: Criteria
     provenance: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

@@ -6,14 +6,13 @@ import sys
 import traceback
 from collections.abc import Iterable
 from contextlib import redirect_stdout
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.experiments.invariance.bench import Bench, UnusableError
+from cacheoracle.experiments.invariance.bench import Bench, Options, UnusableError
 from cacheoracle.experiments.invariance.checks import Checker
-from cacheoracle.experiments.invariance.options import Options
 from cacheoracle.experiments.invariance.pack.command import parse_template
 from cacheoracle.experiments.invariance.results import Experiment, Invariance, NotApplicableError
 from cacheoracle.formats.dump.files import check_replaceable, write_dump
@@ -51,11 +50,7 @@ def run_invariance(settings: Settings, names: Iterable[str] = (), options: Optio
                 _attempt(bench, experiment)
             if options.keep:
                 _keep(experiment, options.keep)
-    criteria = options.criteria
-    tolerance = (asdict(criteria.tolerance) if criteria.tolerance else {}) | (
-        {"noise": True} if criteria.accept_noise else {}
-    )
-    return Invariance(experiments, bool(named), tolerance, bench.provenance, list(dict.fromkeys(bench.notes)))
+    return Invariance(experiments, bool(named), options.criteria, bench.provenance, list(dict.fromkeys(bench.notes)))
 
 
 def _check_request(settings: Settings, named: list[str], chosen: list[str], options: Options) -> None:

@@ -14,7 +14,7 @@ _LINES = "probes", "keys", "values", "other tensors"
 
 
 def error_of(found: Comparison) -> float:
-    """Return the relative L2 error, or one of the grid's codes. Chunks that were equal count as being of the same size."""
+    """Return the relative L2 error, or one of the grid's codes. Equal chunks are taken to be of the same size."""
     if not found.differing:
         return EQUAL if found.differing == 0 else HASH_ONLY
     if found.non_finite:

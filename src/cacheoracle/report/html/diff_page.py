@@ -30,22 +30,13 @@ def write_html(result: Result, path: Path) -> None:
 def render_html(result: Result) -> str:
     source = sentences.origin(result)
     stages = dict.fromkeys(each.pair.stage for each in (source, *(o.comparison for o in result.unequal)) if each)
-    causes = sentences.shown_causes(result)[:MOST_REMARKS]
     return fill(
         "diff.html",
         result=result,
         headline=sentences.headline(result),
         facts=[*sentences.context_faults(result), *boundary_lines(result)],
-        causes=[
-            (
-                each,
-                sentences.cause_params(each),
-                sentences.cause_place(each),
-                sentences.proof_text(each),
-                sentences.flag_lead_in(each),
-            )
-            for each in causes
-        ],
+        causes=sentences.shown_causes(result)[:MOST_REMARKS],
+        sentences=sentences,
         consequences=sentences.consequences(result)[:MOST_REMARKS],
         steps=sentences.next_steps(result),
         stages=[_stage(result, stage, leading=not at) for at, stage in enumerate(list(stages)[:MOST_STAGES])],
@@ -85,11 +76,7 @@ def _worth_splitting(result: Result) -> list[Comparison]:
 
 def _splits(found: Comparison) -> dict[str, Any]:
     dtype = found.pair.dtype
-    return {
-        "found": found,
-        "fields": list(field_widths(dtype)),
-        "rows": [split(each, dtype) for each in found.elements],
-    }
+    return {"found": found, "fields": list(field_widths(dtype)), "rows": [split(one, dtype) for one in found.elements]}
 
 
 def _listed(result: Result) -> list[Outcome]:

@@ -14,7 +14,7 @@ from cacheoracle.experiments.invariance.pack.batches import Batch, Runs
 from cacheoracle.experiments.invariance.pack.folders import read_folders
 from cacheoracle.files import write_text
 from cacheoracle.pin.environment import users_environment
-from cacheoracle.process import run_limited
+from cacheoracle.process import end_of_log, run_limited
 
 FORMAT, VERSION = "cacheoracle-batches", 1
 _SHOWN_BYTES = 600
@@ -50,20 +50,15 @@ class CommandEngine:
         write_text(paths["batches"], json.dumps(_document(batches, paths["out"])) + "\n")
         command = [_PLACEHOLDER.sub(lambda match: str(paths[match[1]]), word) for word in self.words]
         if failure := run_limited(command, Path.cwd(), users_environment(), place / "log.txt", self.timeout):
-            raise CacheOracleError(f"The engine {failure}. {_last_words(place / 'log.txt')}")
+            words = " ".join(end_of_log(place / "log.txt", _SHOWN_BYTES)[1].split())
+            ending = f"Its last output: {words}" if words else "It printed nothing."
+            raise CacheOracleError(f"The engine {failure}. {ending}")
         if empty := next((folder for folder in folders if not any((paths["out"] / folder).iterdir())), None):
             raise CacheOracleError(
                 f"The engine exited with status 0, but wrote nothing for {empty}. "
                 'It must dump each request of each batch into the folder that "out" names.'
             )
         return read_folders(paths["out"], folders, self.reading)
-
-
-def _last_words(log: Path) -> str:
-    with log.open("rb") as stream:
-        stream.seek(max(0, log.stat().st_size - _SHOWN_BYTES))
-        words = " ".join(stream.read(_SHOWN_BYTES).decode(errors="replace").split())
-    return f"Its last output: {words}" if words else "It printed nothing."
 
 
 def _document(batches: Sequence[Batch], out: Path) -> dict[str, object]:

@@ -19,7 +19,7 @@ _WHOLE_PHASE = "its request"
 
 
 def read_phases(root: Path, reading: ReadOptions) -> tuple[Runs, list[str]]:
-    """Return dumps that already exist, and the names of their requests. A phase that is itself a dump holds one request."""
+    """Return existing dumps, and the names of their requests. A phase that is itself a dump holds one request."""
     if missing := [phase for phase in PHASES if not (root / phase).is_dir()]:
         raise CacheOracleError(
             f"{root} has no folder {missing[0]}. It needs {', '.join(PHASES)}, each with a folder for every request."

@@ -27,7 +27,9 @@ def read_requests(path: Path) -> list[list[int] | str]:
     try:
         entries = parse_json(text, path)
     except CacheOracleError as error:
-        if len(lines) < 2 or not _is_json(lines[0][1]):
+        try:
+            parse_json(lines[0][1] if lines else "", path)  # JSON Lines begin with a whole value
+        except CacheOracleError:
             raise CacheOracleError(f"{error} {_FORMS}") from None
         entries = [parse_json(line, f"Line {number} of {path}") for number, line in lines]
     if isinstance(entries, dict) and "requests" in entries:
@@ -40,20 +42,11 @@ def read_requests(path: Path) -> list[list[int] | str]:
     return requests
 
 
-def _is_json(line: str) -> bool:
-    try:
-        parse_json(line, "")
-    except CacheOracleError:
-        return False
-    return True
-
-
 def _request(entry: Any, where: str) -> list[int] | str:
     request: Any = entry.get("tokens", entry.get("prompt")) if isinstance(entry, dict) else entry
     if isinstance(request, str) and request:
-        if re.fullmatch(r"\s*[0-9]+([\s,]+[0-9]+)+\s*", request) and not (
-            isinstance(entry, dict) and "prompt" in entry
-        ):
+        declared = isinstance(entry, dict) and "prompt" in entry
+        if not declared and re.fullmatch(r"\s*[0-9]+([\s,]+[0-9]+)+\s*", request):
             raise CacheOracleError(
                 f'{where} is text that looks like token ids. Write them as a list, or the text as {{"prompt": ...}}.'
             )
