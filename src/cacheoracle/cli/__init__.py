@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import json
 import os
 import sys
 
@@ -74,10 +75,8 @@ def execute(arguments: list[str]) -> int:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
     except click.UsageError as error:
-        _fail(
-            f"{error.format_message()}\nSee '{error.ctx.command_path if error.ctx else 'cacheoracle'} --help'.",
-            arguments,
-        )
+        path = error.ctx.command_path if error.ctx else "cacheoracle"
+        _fail(f"{error.format_message()}\nSee '{path} --help'.", arguments)
     except (CacheOracleError, click.ClickException) as error:
         _fail(str(error), arguments)
     except Exception as error:
@@ -110,8 +109,6 @@ def _fail(message: str, arguments: list[str]) -> None:
     try:
         click.echo("Error: " + "\n".join(map(safe, message.split("\n"))), err=True)
         if "--json" in arguments:
-            import json
-
             click.echo(json.dumps({"schema": 1, "verdict": "error", "error": message}))
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -58,9 +58,8 @@ def headline(result: Result) -> str:
 
 
 def _asides(result: Result) -> list[str]:
-    asides = [
-        f"{dump.label} is a probe, not a model's run" for dump in (result.native, result.oracle) if dump.kind == "probe"
-    ]
+    sides = result.native, result.oracle
+    asides = [f"{dump.label} is a probe, not a model's run" for dump in sides if dump.kind == "probe"]
     if result.missing and not result.criteria.complete:
         asides.append(f"{len(result.missing):,} more only in {result.oracle.label}")
     if by_hash := sum(not outcome.comparison.pair.has_bytes for outcome in result.outcomes):
@@ -85,8 +84,8 @@ def context_faults(result: Result) -> list[str]:
     if tokens := result.tokens:
         native, oracle = ("nothing" if token is None else token for token in (tokens.a, tokens.b))
         faults.append(
-            f"The prompts first differ at position {tokens.position}: the native has {native} there and the oracle {oracle} "
-            f"({tokens.lengths[0]} tokens against {tokens.lengths[1]})."
+            f"The prompts first differ at position {tokens.position}: the native has {native} there "
+            f"and the oracle {oracle} ({tokens.lengths[0]} tokens against {tokens.lengths[1]})."
         )
     if differences := result.state.differences:
         each = [

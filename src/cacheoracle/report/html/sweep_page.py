@@ -46,9 +46,8 @@ def _course(sweep: Sweep) -> Plot:
         for tier in sweep.samples[0].errors
     }
     marks = [(at, "event", "routing event") for at, sample in enumerate(sweep.together) if sample.events]
-    marks += (
-        [(0 if sweep.never_agreed else sweep.parted, "parted", "the runs part")] if sweep.parted is not None else []
-    )
+    if sweep.parted is not None:
+        marks.append((0 if sweep.never_agreed else sweep.parted, "parted", "the runs part"))
     names = [sample.name for sample in sweep.samples]
     numbers = [re.fullmatch("[^0-9]*0*([0-9]+)", name) for name in names]
     labels = [match[1] for match in numbers if match]

@@ -28,17 +28,11 @@ def isolate(
         "own-lengths": requests,
         "pad-token": requests,
     }
-    dumps = engine(
-        [
-            Batch(
-                rows,
-                [f"{step}/request-{number}" for number in range(len(rows))],
-                packed.decoded,
-                pad_token if step == "pad-token" else packed.pad_token,
-            )
-            for step, rows in steps.items()
-        ]
-    ).dumps
+    batches = []
+    for step, members in steps.items():
+        folders = [f"{step}/request-{number}" for number in range(len(members))]
+        batches.append(Batch(members, folders, packed.decoded, pad_token if step == "pad-token" else packed.pad_token))
+    dumps = engine(batches).dumps
 
     def factor(name: str, change: str, after: tuple[str, int], before: tuple[str, int]) -> Factor:
         result = compare(*(dumps[f"{step}/request-{number}"] for step, number in (after, before)))
