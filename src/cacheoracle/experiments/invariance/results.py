@@ -85,7 +85,7 @@ class Experiment:
 class Invariance:
     experiments: list[Experiment]
     named: bool  # they were asked for by name, so one that does not apply is not excused
-    criteria: Criteria
+    criteria: Criteria = field(default_factory=Criteria)
     provenance: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
