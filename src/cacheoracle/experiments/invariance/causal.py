@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from cacheoracle.causes.findings import Cause, Explanation
-from cacheoracle.experiments.invariance.bench import Bench
 from cacheoracle.experiments.invariance.checks import Checker
 from cacheoracle.experiments.invariance.rows import without_last
+from cacheoracle.experiments.invariance.setup import Setup
 from cacheoracle.experiments.invariance.tokens import changed
 from cacheoracle.judge.result import Result
 from cacheoracle.tensors.dump import Dump
@@ -13,15 +13,15 @@ from cacheoracle.tensors.dump import Dump
 _SHORT_FORWARD = 4
 
 
-def run(bench: Bench, checker: Checker) -> None:
-    prompt, length = bench.prompt, len(bench.prompt)
+def run(setup: Setup, checker: Checker) -> None:
+    prompt, length = setup.prompt, len(setup.prompt)
 
     def computed(tokens: list[int], width: int) -> Dump:
         """The last `width` tokens share one forward. Both runs have the same shapes, so they take the same kernels."""
-        trial = bench.trial().prefill(tokens[:-width]) if width < length else bench.trial()
+        trial = setup.trial().prefill(tokens[:-width]) if width < length else setup.trial()
         return trial.forward(tokens[-width:]).capture().dump()
 
-    longest = min(length, max(bench.settings.prefill_step or length, _SHORT_FORWARD))
+    longest = min(length, max(setup.settings.prefill_step or length, _SHORT_FORWARD))
     # A mask can be right for an empty cache and wrong at an offset, so a short forward after a prefill is tried too.
     cases = {longest: [1, longest // 2]}
     cases.setdefault(_SHORT_FORWARD, [2])
@@ -33,7 +33,7 @@ def run(bench: Bench, checker: Checker) -> None:
             name = f"rows before {start} ignore later tokens in a forward of {width}"
             sides = f"other tokens from position {start} on", "the prompt"
             result = checker.judge(without_last(other, count), without_last(original, count))
-            checker.record(name, _as_leak(result) if not result.passed and bench.is_steady else result, sides)
+            checker.record(name, _as_leak(result) if not result.passed and setup.is_steady else result, sides)
 
 
 def _as_leak(result: Result) -> Result:

@@ -1,7 +1,7 @@
 """Does chunked prefill equal whole prefill?"""
 
-from cacheoracle.experiments.invariance.bench import Bench
 from cacheoracle.experiments.invariance.checks import Checker
+from cacheoracle.experiments.invariance.setup import Setup
 from cacheoracle.pin.plan import steps_of
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.text import some
@@ -10,18 +10,18 @@ _SMALL_CHUNK = 3  # odd, and shorter than the usual convolution, whose window th
 _MOST_CHUNKS = 16
 
 
-def run(bench: Bench, checker: Checker) -> None:
-    length = len(bench.prompt)
+def run(setup: Setup, checker: Checker) -> None:
+    length = len(setup.prompt)
 
     def prefilled(steps: tuple[int, ...]) -> Dump:
-        return bench.trial(bench.reference.empty_like_used()).prefill(bench.prompt, steps).capture().dump()
+        return setup.trial(setup.reference.empty_like_used()).prefill(setup.prompt, steps).capture().dump()
 
-    if bench.settings.kv_bits:
+    if setup.settings.kv_bits:
         checker.note(
             "The cache was quantized from the start. mlx-lm quantizes it after the first forward, "
             "so in its own runs the size of that forward does change the result."
         )
-    whole, splits = prefilled((length,)), _splits(length, bench.settings.prefill_step)
+    whole, splits = prefilled((length,)), _splits(length, setup.settings.prefill_step)
     checker.facts["chunks"] = [list(steps) for steps in splits]
     for steps in splits:
         chunks = f"chunks of {some(steps, 4)}"

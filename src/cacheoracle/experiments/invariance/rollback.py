@@ -1,30 +1,30 @@
 """Do rejected drafts leave a trace?"""
 
-from cacheoracle.experiments.invariance.bench import Bench
 from cacheoracle.experiments.invariance.checks import Checker
 from cacheoracle.experiments.invariance.results import Check
 from cacheoracle.experiments.invariance.rows import without_last
+from cacheoracle.experiments.invariance.setup import Setup
 from cacheoracle.experiments.invariance.tokens import changed, further
 from cacheoracle.tensors.dump import Dump
 
 
-def run(bench: Bench, checker: Checker) -> None:
+def run(setup: Setup, checker: Checker) -> None:
     # They differ from the tokens decoded afterwards, so that a row which stays behind cannot pass for a new one.
-    drafts = further(bench.prompt, bench.options.drafts, shift=1)
+    drafts = further(setup.prompt, setup.options.drafts, shift=1)
     accepted = len(drafts) // 2
     kept, rejected = drafts[:accepted], drafts[accepted:]
     methods = checker.facts["rollback"] = []
     checker.facts.update(drafts=drafts, accepted=accepted)
 
     def rolled_back(tokens: list[int], count: int) -> Dump:
-        trial = bench.prefilled()
+        trial = setup.prefilled()
         if (method := trial.verify(tokens, count)) not in methods:
             methods.append(method)
-        return trial.capture("verify").decode(bench.decoded).capture("cold").dump()
+        return trial.capture("verify").decode(setup.decoded).capture("cold").dump()
 
     def never_drafted(tokens: list[int]) -> Dump:
-        trial = bench.prefilled().forward(tokens) if tokens else bench.prefilled()
-        return trial.capture("verify", outputs=False).decode(bench.decoded).capture("cold").dump()
+        trial = setup.prefilled().forward(tokens) if tokens else setup.prefilled()
+        return trial.capture("verify", outputs=False).decode(setup.decoded).capture("cold").dump()
 
     sides = f"{len(drafts)} drafts, all rejected", "no drafts"
     checker.compare("rejecting every draft equals drafting none", rolled_back(drafts, 0), never_drafted([]), sides)
@@ -33,7 +33,7 @@ def run(bench: Bench, checker: Checker) -> None:
         checker.note("This cache cannot be trimmed, so it went back to a copy and replayed the accepted drafts.")
 
     partly = rolled_back(drafts, accepted)
-    others = rolled_back(kept + changed(rejected, bench.prompt), accepted)
+    others = rolled_back(kept + changed(rejected, setup.prompt), accepted)
     sides = f"{accepted} of {len(drafts)} drafts accepted", "the same, with other drafts rejected"
     checker.compare("it does not matter which drafts were rejected", partly, others, sides)
 
@@ -42,7 +42,7 @@ def run(bench: Bench, checker: Checker) -> None:
     wrong_place = (
         result.state.differences or result.missing or any(each.comparison.pair.lengths for each in result.outcomes)
     )
-    if not result.passed and not wrong_place and "trim" in methods and _width_matters(bench, checker, drafts, kept):
+    if not result.passed and not wrong_place and "trim" in methods and _width_matters(setup, checker, drafts, kept):
         reason = (
             f"The offsets agree, but the accepted rows differ between forwards of {len(drafts)} and of {accepted} "
             "tokens before any rollback. That is a matter for decode and causal."
@@ -52,7 +52,7 @@ def run(bench: Bench, checker: Checker) -> None:
         checker.record(name, result, (sides[0], "only the accepted drafts"))
 
 
-def _width_matters(bench: Bench, checker: Checker, drafts: list[int], kept: list[int]) -> bool:
-    wide, narrow = (bench.prefilled().forward(tokens).capture().dump() for tokens in (drafts, kept))
+def _width_matters(setup: Setup, checker: Checker, drafts: list[int], kept: list[int]) -> bool:
+    wide, narrow = (setup.prefilled().forward(tokens).capture().dump() for tokens in (drafts, kept))
     shared = without_last(wide, len(drafts) - len(kept)), without_last(narrow, 0)
     return not checker.judge(*shared).passed

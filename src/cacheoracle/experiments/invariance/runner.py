@@ -11,10 +11,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.experiments.invariance.bench import Bench, Options, UnusableError
 from cacheoracle.experiments.invariance.checks import Checker
 from cacheoracle.experiments.invariance.pack.command import parse_template
 from cacheoracle.experiments.invariance.results import Experiment, Invariance, NotApplicableError
+from cacheoracle.experiments.invariance.setup import Options, Setup, UnusableError
 from cacheoracle.formats.dump.files import check_replaceable, write_dump
 from cacheoracle.pin.settings import Settings
 from cacheoracle.progress import progress
@@ -44,13 +44,13 @@ def run_invariance(settings: Settings, names: Iterable[str] = (), options: Optio
     _check_request(settings, named, chosen, options)
     experiments = [Experiment(name, QUESTIONS[name]) for name in chosen]
     with TemporaryDirectory(prefix="cacheoracle-") as scratch, redirect_stdout(sys.stderr):
-        bench = Bench(settings, options, Path(scratch))
+        setup = Setup(settings, options, Path(scratch))
         for number, experiment in enumerate(experiments, 1):
             with progress(f"{experiment.name} ({number} of {len(experiments)})"):
-                _attempt(bench, experiment)
+                _attempt(setup, experiment)
             if options.keep:
                 _keep(experiment, options.keep)
-    return Invariance(experiments, bool(named), options.criteria, bench.provenance, list(dict.fromkeys(bench.notes)))
+    return Invariance(experiments, bool(named), options.criteria, setup.provenance, list(dict.fromkeys(setup.notes)))
 
 
 def _check_request(settings: Settings, named: list[str], chosen: list[str], options: Options) -> None:
@@ -79,13 +79,13 @@ def _check_request(settings: Settings, named: list[str], chosen: list[str], opti
                 check_replaceable(options.keep / name / side, "invariance")
 
 
-def _attempt(bench: Bench, experiment: Experiment) -> None:
-    checker = Checker(experiment, bench.options.criteria)
+def _attempt(setup: Setup, experiment: Experiment) -> None:
+    checker = Checker(experiment, setup.options.criteria)
     try:
-        importlib.import_module(f"{__package__}.{experiment.name}").run(bench, checker)
+        importlib.import_module(f"{__package__}.{experiment.name}").run(setup, checker)
         experiment.completed = True
         if experiment.failures and experiment.name not in ("repeat", "pack"):
-            experiment.notes += _caveats(bench, experiment.name)
+            experiment.notes += _caveats(setup, experiment.name)
     except NotApplicableError as error:
         experiment.applicable, experiment.reason = False, str(error)
     except (UnusableError, MemoryError):
@@ -100,12 +100,12 @@ def _attempt(bench: Bench, experiment: Experiment) -> None:
         experiment.reason = f"{type(error).__name__}: {error!s:.300}. CACHEORACLE_DEBUG=1 shows the traceback."
 
 
-def _caveats(bench: Bench, name: str) -> list[str]:
+def _caveats(setup: Setup, name: str) -> list[str]:
     """Say what else would explain a failure."""
-    if not bench.is_steady:
+    if not setup.is_steady:
         return ["The same run twice differs too, so this failure may have nothing to do with its question."]
-    window = bench.settings.max_kv_size
-    if window and name in ("chunk", "decode") and len(bench.prompt) + bench.options.drafts > window:
+    window = setup.settings.max_kv_size
+    if window and name in ("chunk", "decode") and len(setup.prompt) + setup.options.drafts > window:
         return [
             "Once --max-kv-size is full, mlx-lm attends to other rows in one long forward (the latest alone) "
             "than in short ones (the first few, and the latest)."

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cacheoracle.experiments.invariance.bench import DECODED, Bench
 from cacheoracle.experiments.invariance.checks import Checker
 from cacheoracle.experiments.invariance.pack.batches import Batch, Engine, Runs, schedule
 from cacheoracle.experiments.invariance.pack.command import CommandEngine, parse_template
@@ -12,19 +11,20 @@ from cacheoracle.experiments.invariance.pack.folders import read_phases
 from cacheoracle.experiments.invariance.pack.judging import judge_phases
 from cacheoracle.experiments.invariance.pack.requests import from_prompt
 from cacheoracle.experiments.invariance.results import NotApplicableError
+from cacheoracle.experiments.invariance.setup import DECODED, Setup
 from cacheoracle.experiments.invariance.tokens import changed, further
 from cacheoracle.tensors.dump import Dump
 
 
-def run(bench: Bench, checker: Checker) -> None:
-    if bench.options.runs:
-        runs, names = read_phases(bench.options.runs, bench.options.reading)
+def run(setup: Setup, checker: Checker) -> None:
+    if setup.options.runs:
+        runs, names = read_phases(setup.options.runs, setup.options.reading)
         checker.facts["requests"] = names
         if judge_phases(checker, runs, names) is not None:
             checker.note("Finding the factor takes further runs: let --engine run them.")
         return
 
-    requests = _requests(bench)
+    requests = _requests(setup)
     batches = schedule(requests, further(requests[0], DECODED))
     packed = next(batch for batch in batches if len(batch.requests) > 1)
     names = [folder.partition("/")[2] for folder in packed.folders]
@@ -32,7 +32,7 @@ def run(bench: Bench, checker: Checker) -> None:
     if len({len(request) for request in requests}) == 1:
         checker.note("The requests are equally long, so padding went untested.")
 
-    engine, runs = _run_command(bench, batches) if bench.options.engine else _run_reference(bench, batches)
+    engine, runs = _run_command(setup, batches) if setup.options.engine else _run_reference(setup, batches)
     if (moved := judge_phases(checker, runs, names)) is not None:
         checker.facts["isolated"] = names[moved]
         other_pad_token = changed([packed.pad_token], requests[0])[0]
@@ -41,22 +41,22 @@ def run(bench: Bench, checker: Checker) -> None:
             checker.note("No single factor moves it: the difference comes and goes, or adds up from tolerated steps.")
 
 
-def _requests(bench: Bench) -> list[list[int]]:
-    if bench.options.requests is None:
-        return from_prompt(bench.prompt)
-    return [bench.reference.tokenize(each) if isinstance(each, str) else each for each in bench.options.requests]
+def _requests(setup: Setup) -> list[list[int]]:
+    if setup.options.requests is None:
+        return from_prompt(setup.prompt)
+    return [setup.reference.tokenize(each) if isinstance(each, str) else each for each in setup.options.requests]
 
 
-def _run_command(bench: Bench, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
-    options = bench.options
-    engine = CommandEngine(parse_template(str(options.engine)), bench.scratch, options.timeout, options.reading)
+def _run_command(setup: Setup, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
+    options = setup.options
+    engine = CommandEngine(parse_template(str(options.engine)), setup.scratch, options.timeout, options.reading)
     return engine, engine(batches)
 
 
-def _run_reference(bench: Bench, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
+def _run_reference(setup: Setup, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
     from cacheoracle.reference.mlx.batching import run_batch, weight_digests, why_unbatchable
 
-    reference = bench.reference
+    reference = setup.reference
     if reason := why_unbatchable(reference):
         raise NotApplicableError(f"{reason} An engine that batches it can be tested with --engine.")
 

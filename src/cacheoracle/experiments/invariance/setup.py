@@ -38,7 +38,7 @@ class Options:
 
 
 @dataclass
-class Bench:
+class Setup:
     settings: Settings
     options: Options
     scratch: Path
