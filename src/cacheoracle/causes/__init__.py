@@ -1,1 +1,1 @@
-"""Why two dumps differ: one file per family of causes."""
+"""Why two dumps differ. Start with `explain.py`, then `search.py` and `replay.py`."""

@@ -1,21 +1,20 @@
-"""Routing events: the few large, isolated differences that a tie in routing or pooling makes."""
+"""Finding events: the few large, isolated differences that a tie in routing or pooling makes."""
 
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from cacheoracle.causes.exhibit import Exhibit, exhibit_of, finite, middle, relative, sampled_spans
-from cacheoracle.causes.floor import epsilon_of
+from cacheoracle.causes import thresholds as th
+from cacheoracle.causes.noise import epsilon_of
+from cacheoracle.causes.pair import TensorPair
+from cacheoracle.causes.reading import finite, median, spread_rows
+from cacheoracle.tensors.distance import relative_l2
 from cacheoracle.causes.profile import precision_of
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.dtypes import Array
 
 LISTED_EVENTS = 8
-_STANDS_OUT = 30  # times the typical error
-_LEAST_SIZE = 1e-3  # of the oracle's root mean square
-_MOST_ELEMENTS = 0.05  # of a tensor, outside whole rows
-_MOST_ROWS = 0.2
 _MOST_KEPT = 1 << 16
 _Place = tuple[int, int, float]  # a row, a column of it, and the error there
 
@@ -43,33 +42,33 @@ class Events:
 
 
 def find_events(found: Comparison) -> Events:
-    """Differences that are large but not few are no events: they stay in the statistics."""
-    estimated = relative(found.error_squares, found.scale**2 * found.pair.b.size)
+    """Return the events of a comparison. Differences that are large but many stay in the statistics."""
+    estimated = relative_l2(found.error_squares, found.scale**2 * found.pair.b.size)
     plain = Events(max_error=found.max_error, relative_error=estimated, scale=found.scale)
     if not found.differing or not found.pair.has_bytes or not found.pair.dtype.is_float:
         return plain
     with np.errstate(all="ignore"):
-        return events_in(exhibit_of(found), found.max_error) or plain
+        return events_in(TensorPair.of(found), found.max_error) or plain
 
 
-def events_in(exhibit: Exhibit, max_error: float = math.inf) -> Events | None:
-    native, oracle = exhibit.numbers(*sampled_spans(exhibit.rows, max((1 << 18) // exhibit.width, 8)))
-    epsilon = max(epsilon_of(precision_of(*side)) for side in ((native, exhibit.a.dtype), (oracle, exhibit.b.dtype)))
-    a, b = finite(native, oracle)
-    live = (a != 0) | (b != 0)  # gradients are often mostly zeros, which say nothing of the noise
-    scale = math.sqrt(np.square(b).mean())
-    least = max(_STANDS_OUT * middle(np.abs(a - b)[live]), _LEAST_SIZE * scale, 8 * epsilon * scale)
+def events_in(pair: TensorPair, max_error: float = math.inf) -> Events | None:
+    native, oracle = pair.numbers(*spread_rows(pair.rows, max((1 << 18) // pair.width, 8)))
+    epsilon = max(map(epsilon_of, map(precision_of, (native, oracle), (pair.native.dtype, pair.oracle.dtype))))
+    native, oracle = finite(native, oracle)
+    live = (native != 0) | (oracle != 0)  # gradients are often mostly zeros, which say nothing of the noise
+    scale = math.sqrt(np.square(oracle).mean())
+    least = max(th.EVENT_SIZE * median(np.abs(native - oracle)[live]), scale / 1000, 8 * epsilon * scale)
     if max_error <= least:
         return None
 
     lone: list[_Place] = []
     rows: list[_Place] = []
     elements, largest, error_squares, oracle_squares = 0, 0.0, 0.0, 0.0
-    for span in exhibit.blocks([(0, exhibit.rows)]):
-        a, b = (side.transpose(1, 0, 2).reshape(span[1] - span[0], -1) for side in finite(*exhibit.numbers(span)))
-        error = a - b
-        out = np.abs(error) > least + 16 * epsilon * np.abs(b)
-        whole = out.sum(1) > max(exhibit.width / 8, 4)
+    for span in pair.blocks([(0, pair.rows)]):
+        native, oracle = (x.transpose(1, 0, 2).reshape(span[1] - span[0], -1) for x in finite(*pair.numbers(span)))
+        error = native - oracle
+        out = np.abs(error) > least + 16 * epsilon * np.abs(oracle)
+        whole = out.sum(1) > max(pair.width / 8, 4)
         out[whole] = False
         if len(lone) + len(rows) + np.count_nonzero(out) + np.count_nonzero(whole) > _MOST_KEPT:
             return None
@@ -80,30 +79,22 @@ def events_in(exhibit: Exhibit, max_error: float = math.inf) -> Events | None:
         error[out] = 0
         largest = max(largest, float(np.abs(error).max()))
         error_squares += float(np.square(error).sum())
-        oracle_squares += float(np.square(b).sum())
-    if len(rows) > _MOST_ROWS * exhibit.rows or len(lone) > max(_MOST_ELEMENTS * exhibit.size, 2 * (exhibit.size > 4)):
-        return None
-    if not elements:
+        oracle_squares += float(np.square(oracle).sum())
+    most_lone = max(th.EVENT_ELEMENTS * pair.size, 2) if pair.size > 4 else 0
+    if not elements or len(rows) > th.EVENT_ROWS * pair.rows or len(lone) > most_lone:
         return None
 
     def event(place: _Place, **kind: bool) -> Event:
-        position = exhibit.first + place[0] if exhibit.positional else None
-        return Event(tuple(exhibit.index_of(*place[:2])), position, place[2], **kind)
+        position = pair.positions.of(place[0]) if pair.positional else None
+        return Event(tuple(pair.index_of(*place[:2])), position, place[2], **kind)
 
     twins, singles = _paired(lone, max(4 * epsilon, 1e-3))
     listed = [event(place, whole_row=True) for place in rows[:LISTED_EVENTS]]
     listed += [event(place, paired=True) for place in twins[:LISTED_EVENTS]]
     listed += map(event, singles[:LISTED_EVENTS])
-    return Events(
-        len(rows) + len(twins) + len(singles),
-        elements,
-        listed[:LISTED_EVENTS],
-        largest,
-        relative(error_squares, oracle_squares),
-        math.sqrt(oracle_squares / exhibit.size),
-        len(twins),
-        len(rows),
-    )
+    count, rest = len(rows) + len(twins) + len(singles), relative_l2(error_squares, oracle_squares)
+    scale = math.sqrt(oracle_squares / pair.size)
+    return Events(count, elements, listed[:LISTED_EVENTS], largest, rest, scale, len(twins), len(rows))
 
 
 def _described(start: int, error: Array, rows: Array, columns: Array) -> list[_Place]:
@@ -111,7 +102,7 @@ def _described(start: int, error: Array, rows: Array, columns: Array) -> list[_P
 
 
 def _paired(places: list[_Place], tolerance: float) -> tuple[list[_Place], list[_Place]]:
-    """The first of each two errors that cancel, and those that are left."""
+    """Return the first of each two errors that cancel, and the errors that are left."""
     twins, singles = [], []
     waiting = sorted(places, key=lambda place: abs(place[2]))
     while waiting:

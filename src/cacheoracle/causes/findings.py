@@ -9,28 +9,26 @@ from cacheoracle.tensors.dump import Dump
 
 Proof = Literal["exact", "fit", "pattern"]
 
-HARMLESS = "signed-zero", "nan-payload", "subnormal-flush"  # causes that change bits, and no value by more than noise
-
 
 @dataclass(frozen=True)
-class Evidence:
+class DiffInputs:
     native: Dump
     oracle: Dump
     comparisons: list[Comparison]  # every pair, equal or not, in order of computation
     tokens: TokenDifference | None
     state: list[StateDifference]
-    floor: Dump | None = None  # the reference run in float32, against which the oracle's own noise is measured
+    floor: Dump | None = None  # the reference run in another precision, which shows the oracle's own noise
 
 
 @dataclass(frozen=True)
 class Cause:
-    id: str
+    id: str  # one of `kinds.KINDS`
     proof: Proof
     params: dict[str, Any] = field(default_factory=dict)  # they describe the native side
     stage: str | None = None
     tensor: str | None = None  # where it arises
-    summary: str = ""  # one sentence: what was found
-    advice: str = ""  # one sentence: what to look for in the engine
+    summary: str = ""  # what was found
+    advice: str = ""  # what to look for in the engine
     residual: float | None = None  # the relative L2 error that the replay leaves
     flag: str | None = None  # declares the difference, where it is only one of representation
     details: dict[str, Any] = field(default_factory=dict)  # further JSON facts

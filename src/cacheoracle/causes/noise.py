@@ -1,71 +1,136 @@
-"""The verdict that nothing but rounding was found, and what that could have missed."""
+"""How much rounding noise a correct engine may show in each tensor. docs/noise.md derives the figures."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from cacheoracle.causes.damage import Reading
-from cacheoracle.causes.exhibit import Exhibit, middle
-from cacheoracle.causes.findings import Cause
-from cacheoracle.causes.floor import Allowance
-from cacheoracle.text import counted, percent
+from cacheoracle.causes import thresholds as th
+from cacheoracle.causes.pair import TensorPair
+from cacheoracle.causes.profile import Profile
+from cacheoracle.tensors.dtypes import BFLOAT16, Array, DType
 
-_BIASED = -0.25  # epsilons: truncation takes 0.35 off every value, and rounding to nearest nothing
+RowErrors = tuple[Array, Array]  # positions, and the error at each
 
 
-@dataclass
-class Noise:
-    """The tensors that differ by no more than noise."""
+@dataclass(frozen=True)
+class NoiseLimit:
+    """What noise may do to one tensor, in relative L2 errors."""
 
-    count: int = 0
-    sampled: int = 0
-    first: Exhibit | None = None
-    worst: tuple[float, str] = (0.0, "")
-    limits: list[float] = field(default_factory=list)
-    row_limit: float = 0.0
-    measured: int = 0
-    gains: list[float] = field(default_factory=list)
+    epsilon: float
+    depth: int  # the number of layers through which noise can have grown
+    floor: float  # the expected error
+    limit: float  # a larger error is a defect
+    exact_so_far: bool = False
+    earlier_rows: RowErrors | None = None  # from one layer earlier
+    measured: bool = False
+    inherited: bool = False  # the floor is the damage of an earlier cause, so it may have any structure
 
-    def add(self, exhibit: Exhibit, error: float, allowance: Allowance, reading: Reading | None = None) -> None:
-        self.count += 1
-        self.first = self.first or exhibit
-        self.worst = max(self.worst, (error, exhibit.name))
-        self.limits.append(allowance.limit)
-        self.measured += allowance.measured
-        self.sampled += reading is None or reading.profile.rows.size < exhibit.rows
-        if reading is not None:
-            self.row_limit = max(self.row_limit, float(reading.row_limits.max()))
-            if exhibit.role and allowance.depth < 4 and exhibit.size >= 1024 and not exhibit.code_bits:
-                self.gains.append(reading.profile.gain / reading.profile.precisions[0].epsilon)
+    @property
+    def row_limit(self) -> float:
+        usual = self.floor * min(th.ROW_LIMIT + th.ROW_LIMIT_PER_LAYER * max(self.depth - 1, 0), th.DEEP_ROW_LIMIT)
+        fine = self.depth >= 3 and self.epsilon < BFLOAT16.epsilon
+        return max(usual, min(3 * usual, th.REROUTED_ROW)) if fine else usual
 
-    def cause(self) -> Cause | None:
-        if self.first is None:
-            return None
-        if len(self.gains) >= 4 and max(self.gains) < _BIASED / 2 and -1 < middle(np.array(self.gains)) < _BIASED:
-            summary = "The errors are of the size of noise, but they lean towards zero in every early layer."
-            advice = "A conversion probably drops the low bits: round to nearest, ties to even."
-            return Cause("truncation", "pattern", summary=summary, advice=advice, **self.first.place())
-        error, name = self.worst
-        floor = "measured" if self.measured == self.count else "partly measured" if self.measured else "estimated"
-        least, most = percent(self.limits[0]), percent(max(self.limits))
-        later = f" ({least} in {self.first.name})" if least != most else ""
-        sampled = f" Of {counted(self.sampled, 'tensor')}, only sampled rows were searched for structure." * (
-            self.sampled > 0
-        )
-        return Cause(
-            "rounding-noise",
-            "pattern",
-            summary=f"The error is at most {percent(error)}, in {name}: within the {floor} noise, with no structure "
-            "in position, head, dim or sign.",
-            advice=f"This could hide a defect of up to {most} of a tensor{later}, or {percent(self.row_limit)} of one "
-            f"row.{sampled}",
-            residual=error,
-            flag="--tolerance noise",
-            details={
-                "sensitivity": max(self.limits),
-                "row_sensitivity": self.row_limit,
-                "floor": floor,
-                "sampled_tensors": self.sampled,
-            },
-            **self.first.place(),
-        )
+    def scaled(self, factor: float) -> "NoiseLimit":
+        return replace(self, floor=self.floor * factor, limit=min(self.limit * factor, th.MOST_NOISE))
+
+
+def epsilon_of(dtype: DType) -> float:
+    return dtype.epsilon * (th.LONG_SUMS if dtype.size >= 4 else 1)
+
+
+def estimate(epsilon: float, depth: float) -> float:
+    """Return the expected error. Each layer adds two independent roundings of the size of the first."""
+    return th.FIRST_LAYER_NOISE * epsilon * math.sqrt(1 + 2 * depth)
+
+
+@dataclass(frozen=True)
+class NoiseModel:
+    """What the tensors of a stage have shown about its noise so far. Each `with_` method returns a new model."""
+
+    epsilon: float
+    layers: int  # in the model's trunk
+    angle_error: float  # at the last position
+    code_step: float = 0.0  # between the codes of a quantized cache
+    same_codes: bool = False  # both sides quantize, and in the same way
+    exact_through: int | None = None  # the last layer up to which every bit is equal
+    noisy_tensors: int = 0
+    layer_errors: Mapping[int, float] = field(default_factory=dict)  # of the keys and values of the last few layers
+    row_errors: Mapping[int, RowErrors] = field(default_factory=dict)  # likewise, by row
+
+    @classmethod
+    def of(cls, pairs: Iterable[TensorPair], layers: int) -> "NoiseModel":
+        """A model computes in its coarsest dtype, whatever its float32 states and logits are stored in."""
+        layered = [pair for pair in pairs if pair.layer is not None]
+        sides = (side for pair in layered for side in (pair.stored.native, pair.stored.oracle))
+        epsilon = min(max((side.dtype.epsilon for side in sides), default=0.0), BFLOAT16.epsilon)
+        length = max((pair.positions.of(pair.rows) for pair in layered if pair.role), default=0)
+        return cls(epsilon, layers, length * th.ANGLE_ERROR)
+
+    def with_precision(self, pair: TensorPair, profile: Profile | None = None) -> "NoiseModel":
+        """Take in a tensor's precision. Whatever is computed from a coarsely rounded tensor is as coarse."""
+        dtypes = profile.precisions if profile else (pair.native.dtype, pair.oracle.dtype)
+        epsilon = max(self.epsilon, *map(epsilon_of, dtypes))
+        if not pair.quantized_bits:
+            return self if epsilon == self.epsilon else replace(self, epsilon=epsilon)
+        step = max(self.code_step, th.CODE_RANGE / 2**pair.quantized_bits)
+        return replace(self, epsilon=epsilon, code_step=step, same_codes=pair.code_bits > 0)
+
+    def with_clean(self, pair: TensorPair, error: float, profile: Profile | None = None) -> "NoiseModel":
+        """Take in the error of a tensor that has proven to be clean."""
+        layer, noisy = self._layer_of(pair), self.noisy_tensors + (error > 0)
+        if layer is None:
+            return replace(self, noisy_tensors=noisy)
+        exact = self.exact_through if noisy else layer if pair.role == "values" else layer - 1
+        errors, rows = self.layer_errors, self.row_errors
+        if pair.role:
+            errors = {at: errors[at] for at in range(layer - 3, layer) if at in errors}
+            errors |= {layer: max(self.layer_errors.get(layer, 0.0), error)}
+        if pair.role and profile:
+            positions, by_row = pair.positions.of_rows(profile.rows), profile.by_row
+            if layer in rows and np.array_equal(rows[layer][0], positions):
+                by_row = np.maximum(by_row, rows[layer][1])
+            rows = {at: each for at, each in rows.items() if at == layer - 1} | {layer: (positions, by_row)}
+        return replace(self, noisy_tensors=noisy, exact_through=exact, layer_errors=errors, row_errors=rows)
+
+    def limit_for(self, pair: TensorPair) -> NoiseLimit:
+        layer, depth = self._layer_of(pair), self.noisy_tensors // th.PROBES_PER_LAYER + 1
+        if layer is not None:
+            since_exact = min(layer, max(layer - (self.exact_through or 0), 0))
+            depth = since_exact if pair.role else since_exact + 1
+        noise = self._estimated(depth, rotated=depth > 0 or pair.role == "keys")
+        limit, rows = noise.limit, self.row_errors.get(layer - 1) if layer else None
+        earlier = [error for at, error in self.layer_errors.items() if layer and layer - 3 <= at < layer]
+        is_output = pair.layer is None
+        if pair.role and depth == 0:
+            limit = th.FIRST_LAYER_LIMIT * noise.floor
+        elif earlier and (pair.role or is_output):
+            limit = min(max(th.LAYER_GROWTH * max(earlier), th.LOWEST_LIMIT * noise.floor), limit)
+        # Among few rows, one amplified row weighs on the whole. For an output, the last layer has shown which they are.
+        if pair.positional and is_output and rows:
+            limit = max(limit, th.LAYER_GROWTH * float(rows[1][-pair.rows :].max()))
+        elif pair.positional:
+            limit = max(limit, 1.25 * noise.row_limit / math.sqrt(pair.rows + 1))
+        return replace(noise, limit=min(limit, th.MOST_NOISE), earlier_rows=rows)
+
+    def loosest_limit(self) -> NoiseLimit:
+        """Return the limit for a tensor that may hold any layer's data."""
+        return self._estimated(self.layers, rotated=True)
+
+    def _estimated(self, depth: int, *, rotated: bool) -> NoiseLimit:
+        # Quantization touches the cache alone and not the residual stream, so its error grows more slowly.
+        quantization = estimate(self.code_step, depth / 4)
+        if self.same_codes:  # then the sides differ only where noise carries a value over to the next code
+            quantization = min(quantization, 2 * math.sqrt(estimate(BFLOAT16.epsilon, depth) * self.code_step))
+        epsilon = max(self.epsilon, self.angle_error) if rotated else self.epsilon
+        floor = min(math.hypot(estimate(epsilon, depth), quantization), th.MOST_NOISE / 2)
+        limit = min(floor * th.HIGHEST_LIMIT, th.MOST_NOISE)
+        return NoiseLimit(max(epsilon, self.code_step), depth, floor, limit, not self.noisy_tensors)
+
+    def _layer_of(self, pair: TensorPair) -> int | None:
+        """The outputs and the layers of an MTP head count as coming after the trunk."""
+        if pair.layer is not None:
+            return pair.layer + self.layers if pair.key.mtp else pair.layer
+        return self.layers if self.layers and pair.name.rpartition(".")[2] in ("logits", "hidden") else None

@@ -1,67 +1,136 @@
-"""Proving that data was only misplaced: put it back, and compare again."""
+"""Testing a hypothesis: replay it, compare again, and grade what is left. Every detector's proposals come here."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
-from cacheoracle.causes.damage import GROSS, Reading
-from cacheoracle.causes.exhibit import Exhibit, distance
+from cacheoracle.causes import thresholds as th
+from cacheoracle.causes.analysis import ErrorAnalysis
 from cacheoracle.causes.findings import Cause, Proof
-from cacheoracle.causes.scene import Finding, Scene, glimpse
+from cacheoracle.causes.pair import TensorPair
+from cacheoracle.causes.stage import StageState
+from cacheoracle.text import percent
 
-Undo = Callable[[Exhibit], Exhibit | None]  # None for a tensor to which it cannot apply
-
-
-def witnesses(scene: Scene, reading: Reading) -> list[Reading]:
-    """The grossly wrong tensors of the reading's layer. A second fault may mar the keys and spare the values."""
-    layer = scene.layer_of(reading.exhibit)
-    readings = (reading if each.name == reading.exhibit.name else scene.reread(reading, each) for each in layer)
-    return [each for each in readings if each.damage and each.profile.by_row.max() > GROSS]
+Replay = Callable[[TensorPair], TensorPair | None]  # None for a tensor to which it cannot apply
+Outcome = Literal["noise", "most rows", "smaller"]  # a replay leaves only noise, mends most rows, or cuts the error
 
 
-def restored(scene: Scene, before: Reading, undo: Undo) -> Reading | None:
-    """The tensor after the replay, if that leaves noise, or at least cleans most of the rows that were wrong."""
-    original = scene.exhibits[before.exhibit.name]
-    undone = undo(original)
-    if undone is None or not _helps(original.leading(before.exhibit.rows), undone.leading(before.exhibit.rows)):
-        return None
-    after = scene.reread(before, undone)
-    if after.damage is None:
-        return after if after.error < before.error / 2 and after.profile.energy > before.profile.energy / 100 else None
-    wrong = before.profile.by_row > max(GROSS, 2 * before.allowance.limit)
-    mended = wrong & (after.profile.by_row <= before.allowance.limit) & (after.profile.row_oracle > 0)
-    return after if np.count_nonzero(mended) > max(0.6 * np.count_nonzero(wrong), 3) else None
+@dataclass(frozen=True)
+class Hypothesis:
+    """A possible cause, and the way to test it.
+
+    `cause.proof` is the best grade that it can earn. A replay can only lower it. Without a replay it stands, so it is
+    "pattern" unless the dumps themselves show the fact, as they show the sign of a zero.
+
+    The scope says where the replay applies. A "computed" fault is replayed on the tested tensor alone. "misplaced" data
+    is put back in every tensor in which that helps, and the search goes on with those. "rounded" values must come out
+    equal in their bits, in any number of tensors, and "all rounded" values in every tensor that differs.
+    """
+
+    cause: Cause
+    tested_on: ErrorAnalysis | None = None
+    replay: Replay | None = None
+    scope: Literal["computed", "misplaced", "rounded", "all rounded"] = "computed"
+    tainted: Mapping[str, int] = field(default_factory=dict)  # tensors that it explains from a position on
+    settled: Sequence[str] = ()  # tensors that it explains whole
+    repaired: Sequence[TensorPair] = ()  # once it is confirmed: the tensors with the fault undone
 
 
-def _helps(before: Exhibit, after: Exhibit) -> bool:
-    spans = glimpse(before)
-    return distance(*after.numbers(*spans)) < 0.98 * distance(*before.numbers(*spans))
+Detector = Callable[[StageState, ErrorAnalysis], Iterable[Hypothesis]]  # gives the likeliest hypothesis first
 
 
-def undone_everywhere(scene: Scene, witness: Reading, undo: Undo, cause: Cause) -> Finding:
-    """Undoes the fault in each tensor that has it. Keys follow their values unless that makes them worse."""
-    repaired: dict[str, Exhibit] = {}
-    candidates = [each for each in scene.exhibits.values() if each.numeric and not each.equal]
-    for each in sorted(candidates, key=lambda each: each.role != "values"):
-        if each.name in scene.settled or (undone := undo(each)) is None:
+def confirm(state: StageState, hypotheses: Iterable[Hypothesis]) -> Hypothesis | None:
+    """Return the first hypothesis that leaves only noise, graded. Failing that, return the one that leaves least."""
+    partial: list[tuple[Hypothesis, ErrorAnalysis, Outcome]] = []
+    for hypothesis in hypotheses:
+        if hypothesis.tested_on is None or hypothesis.replay is None:
+            if partial:
+                break
+            return hypothesis
+        before, original = hypothesis.tested_on, state.pairs[hypothesis.tested_on.pair.name]
+        if (replayed := hypothesis.replay(original)) is None:
             continue
-        spans = glimpse(each)
-        before, after = distance(*each.numbers(*spans)), distance(*undone.numbers(*spans))
-        follows = before > 0.5 and any(mate.name in repaired for mate in scene.layer_of(each))
-        if each.name == witness.exhibit.name or after < before * (1.1 if follows else 0.95):
-            repaired[each.name] = undone
-    return proven(scene, witness, repaired.values(), cause)
+        if hypothesis.scope in ("rounded", "all rounded"):
+            if replayed.marked_if_equal().equal and (confirmed := _graded_rounding(state, hypothesis, original)):
+                return confirmed
+            continue
+        # A few rows are enough to dismiss most hypotheses.
+        replayed = replayed.cut(before.pair.rows)
+        if replayed.sample_error() >= 0.98 * (error := before.pair.sample_error()) and error > before.noise.limit:
+            continue
+        after = before.of(replayed)
+        if (outcome := outcome_of(before, after)) == "noise":
+            return _graded(state, hypothesis, after, outcome)
+        if outcome:
+            partial.append((hypothesis, after, outcome))
+    return _graded(state, *min(partial, key=lambda each: each[1].error)) if partial else None
 
 
-def proven(scene: Scene, witness: Reading, repaired: Iterable[Exhibit], cause: Cause) -> Finding:
-    """Grades the cause: it is exact only if every bit of every tensor that it speaks for was replayed."""
-    checked = []
-    for each in repaired:
-        affordable = witness.error == 0 and scene.budget.spend("replays", each.size)
-        checked.append(each if each.equal else (each.confirmed_equal() if affordable else None) or each)
-    proof: Proof = "exact" if all(each.equal for each in checked) else "fit"
-    details = cause.details | {"tensors": len(checked), "exact_tensors": sum(each.equal for each in checked)}
-    unproven = witness.allowance.inherited or witness.error > witness.allowance.limit
-    graded = replace(cause, proof="pattern" if unproven else proof, residual=witness.error)
-    return Finding(replace(graded, details=details), checked)
+def outcome_of(before: ErrorAnalysis, after: ErrorAnalysis) -> Outcome | None:
+    """Return how well a replay worked, or None if it did not."""
+    if after.damage is None:
+        kept_data = after.profile.energy > before.profile.energy / 100  # zeros would match zeros by themselves
+        return "noise" if after.error < th.REPLAY_GAIN * before.error and kept_data else None
+    if before.damage is None or after.pair.rows != before.pair.rows:
+        return None
+    wrong = before.profile.by_row > 2 * before.noise.limit
+    mended = wrong & (after.profile.by_row <= before.noise.limit) & (after.profile.row_oracle > 0)
+    if np.count_nonzero(mended) > max(th.MENDED_ROWS * np.count_nonzero(wrong), 3):
+        return "most rows"
+    return "smaller" if after.error < th.PARTIAL_GAIN * before.error and not before.noise.inherited else None
+
+
+def _graded(state: StageState, hypothesis: Hypothesis, after: ErrorAnalysis, outcome: Outcome) -> Hypothesis:
+    """A cause is exact only if every bit of every tensor that it explains was replayed."""
+    cause, name = replace(hypothesis.cause, residual=after.error), after.pair.name
+    pairs = _replayed_pairs(state, hypothesis, name)
+    if cause.proof == "exact" and after.error == 0:
+        pairs = [pair.marked_if_equal() if state.budget.spend("bit tests", pair.size) else pair for pair in pairs]
+    proof: Proof = "exact" if cause.proof == "exact" and all(pair.equal for pair in pairs) else "fit"
+    if after.noise.inherited or after.error > after.noise.limit or cause.proof == "pattern":
+        cause = replace(cause, proof="pattern", summary=f"{cause.summary} The replay leaves {percent(after.error)}.")
+    else:
+        cause = replace(cause, proof=proof)
+    if hypothesis.scope == "misplaced":
+        counts = {"tensors": len(pairs), "exact_tensors": sum(pair.equal for pair in pairs)}
+        return replace(hypothesis, cause=replace(cause, details=cause.details | counts), repaired=pairs)
+    if name in hypothesis.tainted or name in hypothesis.settled:
+        return replace(hypothesis, cause=cause)
+    if outcome == "most rows":  # the other rows may have a cause of their own
+        return replace(hypothesis, cause=cause, repaired=[replace(pair, uncut=None) for pair in pairs])
+    return replace(hypothesis, cause=cause, settled=[*hypothesis.settled, name])
+
+
+def _replayed_pairs(state: StageState, hypothesis: Hypothesis, tested: str) -> list[TensorPair]:
+    """Replay each tensor that has the fault. Keys follow their values unless that makes them worse."""
+    replayed: dict[str, TensorPair] = {}
+    pairs = state.pairs.values() if hypothesis.scope == "misplaced" else [state.pairs[tested]]
+    for pair in sorted(pairs, key=lambda each: each.role != "values"):
+        unexplained = pair.numeric and not pair.equal and pair.name not in state.settled
+        if not (unexplained and hypothesis.replay and (undone := hypothesis.replay(pair))):
+            continue
+        if pair.name != tested and not undone.equal:
+            before = pair.sample_error()
+            follows = before > 0.5 and any(mate.name in replayed for mate in state.layer_of(pair))
+            if undone.sample_error() >= before * (1.1 if follows else 0.95):
+                continue
+        replayed[pair.name] = undone
+    return list(replayed.values())
+
+
+def _graded_rounding(state: StageState, hypothesis: Hypothesis, tested: TensorPair) -> Hypothesis | None:
+    """Find the other tensors that the same rounding explains. Beyond the budget, only their first rows are tested."""
+    names, exact = [tested.name], True
+    for pair in state.pairs.values():
+        if pair is tested or not (pair.numeric and not pair.equal and hypothesis.replay):
+            continue
+        whole, replayed = state.budget.spend("bit tests", 4 * pair.size), hypothesis.replay(pair)
+        if replayed and replayed.cut(pair.rows if whole else pair.sample_rows()[0][1]).marked_if_equal().equal:
+            names.append(pair.name)
+            exact &= whole
+        elif hypothesis.scope == "all rounded":
+            return None
+    cause = replace(hypothesis.cause, proof="exact" if exact else "fit", residual=0.0, details={"tensors": len(names)})
+    return replace(hypothesis, cause=cause, settled=names)

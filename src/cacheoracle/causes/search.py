@@ -1,31 +1,209 @@
-"""Finding where some rows went."""
+"""The search through one stage: find the first tensor above the noise, explain it, set that damage aside, go on."""
 
-import numpy as np
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from cacheoracle.causes.damage import GROSS
-from cacheoracle.causes.exhibit import BLOCK_ELEMENTS
-from cacheoracle.tensors.bits import values
-from cacheoracle.tensors.dtypes import Array
-from cacheoracle.tensors.sources import Source
+from cacheoracle.causes import kinds
+from cacheoracle.causes import thresholds as th
+from cacheoracle.causes.analysis import ErrorAnalysis
+from cacheoracle.causes.detectors import bits, layers, layout, quantized, rounding, routing, rows, unknown, upstream
+from cacheoracle.causes.detectors.rounding_noise import NoisyTensor
+from cacheoracle.causes.noise import NoiseLimit
+from cacheoracle.causes.pair import TensorPair
+from cacheoracle.causes.reading import bin_span
+from cacheoracle.causes.replay import Detector, Hypothesis, confirm
+from cacheoracle.causes.rope.detect import rope_faults
+from cacheoracle.causes.stage import MOST_ROWS, StageState
+from cacheoracle.text import counted
 
-_MOST_ELEMENTS = 1 << 25
-_MOST_DIMS = 32  # of a row, which is enough to recognise it
+# These show in the bits, however small the error is.
+ROUNDINGS: tuple[Detector, ...] = rounding.narrowed, rounding.truncation
+# These are proven by a replay, so they can be found even in a tensor that an earlier cause has reached.
+REPLAYS: tuple[Detector, ...] = (
+    quantized.wrong_scales,
+    layers.kv_swap,
+    layout.misplaced,
+    layout.rope_layout_at_position_zero,
+    layers.other_layers,
+    rows.unwritten_rows,
+    rows.other_rows,
+    rope_faults,
+)
+PATTERNS: tuple[Detector, ...] = routing.tie, upstream.by_position, routing.isolated_events, unknown.unknown
+
+_MOST_DEFECTS = 24  # each takes a pass over all tensors
+_MOST_FAULTS_IN_A_TENSOR = 4
 
 
-def nearest_rows(source: Source, probe: Array, start: int, stop: int, most: int = 3) -> list[int]:
-    """The rows of the first head at which `probe`, [head, row, dim], begins or nearly so; the closest first."""
-    wanted = np.nan_to_num(probe[0, :, :_MOST_DIMS].astype(np.float64), posinf=0, neginf=0)
-    length, dims = wanted.shape
-    stop = min(stop, start + _MOST_ELEMENTS // source.shape[3])
-    step = max(BLOCK_ELEMENTS // source.shape[3], 2 * length)
-    found: list[tuple[float, int]] = []
-    for at in range(start, stop, step):
-        box = slice(0, 1), slice(0, 1), slice(at, min(at + step + length - 1, source.shape[2])), slice(0, dims)
-        rows = values(np.ascontiguousarray(source.read(box)), source.dtype)[0, 0]
-        count = min(len(rows) - length + 1, stop - at)
-        if count <= 0:
-            break
-        apart = np.sum([np.square(rows[shift : shift + count] - wanted[shift]).sum(1) for shift in range(length)], 0)
-        close = np.flatnonzero(apart < (3 * GROSS) ** 2 * np.square(wanted).sum())
-        found += [(float(apart[row]), at + int(row)) for row in close[np.argsort(apart[close], kind="stable")[:most]]]
-    return [row for _, row in sorted(found)[:most]]
+class _Step(NamedTuple):
+    """What one look at a tensor showed."""
+
+    state: StageState
+    again: bool = False  # a cause has changed the tensor, so another may show now
+    limit: NoiseLimit | None = None
+    noise: NoisyTensor | None = None
+    downstream: bool = False
+
+
+@dataclass(frozen=True)
+class StageResult:
+    state: StageState
+    limits: dict[str, NoiseLimit] = field(default_factory=dict)
+    noise: list[NoisyTensor] = field(default_factory=list)
+    downstream: set[str] = field(default_factory=set)
+
+
+def search_stage(state: StageState) -> StageResult:
+    result = StageResult(state)
+    for name, original in state.pairs.items():
+        for _ in range(_MOST_FAULTS_IN_A_TENSOR):
+            pair = state.pairs[name]
+            if pair.numeric and not (pair.equal and pair.layer is None):
+                state = replace(state, noise=state.noise.with_precision(pair))
+            step = _examine(state, pair)
+            if pair.numeric and not original.equal:
+                result.limits[name] = step.limit or state.noise.limit_for(pair)
+            if step.noise:
+                result.noise.append(step.noise)
+            if step.downstream:
+                result.downstream.add(name)
+            state = step.state
+            if not step.again:
+                break
+    return replace(result, state=state)
+
+
+def _examine(state: StageState, pair: TensorPair) -> _Step:
+    if pair.equal:
+        return _Step(state if pair.name in state.tainted_from else _with_clean(state, pair))
+    if pair.name in state.settled:
+        return _Step(_with_damage(state, pair.compared_error))
+    if state.defects >= _MOST_DEFECTS:
+        return _Step(state, downstream=True)
+    if found := confirm(state, rows.unequal_lengths(state, pair)):
+        return _Step(_with_cause(state, found), again=True)
+    if not pair.size or (pair.comparison and pair.comparison.differing == 0):
+        return _Step(state)
+    if pair.comparison is None and (pair.parts or state.budget.spend("comparisons", pair.size)):
+        pair = pair.compared()
+        state = replace(state, pairs={**state.pairs, pair.name: pair})
+    clean_rows, explained = state.clean_prefix_length(pair), False
+    if clean_rows == pair.rows or (pair.comparison and pair.comparison.non_finite):
+        special, explained = bits.special_values(state, pair)
+        for hypothesis in special:
+            state = _with_cause(state, hypothesis)
+    if explained or pair.equal:
+        return _Step(state)
+    if clean_rows < pair.rows:
+        return _examine_tainted(state, pair, clean_rows) if pair.numeric else _Step(state, downstream=True)
+    if pair.numeric:
+        return _examine_untainted(state, pair)
+    what = f"differs in {counted((pair.comparison and pair.comparison.differing) or 1, 'integer')}"
+    found = confirm(state, routing.other_experts(state, pair)) or unknown.unexplained(state, pair, what)
+    return _Step(_with_cause(state, found))
+
+
+def _examine_untainted(state: StageState, pair: TensorPair) -> _Step:
+    if not state.budget.spend("analyses") and not state.measured and (noise := _plain_noise(state, pair)):
+        return _Step(_with_clean(state, pair, noise.error), noise=noise)
+    analysis = _analyse_widely(state, pair)
+    state, limit = replace(state, noise=state.noise.with_precision(pair, analysis.profile)), analysis.noise
+    if found := _first(state, analysis, ROUNDINGS):
+        state = _with_cause(state, found)
+        if pair.name in state.settled:
+            return _Step(state, limit=limit)
+    if analysis.damage:
+        return _Step(_with_explained(state, analysis), again=True, limit=limit)
+    if _keys_are_suspect(state, analysis) and (found := confirm(state, rope_faults(state, analysis))):
+        return _Step(_with_cause(state, found), again=True, limit=limit)
+    return _Step(_with_clean(state, pair, analysis.error, analysis), limit=limit, noise=NoisyTensor.of(analysis))
+
+
+def _examine_tainted(state: StageState, pair: TensorPair, clean_rows: int) -> _Step:
+    """Downstream of a cause, another one shows in the rows before it, or as a leap in the error."""
+    listed, limit = pair.comparison.elements if pair.comparison else [], state.noise.limit_for(pair)
+    if listed and pair.positional and pair.row_of(listed[0].index) >= clean_rows:
+        state = replace(state, noise=state.noise.with_clean(pair, 0.0))
+    elif clean_rows >= 4 and state.budget.spend("analyses"):
+        analysis = state.analyse(pair.cut(clean_rows))
+        state = replace(state, noise=state.noise.with_precision(pair, analysis.profile))
+        if analysis.damage:
+            return _Step(_with_explained(state, analysis), again=True)
+        state = replace(state, noise=state.noise.with_clean(pair, analysis.error, analysis.profile))
+    leaps = pair.compared_error > th.DOWNSTREAM_LEAP * max(state.largest_damage, limit.limit)
+    if leaps and not state.other_history and state.budget.spend("searches", 3):
+        most = max(1.5 * state.largest_damage, limit.limit)
+        analysis = state.analyse(pair, replace(limit, floor=most / 2, limit=most, inherited=True))
+        if found := _first(state, analysis, (*REPLAYS, routing.more_than_an_event)):
+            return _Step(_with_cause(state, found), again=True)
+    return _Step(_with_damage(state, pair.compared_error), downstream=True)
+
+
+def _analyse_widely(state: StageState, pair: TensorPair) -> ErrorAnalysis:
+    """Widen the sample until it accounts for the largest errors that the comparison saw."""
+    analysis, bins = state.analyse(pair), pair.comparison.binned_error_squares if pair.comparison else None
+    if analysis.damage == "unseen" and pair.positional and bins is not None:
+        start, stop = bin_span(int(bins.argmax()), bins.size, pair.rows)
+        analysis = analysis.with_rows([(start, min(stop, start + MOST_ROWS))])
+    return analysis.with_rows([(0, MOST_ROWS)]) if analysis.damage == "unseen" else analysis
+
+
+def _plain_noise(state: StageState, pair: TensorPair) -> NoisyTensor | None:
+    """Among thousands of tensors, one whose largest error is too small to hide anything is not read again."""
+    found, error, noise = pair.comparison, pair.compared_error, state.noise.limit_for(pair)
+    if found is None or error > noise.limit / 2 or found.max_error > 8 * max(error, noise.epsilon / 2) * found.scale:
+        return None
+    return NoisyTensor(pair, error, noise.limit)
+
+
+def _keys_are_suspect(state: StageState, analysis: ErrorAnalysis) -> bool:
+    """A slightly wrong rotation stays under the limit, but it makes the keys worse than those before them."""
+    pair, floor, found = analysis.pair, analysis.noise.floor, analysis.pair.comparison
+    if pair.role != "keys" or pair.rows <= 3 or (found and found.differing == len(found.elements)):
+        return False
+    least = max(1.2 * min(floor, state.keys_error or 1), floor / 2, 2 * state.noise.angle_error)
+    return analysis.error >= least and state.budget.spend("searches")
+
+
+def _first(state: StageState, analysis: ErrorAnalysis, detectors: Iterable[Detector]) -> Hypothesis | None:
+    return next(filter(None, (confirm(state, detector(state, analysis)) for detector in detectors)), None)
+
+
+def _with_explained(state: StageState, analysis: ErrorAnalysis) -> StageState:
+    stray = analysis.is_sparse and len(analysis.peaks) <= 2  # no replay moves so little
+    found = None if stray else _first(state, analysis, REPLAYS)
+    if found is None:
+        shared, worse = state.shared_damage(analysis)
+        analysis = shared[0] if worse else analysis  # what the layer's tensors share arose first
+        found = _first(state, analysis, PATTERNS)
+    if found and (found.tainted or not found.repaired):
+        state = _with_damage(state, min(analysis.error, 2.0))
+    return _with_cause(state, found) if found else state
+
+
+def _with_damage(state: StageState, error: float) -> StageState:
+    return replace(state, largest_damage=error) if error > state.largest_damage else state
+
+
+def _with_clean(state: StageState, pair: TensorPair, error: float = 0, analysis: ErrorAnalysis | None = None) -> StageState:
+    noise = state.noise.with_clean(pair, error, analysis.profile if analysis else None)
+    keys_error = error if pair.role == "keys" and error else state.keys_error
+    return replace(state, noise=noise, last_clean=pair, keys_error=keys_error)
+
+
+def _with_cause(state: StageState, found: Hypothesis) -> StageState:
+    cause = found.cause
+    state = replace(state, causes=(*state.causes, cause), known=state.known | {cause.id})
+    if cause.id in kinds.HARMLESS:
+        return state
+    tainted = {name: min(at, state.tainted_from.get(name, at)) for name, at in found.tainted.items()}
+    return replace(
+        state,
+        pairs={**state.pairs, **{pair.name: pair for pair in found.repaired}},
+        tainted_from={**state.tainted_from, **tainted},
+        other_history=state.other_history or cause.id in kinds.OTHER_ROWS,
+        settled=state.settled.union(found.settled),
+        origins={**state.origins, **dict.fromkeys(found.settled, cause.params.get("position", 0))},
+        defects=state.defects + 1,
+    )

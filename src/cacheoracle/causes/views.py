@@ -1,4 +1,4 @@
-"""The oracle as a faulty engine would have it. Each view reads only what is asked of it."""
+"""Views of the oracle as a faulty engine would have stored it. Each reads only what it is asked for."""
 
 from collections.abc import Callable
 
@@ -47,7 +47,7 @@ class Unpadded(RowMajor):
 
 
 class Recomputed(Source):
-    """Whole rows passed through a function of their numbers, [..., row, dim], and of their indices."""
+    """A function of whole rows. It is given their values as [..., row, dim], and their row numbers."""
 
     def __init__(self, source: Source, function: Callable[[Array, Array], Array]) -> None:
         super().__init__(FLOAT64 if source.dtype == FLOAT64 else FLOAT32, source.shape)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cacheoracle.tensors.config import ModelConfig, positive
 from cacheoracle.tensors.dtypes import Array
 
 _FRACTIONS = 1, 0.5, 0.25, 0.75, 0.4, 0.125, 0.375, 0.9
@@ -14,7 +15,7 @@ _MOST_DIMS = 1024
 
 
 @dataclass(frozen=True)
-class Frame:
+class Pairing:
     """The dims that are rotated, and how they are paired."""
 
     neighbours: bool
@@ -35,15 +36,15 @@ class Frame:
         return slice(self.start, self.start + self.dims // 2), slice(self.start + self.dims // 2, self.stop)
 
     def points(self, numbers: Array) -> Array:
-        """Each pair as a complex number."""
+        """Return each pair as a complex number."""
         first, second = self.halves
         return np.asarray(numbers[..., first] + 1j * numbers[..., second])
 
-    def turned(self, numbers: Array, angles: Array, gain: float = 1.0) -> Array:
+    def rotate(self, numbers: Array, angles: Array, gain: float = 1.0) -> Array:
         points = self.points(numbers) * (gain * np.exp(1j * angles))
-        turned = numbers.astype(np.float64)
-        turned[..., self.halves[0]], turned[..., self.halves[1]] = points.real, points.imag
-        return turned
+        rotated = numbers.astype(np.float64)
+        rotated[..., self.halves[0]], rotated[..., self.halves[1]] = points.real, points.imag
+        return rotated
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Rope:
         return self._number("attention_factor", own / shared)
 
     def frequencies(self, dims: int, bases: Array | None = None) -> Array:
-        """Radians for each position, [pair]; or [base, pair] with other bases in place of its own."""
+        """Return the radians for each position as [pair], or as [base, pair] for other bases than its own."""
         base = np.asarray(self.base) if bases is None else bases[:, None]
         plain: Array = base ** (-np.arange(0, dims, 2) / dims)
         recorded = self.scaling.get("frequencies")
@@ -105,66 +106,16 @@ class Rope:
         return positive(self.scaling.get(key)) or default
 
 
+PLAIN = Rope(1e4)  # for trying other bases, with no scaling
 _MSCALES = ("mscale", 1.0), ("mscale_all_dim", 0.0)
 _BETAS = ("beta_fast", 32.0), ("beta_slow", 1.0)
 
 
-def positive(value: object) -> float | None:
-    """A config comes from outside, so any of its entries may be anything."""
-    return float(value) if isinstance(value, int | float) and 1e-30 < value < 1e30 else None
-
-
-def ropes_of(config: Mapping[str, Any], layer: int | None) -> list[Rope]:
-    """Every rotation that the config names; the one that it gives this layer first."""
-    table = next((each for key in ("rope_parameters", "rope_scaling") if isinstance(each := config.get(key), dict)), {})
-    default = next(filter(None, (positive(config.get(key)) for key in ("rope_theta", "rotary_emb_base"))), None)
-    by_type = {key: each for key, each in table.items() if isinstance(each, dict)} or {"full_attention": table}
-    if local := positive(config.get("rope_local_base_freq")):
-        by_type.setdefault("sliding_attention", {"rope_theta": local})
-    kinds, period = config.get("layer_types"), positive(config.get("sliding_window_pattern"))
-    own = "sliding_attention" if period and layer is not None and (layer + 1) % period else "full_attention"
-    if isinstance(kinds, list) and layer is not None and layer < len(kinds):
-        own = kinds[layer]
-    ordered = (by_type[key] for key in sorted(by_type, key=lambda key: key != own))
-    ropes = [Rope(base, each) for each in ordered if (base := positive(each.get("rope_theta")) or default or 0) > 1]
-    if recorded := _recorded(config, layer):
-        base, scale = positive(recorded.get("base")) or default or 1e4, positive(recorded.get("scale")) or 1.0
-        ropes.append(Rope(max(base, 2), recorded | ({"type": "linear", "factor": 1 / scale} if scale != 1 else {})))
-    return ropes
-
-
-def _recorded(config: Mapping[str, Any], layer: int | None) -> dict[str, Any]:
-    """What our own dumps say of the rotation that the loaded model had in this layer, whatever its config says."""
-    entries = config.get("cacheoracle_rope")
-    for entry in entries if isinstance(entries, list) else ():
-        if isinstance(entry, dict) and isinstance(layers := entry.get("layers"), list) and layer in layers:
-            return entry
-    return {}
-
-
-def configured_span(dims: int, config: Mapping[str, Any], layer: int | None) -> tuple[int, int] | None:
-    """The rotary dims of a head, where the config says that they are not all of them."""
-    table = config.get("rope_parameters")
-    tables = [config, *([table] if isinstance(table, dict) else [])]
-    keys = "partial_rotary_factor", "rotary_pct", "rope_pct"
-    fraction = next(filter(None, (positive(each.get(key)) for each in tables for key in keys)), 0)
-    trailing = int(positive(config.get("qk_rope_head_dim")) or 0)
-    stated = positive(_recorded(config, layer).get("dims")) or positive(config.get("rotary_dim"))
-    width = trailing or int(stated or dims * fraction + 1e-6)
-    if not 2 <= width <= dims or width % 2:
-        return None
-    return (dims - width, dims) if trailing else (0, width)
-
-
-def rotary_spans(dims: int, config: Mapping[str, Any], layer: int | None) -> list[tuple[int, int]]:
-    """The dims that may be rotary, the likeliest first."""
+def rotary_spans(dims: int, config: ModelConfig, layer: int | None) -> list[tuple[int, int]]:
+    """Return the ranges of dims that may be rotary, the likeliest first."""
     if dims > _MOST_DIMS:
         return []
     widths = [*(int(dims * fraction + 1e-6) for fraction in _FRACTIONS), *range(8, dims, 8)]
-    spans = [
-        configured_span(dims, config, layer),
-        *((0, width) for width in widths),
-        *((dims - w, dims) for w in (32, 64)),
-    ]
+    spans = [config.rotary_span(dims, layer), *((0, width) for width in widths), (dims - 32, dims), (dims - 64, dims)]
     usable = (span for span in spans if span and span[0] >= 0 and span[1] - span[0] >= 4)
     return [span for span in dict.fromkeys(usable) if (span[1] - span[0]) % 2 == 0]

@@ -4,66 +4,80 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from cacheoracle.causes.rotary import Frame
+from cacheoracle.causes.rope.config import Pairing
 from cacheoracle.tensors.dtypes import Array
 
 Cost = Callable[[Array], Array]  # of each of several values
+Rotation = Callable[[Array, Array], Array]  # gives the native's keys from the oracle's and their positions
+FREE = 20  # the complexity of a table of frequencies that were fitted one by one
 
 ROUND_BASES = np.array([lead * 10.0**power for power in range(3, 8) for lead in (1, 1.5, 2, 2.5, 3, 4, 5, 6, 7.5, 8)])
 _BASES = np.sort(np.concatenate([ROUND_BASES, np.geomspace(11, 3e9, 60)]))
 
 
+@dataclass(frozen=True)
+class RopeFault:
+    kind: str
+    params: dict[str, Any]
+    summary: str  # what the native does, to follow "In layer 3 the native"
+    apply: Rotation
+    complexity: int = 0  # in fitted digits; of two faults that fit alike, the simpler is taken
+
+
 @dataclass(frozen=True, eq=False)
-class Sample:
+class KeySample:
     """Finite keys as [head, row, dim], with the position of each row."""
 
-    a: Array
-    b: Array
+    native: Array
+    oracle: Array
     positions: Array
 
-    def rows(self, chosen: Array | slice) -> "Sample":
-        return Sample(self.a[:, chosen], self.b[:, chosen], self.positions[chosen])
+    def rows(self, chosen: Array | slice) -> "KeySample":
+        return KeySample(self.native[:, chosen], self.oracle[:, chosen], self.positions[chosen])
 
-    def thinned(self, most: int) -> "Sample":
-        """Half of the rows spread over the sample, and half where it differs most."""
+    def thinned(self, most: int) -> "KeySample":
+        """Keep `most` rows: half spread over the sample, and half where it differs most."""
         count = self.positions.size
         if count <= most:
             return self
-        worst = np.argsort(np.square(self.a - self.b).sum((0, 2)))[-(most // 2) :]
+        worst = np.argsort(np.square(self.native - self.oracle).sum((0, 2)))[-(most // 2) :]
         return self.rows(np.array(sorted({*worst.tolist(), *np.linspace(0, count - 1, most // 2, dtype=int).tolist()})))
 
 
 @dataclass(frozen=True, eq=False)
 class Phases:
-    """By how much each pair of the native is turned from the oracle's, where both sides pair the same dims."""
+    """The angles between the native's pairs and the oracle's, where both sides pair the same dims."""
 
-    sample: Sample
-    frame: Frame
+    sample: KeySample
+    pairing: Pairing
 
     @cached_property
     def products(self) -> Array:
-        """[row, pair]: the angle is the turn, and the magnitude its weight."""
-        return np.asarray((self.frame.points(self.sample.a) * self.frame.points(self.sample.b).conj()).sum(0))
+        """One complex number for each [row, pair]. It holds the angle, and its magnitude is the angle's weight."""
+        native, oracle = map(self.pairing.points, (self.sample.native, self.sample.oracle))
+        return np.asarray((native * oracle.conj()).sum(0))
 
     @cached_property
     def gain(self) -> float:
         """YaRN scales the rotary dims a little. A larger factor is no part of a rotation."""
-        a, b = (float(np.square(side[..., self.frame.start : self.frame.stop]).sum()) for side in self._sides)
-        gain = math.sqrt(a / b) if b else 1.0
+        rotary = slice(self.pairing.start, self.pairing.stop)
+        native, oracle = (float(np.square(x[..., rotary]).sum()) for x in (self.sample.native, self.sample.oracle))
+        gain = math.sqrt(native / oracle) if oracle else 1.0
         return gain if 0.015 < abs(math.log(gain or 1)) < 0.45 else 1.0
 
     @cached_property
     def unexplained(self) -> float:
-        """The squared error that no turn of these pairs can remove."""
-        turned = self.frame.turned(self.sample.b, np.angle(self.products), self.gain)
-        return float(np.square(self.sample.a - turned).sum())
+        """The squared error that no rotation of these pairs can remove."""
+        rotated = self.pairing.rotate(self.sample.oracle, np.angle(self.products), self.gain)
+        return float(np.square(self.sample.native - rotated).sum())
 
     @cached_property
-    def turned(self) -> bool:
-        """Whether the native is turned by more than noise."""
+    def is_rotated(self) -> bool:
+        """Whether the native is rotated by more than noise."""
         return bool(self.cost(np.zeros(1)) > 2 * self.unexplained)
 
     @property
@@ -72,14 +86,13 @@ class Phases:
         return 0.02 * self.unexplained + 1e-15 * float(np.abs(self.products).sum())
 
     def cost(self, angles: Array) -> Array:
-        """The squared error that these turns, [..., row, pair], add to what is unexplained."""
-        return np.asarray(
-            (4 * np.abs(self.products) * np.sin((np.angle(self.products) - angles) / 2) ** 2).sum((-2, -1))
-        )
+        """Return the squared error that these angles, [..., row, pair], add to what is unexplained."""
+        misses = np.angle(self.products) - angles
+        return np.asarray((4 * np.abs(self.products) * np.sin(misses / 2) ** 2).sum((-2, -1)))
 
     @cached_property
     def slopes(self) -> Array:
-        """The turn of each pair for each position. Angles wrap, so near rows fix it roughly, and far rows finely."""
+        """Each pair's angle per position. Angles wrap, so near rows fix it roughly, and far rows finely."""
         products, positions = self.products, self.sample.positions
         adjacent = np.flatnonzero(np.diff(positions) == 1)
         slopes = np.angle((products[adjacent + 1] * products[adjacent].conj()).sum(0))
@@ -90,16 +103,19 @@ class Phases:
         return _refined(slopes, products, positions)
 
     def slope_cost(self, slopes: Array) -> Array:
-        """As `cost`, for turns in proportion to the position, [..., pair]."""
+        """Return the cost of angles that grow with the position at these rates, [..., pair]."""
         return np.asarray((self.weights * np.square(slopes - self.slopes)).sum(-1))
 
     @cached_property
     def weights(self) -> Array:
         return np.asarray(np.square(self.sample.positions.astype(np.float64)) @ np.abs(self.products))
 
-    @property
-    def _sides(self) -> tuple[Array, Array]:
-        return self.sample.a, self.sample.b
+    def rotation(self, angles: Callable[[Array], Array], gain: float = 1.0) -> Rotation:
+        """`angles` is given the positions as a column."""
+        return lambda keys, at: self.pairing.rotate(keys, angles(at[:, None].astype(np.float64)), gain)
+
+    def linear_rotation(self, slopes: Array, gain: float = 1.0) -> Rotation:
+        return self.rotation(lambda at: at * slopes, gain)
 
 
 def _refined(slopes: Array, products: Array, positions: Array) -> Array:
@@ -108,8 +124,8 @@ def _refined(slopes: Array, products: Array, positions: Array) -> Array:
     return np.asarray(slopes + at @ (np.abs(products) * left) / np.maximum(at**2 @ np.abs(products), 1e-300))
 
 
-def least(cost: Cost, grid: Array = _BASES, rounds: int = 10) -> float:
-    """The positive value with the least cost, by ever finer grids."""
+def grid_minimize(cost: Cost, grid: Array = _BASES, rounds: int = 10) -> float:
+    """Return the positive value with the least cost, found on ever finer grids."""
     for _ in range(rounds):
         at = int(np.argmin(cost(grid)))
         best = float(grid[at])
@@ -119,7 +135,7 @@ def least(cost: Cost, grid: Array = _BASES, rounds: int = 10) -> float:
 
 
 def roundest(value: float, cost: Cost, slack: float) -> tuple[float, int]:
-    """The value with the fewest digits that the data cannot tell from it, and how many digits that is."""
+    """Round a value to the fewest digits that the data cannot tell from it. Return it with that number of digits."""
     rounded = np.array([*(float(f"{value:.{digits}g}") for digits in range(1, 8)), value])
     costs = cost(rounded)
     same_in_float32 = np.abs(rounded - value) <= 2e-6 * abs(value)  # frequencies are computed to no more than that
@@ -127,22 +143,6 @@ def roundest(value: float, cost: Cost, slack: float) -> tuple[float, int]:
     return float(rounded[at]), at + 1
 
 
-def shared_frequencies(sample: Sample, ours: Frame, theirs: Frame, start: Array) -> Array:
-    """The frequencies under which two pairings undo to the same keys, by Gauss-Newton steps over ever more rows."""
-    frequencies, pairs = start, start.size
-    for most in (1, 1, 1, 2, 2, 4, 4, 8, 16, 32, 64, 256, math.inf, math.inf):
-        part = sample.rows(sample.positions <= most)
-        at = part.positions[:, None].astype(np.float64)
-        undone, slopes = [], []
-        for frame, side in ((ours, part.a), (theirs, part.b)):
-            undone.append(frame.turned(side, -at * frequencies))
-            owner = np.zeros((side.shape[2], pairs))
-            owner[frame.halves[0]] = owner[frame.halves[1]] = np.eye(pairs)
-            slopes.append((at * frame.turned(undone[-1], np.full(pairs, -math.pi / 2)), owner))
-        signed = [slopes[0], (-slopes[1][0], slopes[1][1])]
-        normal = sum((p.T * (x * y).sum((0, 1))) @ q for x, p in signed for y, q in signed)
-        gradient = sum((x * (undone[0] - undone[1])).sum((0, 1)) @ p for x, p in signed)
-        damping = 1e-9 * np.trace(normal) + 1e-300
-        if np.isfinite(damping) and np.isfinite(gradient).all():
-            frequencies = frequencies - np.linalg.solve(normal + damping * np.eye(pairs), gradient)
-    return frequencies
+def base_penalty(base: float) -> int:
+    """Return the complexity that a base adds. Bases that models really have are preferred."""
+    return 0 if 5e3 <= base <= 2e7 else 4

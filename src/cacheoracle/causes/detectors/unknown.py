@@ -1,0 +1,103 @@
+"""The answer where no cause shows: the last clean tensor, the first bad one, and the steps between them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from cacheoracle.causes import kinds
+from cacheoracle.causes.analysis import ErrorAnalysis
+from cacheoracle.causes.findings import Cause
+from cacheoracle.causes.noise import estimate
+from cacheoracle.causes.pair import TensorPair
+from cacheoracle.causes.replay import Hypothesis
+from cacheoracle.causes.stage import StageState
+from cacheoracle.compare.comparison import Comparison
+from cacheoracle.compare.pair import Pair
+from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
+from cacheoracle.text import counted, percent, ranges
+
+
+def unknown(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
+    pair, profile, (layer, worse) = analysis.pair, analysis.profile, state.shared_damage(analysis)
+    sibling = next((each.pair for each in layer if each.damage is None and each.error < analysis.error / 3), None)
+    if not analysis.is_sparse:
+        found = unexplained(state, pair, _describe(analysis), sibling)
+        yield replace(found, tainted={**found.tainted, **dict.fromkeys(worse, 0)}, settled=[x.pair.name for x in layer])
+        return
+    first, count = analysis.peaks[0], counted(len(analysis.peaks), "stray element")
+    index = pair.index_of(int(profile.rows[first]), int(profile.peak_column[first]))
+    what = f"has {count} that no rounding explains, the first off by {profile.peak_error[first]:.3g} at {index}"
+    advice = "Single elements point to a stray write, a race or a damaged copy: see whether they repeat."
+    cause = replace(unexplained(state, pair, what, sibling).cause, advice=advice)
+    yield Hypothesis(cause, tainted=state.downstream(pair, int(analysis.positions[first])), settled=[pair.name])
+
+
+def unexplained(state: StageState, pair: TensorPair, what: str, sibling: TensorPair | None = None) -> Hypothesis:
+    """`sibling` is a clean tensor that was computed from the same input."""
+    clean = sibling or state.last_clean
+    between = _steps_between(state, clean, pair, same_input=sibling is not None)
+    start = f"the last clean tensor is {clean.name}" if clean else "no tensor before it was found clean"
+    advice = f"Look at what lies {'between them' if clean else 'before it'}: {', '.join(between)}."
+    cause = unknown_cause(pair.stored, f"{pair.name} {what}; {start}.", advice, clean.name if clean else None)
+    cause = replace(cause, details=cause.details | {"first_bad": pair.name, "between": between})
+    return Hypothesis(cause, tainted=state.downstream(pair), settled=[pair.name])
+
+
+def unknown_cause(pair: Pair, summary: str, advice: str, last_clean: str | None = None) -> Cause:
+    details: dict[str, object] = {"last_clean": last_clean, "first_bad": pair.name, "between": []}
+    return Cause(kinds.UNKNOWN, "pattern", {}, pair.stage, pair.name, summary, advice, details=details)
+
+
+def leftover(unequal: list[Comparison]) -> Cause | None:
+    """Describe differences that no tensor's values show, such as unequal lengths with no row in common."""
+    if not unequal:
+        return None
+    summary = f"{unequal[0].pair.name} differs, but not in a way that its values explain."
+    return unknown_cause(unequal[0].pair, summary, "Check the shapes and lengths that the engine writes.")
+
+
+def _describe(analysis: ErrorAnalysis) -> str:
+    pair, profile, noise = analysis.pair, analysis.profile, analysis.noise
+    text = f"is off by {percent(analysis.error)} where noise would be about {percent(noise.floor)}"
+    heads, rows = profile.by_head, profile.by_row
+    if analysis.damage == "unseen":
+        return "has errors far above the noise in rows that are too many to search"
+    if profile.gain == -1:
+        return "is all zero in the native"
+    if abs(profile.gain) > 0.9 * profile.error:
+        return f"is {1 + profile.gain:.4g} times the oracle's"
+    if pair.role and heads.size > 1 and heads.min() < heads.max() / 4:
+        return f"{text}, mostly in {ranges('head', np.flatnonzero(heads > heads.max() / 4).tolist())}"
+    if analysis.damage == "dim":
+        return f"{text}, mostly in dim {int(profile.by_channel.argmax()) % pair.shape[3]}"
+    if pair.positional and analysis.damage == "rows":
+        return f"{text}, mostly at {ranges('position', analysis.positions[analysis.bad_rows].tolist())}"
+    if pair.positional and pair.positions.of(0) == 0 and rows.size > 2 and rows[0] <= analysis.damaged_row < rows[1]:
+        return f"{text}, except at position 0, where attention scores do not matter"
+    for dtype in (FLOAT16, BFLOAT16):
+        if noise.epsilon < dtype.epsilon and 0.3 < analysis.error / estimate(dtype.epsilon, noise.depth) < 2:
+            return f"{text}, as if the engine computed in {dtype} (if so, give --floor a {dtype} run of the reference)"
+    return text
+
+
+def _steps_between(state: StageState, clean: TensorPair | None, bad: TensorPair, *, same_input: bool) -> list[str]:
+    oracle, layer = state.inputs.oracle, bad.layer
+    if bad.name in ("logits", "hidden"):
+        steps = ["the last layer's attention and MLP", "the final norm"]
+        return [*steps, "the output head"] if bad.name == "logits" else steps
+    if bad.role is None or layer is None or oracle.in_execution_order:
+        names = [each.name for each in oracle.ordered() if each.stage == bad.stored.oracle.stage]
+        start = names.index(clean.stored.name) + 1 if clean and clean.stored.name in names else 0
+        skipped = names[start : names.index(bad.stored.name) if bad.stored.name in names else 0]
+        return [*(skipped if len(skipped) <= 6 else [*skipped[:6], "..."]), f"the operation that gives {bad.name}"]
+    own = ["K projection", "its key norm and RoPE"] if bad.role == "keys" else ["V projection"]
+    steps = [f"layer {layer}'s {own[0]}", *own[1:], "the write to the cache"]
+    if same_input:
+        return steps
+    steps.insert(0, f"layer {layer}'s input norm")
+    first = clean.layer if clean and clean.layer is not None and clean.layer <= layer else None
+    if earlier := range(first or 0, layer):
+        attention = "queries, score scale, mask, head grouping, output projection"
+        steps = [f"the attention of {ranges('layer', earlier)} ({attention})", "the MLP", *steps]
+    return ["the embedding", *steps] if first is None else steps

@@ -1,0 +1,83 @@
+"""Faults of the computation before a tensor. A dump cannot replay them, but the rows that they damage may tell."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from cacheoracle.causes import kinds
+from cacheoracle.causes import thresholds as th
+from cacheoracle.causes.analysis import ErrorAnalysis, onset_of
+from cacheoracle.causes.findings import Cause
+from cacheoracle.causes.reading import median
+from cacheoracle.causes.replay import Hypothesis
+from cacheoracle.causes.stage import StageState
+from cacheoracle.tensors.distance import relative_l2
+from cacheoracle.tensors.dtypes import Array
+from cacheoracle.text import percent, ranges
+
+
+def by_position(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
+    pair, threshold = analysis.pair, analysis.damaged_row
+    if not pair.positional or pair.layer is None or analysis.damage == "dim" or analysis.is_sparse:
+        return
+    analysis = analysis.with_onset(threshold)
+    layer, worse = state.shared_damage(analysis)
+    errors = np.sqrt(np.mean([each.new_errors**2 for each in layer], 0))
+    if not (errors > threshold).any():
+        threshold = float(errors.max()) / 2
+    onset, cause = onset_of(errors, threshold), None
+    # Damage that came through the residual stream is in the keys and in the values.
+    shared = all(each.profile.by_row[errors.argmax()] > errors.max() / 8 for each in layer)
+    if shared and (pair.layer > 0 or pair.role is None):
+        cause = _causal_leak(analysis, errors, threshold) or _isolated(state, analysis, errors, threshold, onset)
+    if cause := cause or _boundary(analysis, errors, threshold, onset, shared):
+        position = min(cause.params.get("position", 0), int(analysis.positions[onset]))
+        tainted = state.downstream(pair, position) | dict.fromkeys(worse, position)
+        yield Hypothesis(cause, tainted=tainted, settled=[each.pair.name for each in layer])
+
+
+def _causal_leak(analysis: ErrorAnalysis, errors: Array, threshold: float) -> Cause | None:
+    """The last token has no future to see, so it alone is right, and the first token has the most."""
+    pair, wrong = analysis.pair, np.flatnonzero(errors > threshold)
+    if pair.positions.of(0) or errors.size < 3 or errors[0] <= threshold:
+        return None
+    many = wrong.size >= max(0.3 * (wrong[-1] + 1), 2, min(errors.size // 4, 8))
+    if not many or errors[-1] > min(threshold, median(errors[wrong]) / th.LEAK_DECAY):
+        return None
+    summary = f"In {pair.name} the first position is off by {percent(errors[0])} and the last is clean, "
+    advice = "Check the causal mask of the prefill in the layer before: that it is applied, and its diagonal."
+    return pair.cause(kinds.CAUSAL_LEAK, "pattern", summary + "as when tokens see those after them.", advice)
+
+
+def _isolated(state: StageState, analysis: ErrorAnalysis, errors: Array, threshold: float, onset: int) -> Cause | None:
+    pair, floor, wrong = analysis.pair, analysis.noise.floor, np.flatnonzero(errors > max(threshold, errors.max() / 4))
+    if errors.size < 4 or not 0 < wrong.size <= max(th.ISOLATED_ROWS * errors.size, 1):
+        return None
+    at_the_end = wrong[0] >= errors.size - wrong.size
+    if (np.diff(wrong) == 1).sum() >= 2 or (at_the_end and (wrong.size > 1 or not state.config.has_router)):
+        return None
+    before, after = max(median(errors[:onset]) if onset else floor, floor / 2), np.delete(errors, wrong)[wrong[0] :]
+    if median(after) > max(2 * before, errors.max() / 50) or np.count_nonzero(after > threshold) > 0.3 * after.size:
+        return None
+    positions = analysis.positions[wrong].tolist()
+    summary = f"In {pair.name} the damage is at {ranges('position', positions)} alone, up to {percent(errors.max())}, "
+    summary += "as when a token takes another route through the layer before."
+    advice = "Compare the router's scores for that token with `cacheoracle trace`: a near tie is no defect."
+    rest = relative_l2(float(np.delete(analysis.profile.row_error, wrong).sum()), analysis.profile.energy)
+    cause = pair.cause(kinds.ROUTING_EVENT, "pattern", summary, advice, position=positions[0])
+    return replace(cause, details={"events": int(wrong.size), "error_without_events": rest})
+
+
+def _boundary(analysis: ErrorAnalysis, errors: Array, threshold: float, onset: int, shared: bool) -> Cause | None:
+    if onset < 2 or np.count_nonzero(errors[onset:] > threshold / 2) < min(errors.size - onset, 2):
+        return None
+    before, after = median(errors[:onset]), max(median(errors[onset : onset + 4]), errors[onset])
+    rise = th.BOUNDARY_RISE if shared and onset > 3 else 2 * th.BOUNDARY_RISE  # less evidence needs a steeper rise
+    if after < rise * before or (not shared and errors[onset] < threshold):
+        return None
+    position, size = int(analysis.positions[onset]), percent(float(np.sqrt(np.mean(errors[onset:] ** 2))))
+    summary = f"In {analysis.pair.name} the positions before {position} are clean, "
+    summary += f"and those from it on are off by about {size}."
+    advice = f"Look for what ends at {position}: a prefill chunk, a sliding window, a page or a restored prefix."
+    return analysis.pair.cause(kinds.BOUNDARY, "pattern", summary, advice, position=position)

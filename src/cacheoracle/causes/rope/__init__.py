@@ -1,0 +1,1 @@
+"""The detector of faults in the rotary embedding. Start with `detect.py`."""
