@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from causes_cases import cache, copied, diff, dump, named, noisy
 
-from cacheoracle.causes import exhibit
 from cacheoracle.causes import explain as explaining
-from cacheoracle.causes.findings import Evidence
+from cacheoracle.causes import pair
+from cacheoracle.causes.findings import DiffInputs
 from cacheoracle.tensors.views import Mapped
 
 
@@ -25,7 +25,7 @@ def honest(oracle):
 
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
-    monkeypatch.setattr(explaining, "SURVEYED_ELEMENTS", 1 << 17)
+    monkeypatch.setattr(explaining, "SAMPLED_ELEMENTS", 1 << 17)
 
 
 def explained_again(native, oracle):
@@ -41,8 +41,8 @@ def explained_again(native, oracle):
     result = diff(ours, oracle)
     read.clear()
     tracemalloc.start()
-    evidence = Evidence(result.native, result.oracle, [each.comparison for each in result.outcomes], None, [])
-    causes = explaining.explain(evidence).causes
+    inputs = DiffInputs(result.native, result.oracle, [each.comparison for each in result.outcomes], None, [])
+    causes = explaining.explain(inputs).causes
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return causes, sum(read), peak
@@ -87,7 +87,7 @@ def test_exact_needs_every_bit_and_not_only_the_sample(oracle):
 
 
 def test_missing_rows_are_not_called_noise_where_rows_are_too_wide_to_follow(monkeypatch):
-    monkeypatch.setattr(exhibit, "WIDEST_ROW", 16)
+    monkeypatch.setattr(pair, "WIDEST_ROW", 16)
     oracle = cache(2, (1, 2, 20, 64))
     native = noisy(oracle)
     native["layers.1.values"] = native["layers.1.values"][:, :, :19].copy()

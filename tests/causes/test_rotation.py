@@ -6,7 +6,7 @@ import pytest
 from causes_cases import BF16, diff, named
 from mlx_lm.models.rope_utils import initialize_rope
 
-from cacheoracle.causes.rotary import ropes_of
+from cacheoracle.tensors.config import ModelConfig
 
 CONTEXT = {"original_max_position_embeddings": 64}
 SCALINGS = {
@@ -67,7 +67,7 @@ def test_other_changes_of_the_keys_are_no_rotation(change):
 
 def test_each_kind_of_layer_has_its_own_base():
     config = {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window_pattern": 6}
-    assert [ropes_of(config, layer)[0].base for layer in (0, 4, 5)] == [1e4, 1e4, 1e6]
+    assert [ModelConfig(config).ropes(layer)[0].base for layer in (0, 4, 5)] == [1e4, 1e4, 1e6]
 
 
 @pytest.mark.parametrize("base", [1e4, 1e6])

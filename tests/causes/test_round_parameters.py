@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cacheoracle.causes.phases import roundest
+from cacheoracle.causes.rope.fit import roundest
 
 
 @pytest.mark.parametrize(("estimate", "reported"), [(29999.986639807325, 30000.0), (29990.0, 29990.0)])

@@ -22,7 +22,9 @@ SAMPLED_ELEMENTS = 1 << 25  # shared among the tensors that differ
 def explain(inputs: DiffInputs) -> Explanation:
     explanation, unequal = Explanation(), [found for found in inputs.comparisons if not found.equal]
     with np.errstate(all="ignore"):  # damaged dumps hold any numbers, and what is not finite is counted apart
-        causes, noise, downstream = _search_stages(inputs, Budget(SAMPLED_ELEMENTS // max(len(unequal), 1)), explanation)
+        causes, noise, downstream = _search_stages(
+            inputs, Budget(SAMPLED_ELEMENTS // max(len(unequal), 1)), explanation
+        )
     causes, notes = hash_only.with_hashed(inputs.comparisons, causes)
     if inputs.tokens:
         causes.insert(0, rows.other_tokens(inputs.tokens))
@@ -66,7 +68,9 @@ def _search_stages(inputs: DiffInputs, budget: Budget, out: Explanation) -> tupl
             elif tainted:  # what has no row for each position depends on all of them
                 tainted[pair.name] = 0
         model = NoiseModel.of(pairs.values(), depth)
-        result = search_stage(StageState(inputs, config, budget, measured, model, pairs, layers, tainted, bool(tainted)))
+        result = search_stage(
+            StageState(inputs, config, budget, measured, model, pairs, layers, tainted, bool(tainted))
+        )
         causes += result.state.causes
         noise += result.noise
         downstream += len(result.downstream - {cause.tensor for cause in result.state.causes})

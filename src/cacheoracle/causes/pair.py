@@ -101,7 +101,8 @@ class TensorPair:
     @property
     def quantized_bits(self) -> int:
         """The width of the coarser side's codes, or 0 if neither side is quantized."""
-        stored = (side.quantization.bits for side in (self.stored.native, self.stored.oracle) if side.quantization)
+        sides = self.stored.native.quantization, self.stored.oracle.quantization
+        stored = (side.bits for side in sides if side and side.decoded_from)
         return min((bits for bits in (self.code_bits, *stored) if 0 < bits <= 16), default=0)
 
     def replaced(self, *, native: Source | None = None, oracle: Source | None = None) -> "TensorPair":
@@ -161,4 +162,5 @@ class TensorPair:
         return Cause(kind, proof, params, self.stored.stage, self.stored.name, summary, advice)
 
     def _as_pair(self) -> Pair:
-        return Pair(*(Tensor(self.name, x.dtype, x.shape, x, axes=KV_AXES) for x in (self.native, self.oracle)))
+        native, oracle = (Tensor(self.name, x.dtype, x.shape, x, axes=KV_AXES) for x in (self.native, self.oracle))
+        return Pair(native, oracle)

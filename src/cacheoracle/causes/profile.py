@@ -94,7 +94,9 @@ def measure_errors(pair: TensorPair, spans: list[Span]) -> Profile:
         by_row.append((row_error, row_oracle, np.abs(error[peaks]), np.abs(oracle[peaks]), columns))
     errors, energies, peak, at_peak, column = (np.concatenate(x, dtype=np.float64) for x in zip(*by_row, strict=True))
     column = column.astype(np.int64)
-    return Profile(spans, errors, energies, peak, at_peak, column, by_channel[0], by_channel[1], largest, product, dtypes)
+    return Profile(
+        spans, errors, energies, peak, at_peak, column, by_channel[0], by_channel[1], largest, product, dtypes
+    )
 
 
 def precision_of(numbers: Array, stored: DType) -> DType:

@@ -57,4 +57,10 @@ def _joined(name: str, codes: TensorPair, others: list[TensorPair]) -> TensorPai
         uncut = Dequantized(ours, *(each[0] for each in lengths)), Dequantized(theirs, *(each[1] for each in lengths))
     native, oracle = Dequantized(*(each.native for each in parts)), Dequantized(*(each.oracle for each in parts))
     comparisons = tuple(each.comparison for each in parts if each.comparison)
-    return replace(codes.replaced(native=native, oracle=oracle), key=TensorKey.of(name), uncut=uncut, parts=comparisons, code_bits=bits)
+    return replace(
+        codes.replaced(native=native, oracle=oracle),
+        key=TensorKey.of(name),
+        uncut=uncut,
+        parts=comparisons,
+        code_bits=bits,
+    )

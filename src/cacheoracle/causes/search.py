@@ -186,7 +186,9 @@ def _with_damage(state: StageState, error: float) -> StageState:
     return replace(state, largest_damage=error) if error > state.largest_damage else state
 
 
-def _with_clean(state: StageState, pair: TensorPair, error: float = 0, analysis: ErrorAnalysis | None = None) -> StageState:
+def _with_clean(
+    state: StageState, pair: TensorPair, error: float = 0, analysis: ErrorAnalysis | None = None
+) -> StageState:
     noise = state.noise.with_clean(pair, error, analysis.profile if analysis else None)
     keys_error = error if pair.role == "keys" and error else state.keys_error
     return replace(state, noise=noise, last_clean=pair, keys_error=keys_error)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.align.pairing import Alignment, align
-from cacheoracle.causes.findings import Evidence, Explanation
+from cacheoracle.causes import kinds
+from cacheoracle.causes.findings import DiffInputs, Explanation
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.context import compare_provenance, compare_state, compare_tokens
 from cacheoracle.compare.stream import compare, compare_all
@@ -66,7 +67,7 @@ def _find_causes(result: Result) -> Explanation:
     ]
     native, oracle, floor = result.native, result.oracle, result.criteria.floor
     with progress("Looking for the cause"):
-        return explain(Evidence(native, oracle, comparisons, result.tokens, result.state.differences, floor))
+        return explain(DiffInputs(native, oracle, comparisons, result.tokens, result.state.differences, floor))
 
 
 def _outcome(stored: Comparison, criteria: Criteria) -> Outcome:
@@ -84,7 +85,7 @@ def _outcome(stored: Comparison, criteria: Criteria) -> Outcome:
 
 def _only_noise(result: Result) -> bool:
     """Whatever the causes say, noise explains no missing rows, no unseen bytes, no NaN and no other integer."""
-    if _context_differs(result) or [cause.id for cause in result.causes] != ["rounding-noise"]:
+    if _context_differs(result) or [cause.id for cause in result.causes] != [kinds.ROUNDING_NOISE]:
         return False
     unequal = [outcome.comparison for outcome in result.outcomes if outcome.verdict == "different"]
     return not any(

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from cacheoracle.causes import kinds
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.experiments.invariance.results import Check, Experiment, Factor, Invariance
 from cacheoracle.judge.result import Result
@@ -66,7 +67,7 @@ def summary_of(experiment: Experiment) -> str:
         largest = max(outcome.comparison.max_error for each in results for outcome in each.outcomes)
         return f"within tolerance; bits differ from {_place(check.result)}, by at most {largest:.3g}"
     blamed = " and ".join(_FACTORS[name] for name in experiment.blamed)
-    known = [cause.id for cause in check.result.causes if cause.id != "unknown"]
+    known = [cause.id for cause in check.result.causes if cause.id != kinds.UNKNOWN]
     reason = f"moved by {blamed}" if blamed else ", ".join(known)
     return "; ".join(filter(None, (f"differs first in {_place(check.result)}", reason)))
 
@@ -125,7 +126,7 @@ def _difference(check: Check, result: Result) -> list[str]:
         lines.append(wrapped(f"Cause: {sentences.cause_title(cause)}", "  ", "    "))
         if text := f"{cause.summary} {cause.advice}".strip():
             lines.append(wrapped(text, "    "))
-    if [cause.id for cause in result.causes] == ["rounding-noise"] and not result.criteria.accept_noise:
+    if [cause.id for cause in result.causes] == [kinds.ROUNDING_NOISE] and not result.criteria.accept_noise:
         lines.append("  To accept rounding noise, pass --tolerance noise.")
     return lines
 

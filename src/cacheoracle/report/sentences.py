@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from cacheoracle.causes.findings import HARMLESS, Cause
+from cacheoracle.causes import kinds
+from cacheoracle.causes.findings import Cause
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.health import Concern
 from cacheoracle.judge.result import Criteria, Outcome, Result
@@ -16,7 +17,6 @@ _PROOFS = {
     "fit": "the replay leaves only noise",
     "pattern": "suggested, not replayed",
 }
-_SLIGHT = "rounding-noise", *HARMLESS
 _SNAPSHOTS = {"deep": "deep snapshot (value + zeros)", "lazy": "lazy snapshot (a retained view)"}
 
 
@@ -33,7 +33,7 @@ def origin(result: Result) -> Comparison | None:
 
 def defects(result: Result) -> list[Cause]:
     """Return the causes that change values by more than noise does."""
-    return [cause for cause in result.causes if cause.id not in _SLIGHT]
+    return [cause for cause in result.causes if cause.id not in kinds.SLIGHT]
 
 
 def headline(result: Result) -> str:
@@ -102,7 +102,7 @@ def shown_causes(result: Result) -> list[Cause]:
     if result.verdict == "measurement":
         return []
     asked = result.criteria.accept_noise  # then there is no use in naming that flag
-    return [replace(each, flag=None) if asked and each.id == "rounding-noise" else each for each in result.causes]
+    return [replace(each, flag=None) if asked and each.id == kinds.ROUNDING_NOISE else each for each in result.causes]
 
 
 def consequences(result: Result) -> list[str]:
@@ -117,11 +117,11 @@ def cause_params(cause: Cause) -> str:
 
 def proof_text(cause: Cause) -> str:
     """Say what the grade of proof means for this cause."""
-    if cause.id == "unknown":
+    if cause.id == kinds.UNKNOWN:
         return "no known cause fits"
-    if cause.id == "rounding-noise":
+    if cause.id == kinds.ROUNDING_NOISE:
         return "no structure above the noise"
-    if cause.id == "metadata" or (cause.id == "token-mismatch" and cause.tensor is None):
+    if cause.id == kinds.METADATA or (cause.id == kinds.TOKEN_MISMATCH and cause.tensor is None):
         return "the dumps record it"
     residual = f" ({percent(cause.residual)})" if cause.residual and cause.proof == "fit" else ""
     return _PROOFS[cause.proof] + residual
@@ -129,7 +129,7 @@ def proof_text(cause: Cause) -> str:
 
 def cause_place(cause: Cause) -> str:
     """Name the tensor of a cause. Noise has none, and the first stage is not named."""
-    if not cause.tensor or cause.id == "rounding-noise":
+    if not cause.tensor or cause.id == kinds.ROUNDING_NOISE:
         return ""
     return cause.tensor if cause.stage in (None, STAGES[0]) else f"{cause.stage} {cause.tensor}"
 
@@ -140,7 +140,7 @@ def cause_title(cause: Cause) -> str:
 
 
 def flag_lead_in(cause: Cause) -> str:
-    return "To accept it, pass" if cause.id == "rounding-noise" else "If this is intended, declare it with"
+    return "To accept it, pass" if cause.id == kinds.ROUNDING_NOISE else "If this is intended, declare it with"
 
 
 def cause_text(cause: Cause) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from cacheoracle.causes import kinds
 from cacheoracle.experiments.sweep.errors import label_of
 from cacheoracle.experiments.sweep.run import Sweep
 from cacheoracle.experiments.sweep.samples import Fault, SweepSample
@@ -66,7 +67,7 @@ def _faults(sweep: Sweep) -> list[str]:
     found, groups = [], list(own_faults(sweep).values())
     for group in groups[:MOST_FAULTS]:
         fault, names = group[0][1], some([sample.name for sample, _ in group])
-        if fault.cause.id != "unknown" or fault.relative_error is None:
+        if fault.cause.id != kinds.UNKNOWN or fault.relative_error is None:
             found.append(f"In {names}: {sentences.cause_title(fault.cause)}. {fault.cause.summary}".strip())
             continue
         share = f", {percent(fault.share)} of its elements beyond noise" if fault.share else ""

@@ -43,7 +43,9 @@ def special_values(state: StageState, pair: TensorPair) -> tuple[list[Hypothesis
             if count and (kind == kinds.NAN_PAYLOAD or ordinary <= max(th.ORDINARY_DIFFERENCES, count)):
                 how, advice = _SPECIALS[kind]
                 summary = f"{counted(count, 'element')} of {pair.name} {'differs' if count == 1 else 'differ'} {how}."
-                shown.append(Hypothesis(replace(pair.cause(kind, "exact", summary, advice), details={"elements": count})))
+                shown.append(
+                    Hypothesis(replace(pair.cause(kind, "exact", summary, advice), details={"elements": count}))
+                )
         one_sided = found.non_finite - counts.get(kinds.NAN_PAYLOAD, 0)
         if kinds.NON_FINITE not in state.known and (lone or one_sided > 0):
             shown.append(_non_finite(state, pair, one_sided, *(lone or (0, "one side"))))
@@ -51,7 +53,7 @@ def special_values(state: StageState, pair: TensorPair) -> tuple[list[Hypothesis
 
 
 def _count(state: StageState, found: Comparison) -> tuple[dict[str, int], tuple[int, str] | None]:
-    """Count each special kind, up to the first NaN or infinity on one side alone. Return that one's row and side too."""
+    """Count each special kind, up to the first NaN or infinity on one side alone. Return its row and side too."""
     dtype, counts, seen = found.pair.dtype, dict.fromkeys(_SPECIALS, 0), 0
     if found.non_finite and kinds.NON_FINITE in state.known and found.differing != len(found.elements):
         return {}, None

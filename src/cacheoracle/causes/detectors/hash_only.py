@@ -70,7 +70,9 @@ def _same_values(found: Comparison) -> Cause | None:
     nans = any(health and health.nans for health in (found.health_a, found.health_b))
     kind, what = (kinds.NAN_PAYLOAD, "signs of zero or NaN payloads") if nans else (kinds.SIGNED_ZERO, "signs of zero")
     summary = f"The value hashes of {pair.name} agree, so only {what} differ."
-    return Cause(kind, "pattern", {}, pair.stage, pair.name, summary, "Dump its bytes on both sides to see the elements.")
+    return Cause(
+        kind, "pattern", {}, pair.stage, pair.name, summary, "Dump its bytes on both sides to see the elements."
+    )
 
 
 def _unseen(pair: Pair, last_equal: str | None) -> Cause:

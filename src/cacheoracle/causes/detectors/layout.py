@@ -115,7 +115,10 @@ def _stride_ignored(state: StageState, wrong: ErrorAnalysis) -> Iterator[_Layout
     def undo(slab: int, pitch: int, x: TensorPair) -> TensorPair | None:
         return x.replaced(oracle=Unpadded(x.oracle, x.native, slab, pitch)) if x.shape == whole.shape else None
 
-    for unit, slab, owner, noun, axis in ((dims, rows, "head", "rows", "position"), (1, dims, "row", "elements", "dim")):
+    for unit, slab, owner, noun, axis in (
+        (dims, rows, "head", "rows", "position"),
+        (1, dims, "row", "elements", "dim"),
+    ):
         if (count := whole.size // unit) == slab:
             continue
         native, oracle = (Reshaped(side, (1, 1, count, unit)) for side in (whole.native, whole.oracle))
@@ -166,7 +169,9 @@ def _ring_order(state: StageState, wrong: ErrorAnalysis) -> Iterator[_Layout]:
             kept = f", after {keep} kept rows" if keep else ""
             summary = f"The native rows are in the slot order of a ring whose oldest row is in slot {cursor}{kept}."
             advice = "Dump the rows oldest first: from the cursor to the end, then the slots before the cursor."
-            yield _Layout(kinds.RING_ORDER, partial(undo, keep, cursor), {"cursor": cursor, "keep": keep}, summary, advice)
+            yield _Layout(
+                kinds.RING_ORDER, partial(undo, keep, cursor), {"cursor": cursor, "keep": keep}, summary, advice
+            )
 
 
 def _rope_layout(state: StageState, wrong: ErrorAnalysis) -> Iterator[_Layout]:

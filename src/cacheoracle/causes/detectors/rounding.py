@@ -49,7 +49,9 @@ def truncation(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesi
 
 
 def _rounded(rounding: Callable[[Array, DType], Array], dtype: DType) -> Replay:
-    return lambda x: x.replaced(oracle=Mapped(x.oracle, lambda bits: rounding(values(bits, x.oracle.dtype), dtype), dtype))
+    return lambda x: x.replaced(
+        oracle=Mapped(x.oracle, lambda bits: rounding(values(bits, x.oracle.dtype), dtype), dtype)
+    )
 
 
 def _truncated(numbers: Array, dtype: DType) -> Array:

@@ -49,7 +49,9 @@ def noise_cause(noise: list[NoisyTensor]) -> Cause | None:
     summary = f"The error is at most {percent(error)}, in {name}: within the {floor} noise, with no structure "
     summary += "in position, head, dim or sign."
     least = f" ({percent(first.limit)} in {first.pair.name})" if percent(first.limit) != percent(limit) else ""
-    advice = f"This could hide a defect of up to {percent(limit)} of a tensor{least}, or {percent(row_limit)} of one row."
+    advice = (
+        f"This could hide a defect of up to {percent(limit)} of a tensor{least}, or {percent(row_limit)} of one row."
+    )
     if sampled:
         advice += f" Of {counted(sampled, 'tensor')}, only sampled rows were searched for structure."
     details = {"sensitivity": limit, "row_sensitivity": row_limit, "floor": floor, "sampled_tensors": sampled}

@@ -85,7 +85,10 @@ def _disputes(
             if ranked and len(experts) >= 2 and experts[0] >= 0 and experts[-1] < ranked[0].shape[2]:
                 native, oracle = (side[head, row] for side in ranked)
                 largest = np.abs(oracle[theirs[head, row].clip(0, oracle.size - 1).astype(np.int64)]).max()
-                margin, noise = np.ptp(oracle[experts]), 2 * np.abs(native - oracle).max() + state.noise.epsilon * largest
+                margin, noise = (
+                    np.ptp(oracle[experts]),
+                    2 * np.abs(native - oracle).max() + state.noise.epsilon * largest,
+                )
             yield span[0] + row, float(margin), float(noise)
 
 
@@ -109,7 +112,9 @@ def isolated_events(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypo
     advice = "A tie in pooling or routing was broken the other way: compare the inputs of that choice at this place."
     params = {} if first.position is None else {"position": first.position}
     details = {"events": events.count, "index": list(first.index), "error_without_events": rest}
-    cause = replace(pair.cause(kinds.ROUTING_EVENT, "pattern", summary, advice, **params), residual=rest, details=details)
+    cause = replace(
+        pair.cause(kinds.ROUTING_EVENT, "pattern", summary, advice, **params), residual=rest, details=details
+    )
     position = min(each.position or 0 for each in events.listed)
     yield Hypothesis(cause, tainted=state.downstream(pair, position), settled=[pair.name])
 

@@ -115,7 +115,9 @@ def _shifts(pair: TensorPair, row: int) -> Iterator[int]:
         yield from (sign * (at - row) for at in nearest_rows(searched, probe, row + 1, stop))
 
 
-def _shifted(state: StageState, pair: TensorPair, analysis: ErrorAnalysis, row: int, shift: int) -> Iterator[Hypothesis]:
+def _shifted(
+    state: StageState, pair: TensorPair, analysis: ErrorAnalysis, row: int, shift: int
+) -> Iterator[Hypothesis]:
     """The replay takes `shift` rows out of the native at `row`, or out of the oracle if `shift` is negative."""
     values, position, flag = analysis.pair, pair.positions.of(row), None
     native, oracle = values.uncut or (values.native, values.oracle)
@@ -129,7 +131,9 @@ def _shifted(state: StageState, pair: TensorPair, analysis: ErrorAnalysis, row: 
             kind, flag = kinds.UNWRITTEN_ROWS, f"--positions {-shift}:{oracle.shape[ROW]}" if row == 0 else None
             advice = "Both sides ran the same tokens, so look at what the cache evicts or trims."
     else:
-        twice = row == position == shift == 1 and distance(*(read_numbers(native, (x, x + 1)) for x in (1, 0))) < th.GROSS
+        twice = (
+            row == position == shift == 1 and distance(*(read_numbers(native, (x, x + 1)) for x in (1, 0))) < th.GROSS
+        )
         what = "its first token twice" if twice else f"{counted(shift, 'extra row')} at position {position}"
         summary = f"The native has {what}; without that, the layer's other rows line up."
         if row > 1 or _tokens_known(state):
@@ -152,7 +156,14 @@ def _first_wrong_row(analysis: ErrorAnalysis) -> tuple[ErrorAnalysis, int | None
 
 
 def _from_row(
-    state: StageState, pair: TensorPair, row: int, kind: str, summary: str, advice: str, flag: str | None = None, **params: int
+    state: StageState,
+    pair: TensorPair,
+    row: int,
+    kind: str,
+    summary: str,
+    advice: str,
+    flag: str | None = None,
+    **params: int,
 ) -> Hypothesis:
     position = pair.positions.of(row)
     tainted = state.downstream(pair, position) | {each.name: position for each in state.layer_of(pair)}

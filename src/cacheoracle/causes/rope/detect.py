@@ -56,15 +56,21 @@ def _may_be_rotated(state: StageState, pair: TensorPair) -> bool:
     return pair.role == "keys" or (pair.positional and "rope" in pair.name.lower())
 
 
-def _candidates(state: StageState, analysis: ErrorAnalysis, sample: KeySample, onset: int) -> Iterator[Iterable[RopeFault]]:
+def _candidates(
+    state: StageState, analysis: ErrorAnalysis, sample: KeySample, onset: int
+) -> Iterator[Iterable[RopeFault]]:
     """Yield candidates in groups, the cheap and likely ones first. A config may be wrong, so the data is asked too."""
     dims, layer, limit = sample.native.shape[2], analysis.pair.layer, analysis.noise.limit
     spans, ropes = rotary_spans(dims, state.config, layer), [Rope(*each) for each in state.config.ropes(layer)]
     every = _fitting_phases(sample, spans, limit)
     stated = state.config.rotary_span(dims, layer) or ((0, dims) if ropes and (0, dims) in spans else None)
     for known in [ropes, []] if ropes else [[]]:
-        fitting = ([x for x in every if known and (x.pairing.start, x.pairing.stop) == stated] or every)[:_MOST_PAIRINGS]
-        yield (each for x in fitting for each in (hypotheses.frequencies(x, known) if known else no_config.frequencies(x)))
+        fitting = ([x for x in every if known and (x.pairing.start, x.pairing.stop) == stated] or every)[
+            :_MOST_PAIRINGS
+        ]
+        yield (
+            each for x in fitting for each in (hypotheses.frequencies(x, known) if known else no_config.frequencies(x))
+        )
         if analysis.error > 2 * analysis.noise.floor:
             yield (each for phases in fitting for each in positions.offsets(phases, known, onset))
             yield (each for phases in fitting[:2] for each in positions.precision(phases, known))

@@ -1,15 +1,23 @@
 """Rotations with the wrong frequencies or the wrong pairs. Their parameters are estimated from a sample."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-
-import math
 
 import numpy as np
 
 from cacheoracle.causes import kinds
 from cacheoracle.causes.rope.config import PLAIN, Pairing, Rope
-from cacheoracle.causes.rope.fit import FREE, ROUND_BASES, KeySample, Phases, RopeFault, Rotation, grid_minimize, roundest
+from cacheoracle.causes.rope.fit import (
+    FREE,
+    ROUND_BASES,
+    KeySample,
+    Phases,
+    RopeFault,
+    Rotation,
+    grid_minimize,
+    roundest,
+)
 from cacheoracle.tensors.dtypes import Array
 
 NOT_ROTATED = "keys are not rotated at all"

@@ -39,7 +39,9 @@ def frequencies(phases: Phases) -> Iterator[RopeFault]:
         for each in faults_of(phases, Rope(base)):
             if each.kind != kinds.ROPE_MISSING or phases.slopes[0] < -0.9:
                 note = " (inferred without a config.json, for an oracle that does not scale)" if each.params else ""
-                yield replace(each, summary=each.summary + note, complexity=each.complexity + digits + base_penalty(base))
+                yield replace(
+                    each, summary=each.summary + note, complexity=each.complexity + digits + base_penalty(base)
+                )
 
 
 def frequency_tables(first: Phases, onset: int) -> list[tuple[Array, int]]:
@@ -73,5 +75,3 @@ def steady_rotation(phases: Phases, onset: int) -> Iterator[RopeFault]:
         text = f"shifts its positions from position {onset} on, by an amount that only the model's config can give"
         apply = phases.rotation(lambda at: np.where(at >= onset, turns, 0))
         yield RopeFault(kinds.ROPE_OFFSET, {"position": onset}, text, apply, FREE)
-
-

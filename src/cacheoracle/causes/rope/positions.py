@@ -54,7 +54,9 @@ def offsets(phases: Phases, ropes: list[Rope], onset: int) -> Iterator[RopeFault
         for rank, (how, shift) in enumerate(shapes.items()):
             text = f"shifts its positions by {offset:+} from position {onset} on{how}"
             apply = phases.rotation(partial(_shift_angles, shift, table))
-            yield RopeFault(kinds.ROPE_OFFSET, {"offset": offset, "position": onset}, text, apply, complexity + 1 + rank)
+            yield RopeFault(
+                kinds.ROPE_OFFSET, {"offset": offset, "position": onset}, text, apply, complexity + 1 + rank
+            )
 
 
 def _stepped(starts: Array, offsets: Array, at: Array) -> Array:

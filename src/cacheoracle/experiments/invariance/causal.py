@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.experiments.invariance.checks import Checker
 from cacheoracle.experiments.invariance.rows import without_last
@@ -41,7 +42,7 @@ def _as_leak(result: Result) -> Result:
     if result.first is None:
         return result
     cause = Cause(
-        "causal-leak",
+        kinds.CAUSAL_LEAK,
         "pattern",
         tensor=result.first.pair.name,
         summary="Only later tokens changed, and these rows moved.",

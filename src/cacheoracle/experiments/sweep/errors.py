@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
+from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.experiments.sweep.spread import finite_l2
@@ -47,7 +48,7 @@ def tier_of(name: str) -> str:
 
 
 def routing_cause(result: Result) -> Cause | None:
-    return next((cause for cause in result.causes if cause.id == "routing-event"), None)
+    return next((cause for cause in result.causes if cause.id == kinds.ROUTING_EVENT), None)
 
 
 def probe_errors(result: Result) -> list[ProbeError]:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from cacheoracle.causes import kinds
 from cacheoracle.causes.events import find_events
-from cacheoracle.causes.findings import HARMLESS, Cause
+from cacheoracle.causes.findings import Cause
 from cacheoracle.experiments.sweep.errors import (
     BACKWARD_TIERS,
     Key,
@@ -87,7 +88,7 @@ def summarise(
         errors,
         _events(result),
         _fault(result, {key: spread for key, (_, spread) in measured.items()}, previous),
-        [(cause.id, (cause.stage, cause.tensor or "")) for cause in result.causes if cause.id in HARMLESS],
+        [(cause.id, (cause.stage, cause.tensor or "")) for cause in result.causes if cause.id in kinds.HARMLESS],
         context_fault(result) or next(odd, None),
         breaches,
     )
@@ -106,9 +107,7 @@ def _events(result: Result) -> RoutingEvents | None:
 def _fault(
     result: Result, spreads: Mapping[Key, Spread], previous: tuple[SweepSample, Mapping[Key, float]] | None
 ) -> Fault | None:
-    cause = next(
-        (each for each in result.causes if each.id not in ("rounding-noise", "routing-event", *HARMLESS)), None
-    )
+    cause = next((each for each in result.causes if each.id not in (kinds.ROUTING_EVENT, *kinds.SLIGHT)), None)
     if cause is None or result.verdict == "measurement":
         return None
     key = cause.stage, cause.tensor or ""
@@ -117,10 +116,10 @@ def _fault(
     limit = result.explanation.limits.get(key)
     share = None if limit is None else spread.share_above(limit * spread.scale)
     fault = Fault(cause, spread.relative, share, inherited=False)
-    if previous is None or cause.id == "non-finite":
+    if previous is None or cause.id == kinds.NON_FINITE:
         return fault
     # A few ill-conditioned rows amplify drift out of all proportion to the probe's other errors.
-    slight = [limit] if limit and cause.id == "unknown" and not fault.area_wide else []
+    slight = [limit] if limit and cause.id == kinds.UNKNOWN and not fault.area_wide else []
     return replace(fault, inherited=0 < spread.relative <= JUMP * max(_sources(key, spreads, *previous, slight)))
 
 
