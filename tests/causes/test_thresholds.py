@@ -171,7 +171,7 @@ PROBES = {
     "TOWARDS_ZERO": (leaning, 0.25),
     "GROSS": (swapped_heads, 0.1),
     "REPLAY_GAIN": (lambda x: outcome_of(analysed(0.01), analysed(x)), 0.007),
-    "MENDED_ROWS": (lambda x: outcome_of(analysed(1, limit=0.03), analysed(np.where(ROWS < 100 * x, 0.01, 1))), 0.6),
+    "MENDED_ROWS": (lambda x: outcome_of(analysed(1, limit=0.03), analysed(np.where(100 * x > ROWS, 0.01, 1))), 0.6),
     "PARTIAL_GAIN": (lambda x: outcome_of(analysed(1, limit=0.03), analysed(x, limit=0.03)), 0.125),
     "DOWNSTREAM_LEAP": (leap, 2**0.5 / 3),
     "ORDINARY_DIFFERENCES": (zero_among, 64),
