@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 STAGES = ("cold-prefill", "verify", "cold", "warm", "reopen")
 STAGE_WORDS = "cold[-_. ]?prefill|(?:after|post)[-_. ]?prefill|prefill|verify|cold|warm|reopen"
@@ -58,12 +57,6 @@ class TensorKey:
         if self.layer is None:
             return 2 if self.mtp else 1, 1 << 40, 0, natural_key(self.name)
         return 2 if self.mtp else 0, self.layer, (*ROLES, None).index(self.role), natural_key(self.part)
-
-
-def split_name(name: str) -> Any:
-    """Return the key of a layer's tensor, or None for any other name."""
-    key = TensorKey.of(name)
-    return None if key.layer is None else key
 
 
 def natural_key(text: str) -> _NaturalKey:
