@@ -244,3 +244,89 @@ def test_recording_replaces_only_a_manifest(port):
     before = Path("model/config.json").read_text()
     assert "not replaced" in port.gate("--record")[1]["summary"]
     assert Path("model/config.json").read_text() == before
+
+
+@pytest.mark.parametrize("oracle", ["tiny.json", "whole", "foreign"])
+def test_ignoring_files_does_not_shrink_a_committed_oracle(port, oracle):
+    port.parity('oracle = "tiny.json"')
+    port.passes("--record")
+    port.cli("prefill", "--dump", "whole")
+    shutil.copytree("made", "foreign")
+    port.parity(f'oracle = "{oracle}"\nnative.ignore = ["*values*"]')
+    port.fails("2 declared tensors missing")
+
+
+@pytest.mark.parametrize("oracle", ["tiny.json", "foreign"])
+def test_the_weights_that_an_engine_is_given_must_be_the_committed_oracles(port, oracle):
+    port.parity('oracle = "tiny.json"')
+    digest = port.passes("--record")["oracle"]["provenance"]["digest"]
+    shutil.copytree("made", "foreign")
+    pinned = f'pinned.digest = "{digest}"' if oracle == "foreign" else ""
+    port.parity(f'oracle = "{oracle}"\nreference = {{ {pinned} }}', engine="ls {model}; cp made/* {out}")
+    port.passes()
+    tiny_model("model", seed=1)
+    port.fails("are not those of", oracle)
+
+
+@pytest.mark.parametrize("table", ["", "[switches]"])
+def test_a_switch_that_a_committed_oracle_lacks_is_drift(port, monkeypatch, table):
+    port.parity('oracle = "tiny.json"', reference=table)
+    port.passes("--record")
+    monkeypatch.setenv("MLX_SOME_ROUTE", "1")
+    port.fails("drifted", "MLX_SOME_ROUTE")
+
+
+@pytest.mark.parametrize(("line", "named"), [("tokens =", "tokens"), ("dtype =", "dtype"), ("plan =", "tokens")])
+def test_a_setting_that_was_removed_from_the_pin_is_drift(port, line, named):
+    Path("plan.json").write_text(json.dumps({"tokens": port.TOKENS}))
+    port.parity('oracle = "tiny.json"' + ('\nplan = "plan.json"' if line == "plan =" else ""), 'dtype = "float32"')
+    lines = Path("cacheoracle.toml").read_text().splitlines()
+    lines = [each for each in lines if not (line == "plan =" and each.startswith("tokens ="))]
+    port.pin("\n".join(lines))
+    assert port.gate("--record")[1]["completed"]
+    port.pin("\n".join(each for each in lines if not each.startswith(line)))
+    port.fails("drifted from the pin", named)
+
+
+RUNTIME = """
+import runpy
+import gate_helper
+from cacheoracle.reference.runtimes.mlx_lm import MlxLm
+
+class Scaled(MlxLm):
+    def __init__(self, folder, settings):
+        super().__init__(folder, settings)
+        self.model.model.embed_tokens.weight *= gate_helper.SCALE * runpy.run_path("unimported.py")["SCALE"]
+"""
+
+
+@pytest.mark.parametrize("file", ["gate_helper.py", pytest.param("unimported.py", marks=pytest.mark.slow)])
+def test_a_cached_oracle_is_stale_once_any_code_that_made_it_changes(project, file):
+    project.use_model()
+    Path("gate_runtime.py").write_text(RUNTIME)
+    for name in ("gate_helper.py", "unimported.py"):
+        Path(name).write_text("SCALE = 1")
+    project.parity(reference='runtime = "gate_runtime.py:Scaled"')
+    assert [project.passes()["oracle"]["source"] for _ in range(2)] == ["computed", "cached"]
+    Path(file).write_text("SCALE = -2")
+    assert project.fails("differ")["oracle"]["source"] == "computed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_path_at_first", [False, True])
+def test_a_cached_oracle_is_stale_under_an_edited_copy_of_mlx_lm(project, monkeypatch, on_path_at_first):
+    import mlx_lm
+
+    def put_on_path():
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(project.root / "edited"), *sys.path]))
+
+    project.use_model()
+    project.parity()
+    Path("edited").mkdir()
+    if on_path_at_first:
+        put_on_path()
+    project.passes()
+    source = Path(shutil.copytree(Path(mlx_lm.__file__).parent, "edited/mlx_lm"), "models/llama.py")
+    source.write_text(source.read_text().replace("head_dim**-0.5", "head_dim**-0.25"))
+    put_on_path()
+    assert project.fails("differ")["oracle"]["source"] == "computed"

@@ -189,3 +189,130 @@ def test_a_failed_experiment_fails_its_gate(project):
     assert project.fails("decode failed")["completed"]
     project.pin(Path("cacheoracle.toml").read_text() + 'tolerance = { atol = 0.01, reason = "absorbed weights" }')
     assert "absorbed weights" in project.passes()["summary"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cd . && false && cd ..\necho done",
+        "false && true; echo done",
+        "false && true  # build it\necho done",
+        "false &&\n  true\necho done",
+        "false \\\n  && true\necho done",
+        "! true\necho done",
+        "for each in 1 2; do\n  test $each = 2 && echo built\ndone",
+        "if true; then false && true; echo done; fi",
+        "build() { false && true; echo built; }\nbuild",
+        "(false && true; echo done)",
+        "false && { true; true; }\necho done",
+        "false && cat <<END\ntext\nEND\necho done",
+        "case a in a) false && true;; esac; echo done",
+        "shopt -s extglob\nfalse && ls !(x)\necho done",
+    ],
+)
+def test_a_failure_inside_a_list_fails_the_gate(project, command):
+    project.pin(commands(build=command))
+    project.fails("exited with status 1")
+
+
+def test_a_failure_inside_a_list_fails_an_engine(port):
+    port.parity(engine="false && true\\ncp made/* {out}")
+    port.fails("The engine exited with status 1")
+
+
+def test_a_failure_that_a_command_handles_is_none_and_its_text_is_kept(project):
+    command = """
+        if false && true; then echo no; else echo "a && b; c
+        d"; fi
+        false && echo no || echo handled  # it's a comment; with && in it
+        while ! true; do echo no; done
+        cat <<-END
+        e && f;
+\tEND
+        items=(g
+            h); echo ${items[@]} $# i\\;
+        for ((n = 0; n < 1 && 1; n++)); do echo $n; done
+        set +e; false && true; echo $?
+    """
+    project.pin(commands(fine=command))
+    project.passes()
+    plain = subprocess.run(["bash", "-c", command], capture_output=True, text=True, check=True).stdout
+    assert next(Path("receipts").rglob("*.output.txt")).read_text() == plain
+
+
+@pytest.fixture
+def staged(project):
+    """A repository in which a defect is staged. The gate `check` fails on that."""
+    project.git("init")
+    Path("source").write_text("good")
+    project.git("add", "source")
+    project.git("commit", "-m", "Start")
+    Path("source").write_text("bad")
+
+    def stage(**gates):
+        project.pin(commands(**gates))
+        project.git("add", "source", "cacheoracle.toml")
+
+    project.stage = stage
+    return project
+
+
+CHECK, REPAIR = "grep good source", "echo good > source"
+
+
+@pytest.mark.parametrize(
+    "gates",
+    [
+        {"format": REPAIR, "check": CHECK},
+        {"format": f"{REPAIR}; git add source", "check": CHECK},
+        {"check": f"{REPAIR}; {CHECK}; git checkout source"},
+        {"check": f"mv source .git/aside; {REPAIR}; {CHECK}; mv .git/aside source"},
+        {"check": "rm source"},
+    ],
+)
+def test_a_file_that_changes_while_the_gates_run_was_not_judged(staged, gates):
+    staged.stage(**gates)
+    assert staged.gate("--staged", "--junit", "receipts/gate.xml")[0] == 1
+    assert (staged.receipt["tree"], staged.receipt["changed"]) == (None, ["source"])
+    assert "changed while the gates ran: source" in staged.receipt["summary"][0]
+    assert ElementTree.parse("receipts/gate.xml").getroot().get("errors") == "1"
+
+
+def test_without_staged_such_a_run_passes_but_names_no_tree(staged):
+    staged.stage(format=REPAIR, check=CHECK)
+    staged.passes()
+    assert (staged.receipt["tree"], staged.receipt["dirty"]) == (None, True)
+
+
+def test_a_file_that_is_staged_while_the_gates_run_was_not_judged(staged):
+    staged.stage(late="touch new; git add new")
+    assert (staged.gate("--staged")[0], staged.receipt["tree"]) == (1, None)
+
+
+@pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])
+def test_a_change_that_git_is_told_to_overlook_is_unstaged(staged, flag):
+    staged.stage(check=CHECK)
+    staged.git("update-index", flag, "source")
+    assert staged.gate("--staged")[0] == 1 and staged.receipt["tree"]
+    Path("source").write_text("good")
+    assert "leaves out: source" in staged.cli("gate", "--staged").err
+    staged.passes()
+    assert staged.receipt["tree"] is None
+
+
+def test_a_tracked_file_among_the_receipts_counts(staged):
+    Path("receipts").mkdir()
+    Path("receipts/source").write_text("bad")
+    staged.git("add", "receipts")
+    staged.stage(check="grep good receipts/source")
+    Path("receipts/source").write_text("good")
+    assert "leaves out: receipts/source" in staged.cli("gate", "--staged").err
+
+
+def test_a_sparse_checkout_is_gated_but_is_not_the_whole_tree(staged):
+    staged.stage(a="true")
+    staged.git("commit", "-m", "All")
+    staged.git("update-index", "--skip-worktree", "source")
+    Path("source").unlink()
+    staged.passes("--staged")
+    assert staged.receipt["tree"] is None

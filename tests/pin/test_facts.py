@@ -116,3 +116,12 @@ def test_a_checkout_is_known_by_its_commit_and_its_changes(tmp_path, monkeypatch
     assert git("rev-parse", "HEAD")[:12] in clean
     source.write_text("x = 1")
     assert environment.package_version("some-runtime").startswith(clean[:-1] + ", modified")
+
+
+def test_a_copy_of_a_package_outside_git_is_known_by_its_source(tmp_path, monkeypatch):
+    (tmp_path / "some_copy").mkdir()
+    (source := tmp_path / "some_copy" / "__init__.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    before = environment.package_version("some-copy")
+    source.write_text("x = 1")
+    assert environment.package_version("some-copy") != before

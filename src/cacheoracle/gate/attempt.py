@@ -15,9 +15,6 @@ from cacheoracle.report.document import to_json
 KEPT_LOG_BYTES = 1 << 20
 SHOWN_LOG_LINES = 20
 
-# Without these options, a command would pass whenever its last line or the end of its pipe did.
-SHELL = ("bash", "--noprofile", "--norc", "-e", "-o", "pipefail", "-c")
-
 
 @dataclass
 class Attempt:

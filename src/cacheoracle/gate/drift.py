@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.environment import switches_set
 from cacheoracle.pin.facts import drift, facts_of
 from cacheoracle.pin.settings import BUILT_IN, Settings
 from cacheoracle.tensors.dump import Dump
@@ -48,11 +49,37 @@ def check_recorded(oracle: Dump, settings: Settings, plan: dict[str, Any] | None
         | {key: value for key, value in where_given.items() if value is not None}
         | {key: value for key, value in where_recorded.items() if key in found}
     )
-    if drifted := [(key, value, found.get(key)) for key, value in expected.items() if found.get(key) != value]:
+    drifted = [(key, value, found.get(key)) for key, value in expected.items() if found.get(key) != value]
+    if drifted := drifted or _unpinned(found, settings, plan):
         raise CacheOracleError(
             f"{oracle.label} has drifted from the pin: {_listed(drifted)}. "
             "Record it again with `cacheoracle gate --record`, on a machine that has the model."
         )
+
+
+def check_weights(oracle: Dump, settings: Settings) -> None:
+    """An engine that reads the model's folder must get the weights that a committed oracle stands for."""
+    expected = oracle.provenance.get("digest") or settings.pinned.get("digest")
+    if expected and (found := facts_of(settings)["digest"]) != expected:
+        raise CacheOracleError(
+            f"The weights and config of {settings.model} are not those of {oracle.label}: their digest is {found:.16}, "
+            f"not {expected!s:.16}. Restore them, or record the oracle again with `cacheoracle gate --record`."
+        )
+
+
+def _unpinned(found: dict[str, Any], settings: Settings, plan: dict[str, Any] | None) -> Drifted:
+    """List what the oracle was recorded with, or what is set now, though the pin does not name it."""
+    drifted: Drifted = []
+    if found.get("given_tokens") and settings.tokens is None and plan is None:
+        drifted.append(("tokens", None, found["tokens"]))
+    if "stored_dtype" in found and settings.dtype is None:
+        drifted.append(("dtype", None, found.get("dtype")))
+    recorded, pinned = found.get("switches"), dict(settings.switches or {})
+    now = pinned | switches_set(settings.runtime, pinned)
+    if isinstance(recorded, dict):
+        odd = [name for name in recorded | now if recorded.get(name) != now.get(name)]
+        drifted += [(name, f"or set to {_shown(now.get(name))}", recorded.get(name)) for name in odd]
+    return drifted
 
 
 def _listed(drifted: Drifted) -> str:

@@ -1,25 +1,27 @@
 """Where a parity gate's oracle comes from: a committed file, the cache, or a new run of the reference."""
 
 import json
+import os
 import shutil
+import sys
+import time
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
 
-import cacheoracle
 from cacheoracle.align.load import load
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.files import read_text, write_text
+from cacheoracle.files import read_json, read_text, write_text
 from cacheoracle.formats.dump.files import find_manifest
 from cacheoracle.formats.dump.manifest import MANIFEST
 from cacheoracle.formats.dump.verify import verify_dump
 from cacheoracle.gate.attempt import Attempt
+from cacheoracle.gate.code import is_current
 from cacheoracle.gate.config import ParityGate
-from cacheoracle.gate.drift import check_recorded, pinned_facts
+from cacheoracle.gate.drift import check_recorded, check_weights, pinned_facts
 from cacheoracle.gate.worker import delegate
 from cacheoracle.pin.environment import package_version
 from cacheoracle.pin.hub import is_at_hand
@@ -28,7 +30,6 @@ from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES
 
 SPARE_ORACLES = 4  # kept beside those that the gates use, for a switch of branches
-_MAKERS = ("reference", "pin", "tensors")  # our own code that bears on an oracle's bits
 
 
 @dataclass(frozen=True)
@@ -70,20 +71,27 @@ class Oracles:
             by_use = sorted(self.folder.iterdir(), key=lambda entry: entry.stat().st_mtime_ns, reverse=True)
             for entry in by_use[gates + SPARE_ORACLES :]:
                 shutil.rmtree(entry)
+                self._code_file(entry).unlink(missing_ok=True)
+
+    def _code_file(self, oracle: Path) -> Path:
+        return self.folder.with_name("code") / f"{oracle.name}.json"
 
     def _computed(self, gate: ParityGate, attempt: Attempt, stages: list[str | None] | None = None) -> tuple[Dump, str]:
         wanted = stages or gate.stages
         until = next((stage for stage in reversed(STAGES) if stage in wanted), STAGES[0])
         settings = {key: value for key, value in gate.settings.to_json().items() if key not in ("origin", "pinned")}
-        recipe = [pinned_facts(gate.settings), settings, until, _plan(gate, attempt), _software()]
+        python = sys.prefix, os.environ.get("PYTHONPATH")
+        recipe = [pinned_facts(gate.settings), settings, until, _plan(gate, attempt), python]
         path = self.folder / blake3(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:32]
         with suppress(CacheOracleError):
-            if (oracle := load(path)).kind == "model" and all(tensor.source for tensor in oracle.tensors):
+            whole = (oracle := load(path)).kind == "model" and all(tensor.source for tensor in oracle.tensors)
+            if whole and is_current(read_json(self._code_file(path))):
                 path.touch()
                 return oracle, "cached"
         shutil.rmtree(path, ignore_errors=True)
         plan = gate.plan and str(attempt.root / gate.plan)
-        delegate(attempt, "oracle", gate.settings, None, target=str(path), until=until, plan=plan)
+        task = {"target": str(path), "until": until, "plan": plan, "started_ns": time.time_ns()}
+        write_text(self._code_file(path), json.dumps(delegate(attempt, "oracle", gate.settings, None, **task)))
         return load(path), "computed"
 
     def _committed(self, gate: ParityGate, attempt: Attempt, path: Path) -> Dump:
@@ -94,9 +102,11 @@ class Oracles:
         if not path.exists():
             way_out = "Write it with `cacheoracle gate --record`" if path.suffix == ".json" else "Correct `oracle`"
             raise CacheOracleError(f"The oracle {path} does not exist. {way_out}.")
-        oracle = load(path, gate.reading.for_oracle())
+        oracle = load(path, replace(gate.reading.for_oracle(), ignore=()))  # what is ignored is still declared
         if oracle.kind == "model" and gate.pinned:
             check_recorded(oracle, gate.settings, _plan(gate, attempt))
+        if "{model}" in gate.engine:
+            check_weights(oracle, gate.settings)
         return oracle
 
 
@@ -117,13 +127,3 @@ def _plan(gate: ParityGate, attempt: Attempt) -> dict[str, Any] | None:
 def _content(dump: Dump) -> object:
     hashes = {(each.stage, each.name): (each.raw, each.witness and each.witness.raw) for each in dump.tensors}
     return hashes, dump.state, dump.tokens
-
-
-@cache
-def _software() -> list[str | None]:
-    """Identify what the pin's facts leave out: the tokenizer's libraries and our own source."""
-    package = Path(cacheoracle.__file__).parent
-    source = blake3()
-    for file in sorted(file for maker in _MAKERS for file in (package / maker).rglob("*.py")):
-        source.update(file.read_bytes())
-    return [source.hexdigest(), *map(package_version, ("transformers", "tokenizers"))]

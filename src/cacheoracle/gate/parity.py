@@ -14,9 +14,10 @@ from cacheoracle.align.load import load
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import write_text
 from cacheoracle.gate.allowances import apply_entries
-from cacheoracle.gate.attempt import SHELL, Attempt
+from cacheoracle.gate.attempt import Attempt
 from cacheoracle.gate.config import ParityGate
 from cacheoracle.gate.oracles import Oracles
+from cacheoracle.gate.shell import shell_arguments
 from cacheoracle.judge.result import Result
 from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.hub import model_folder
@@ -111,7 +112,7 @@ def _run_engine(gate: ParityGate, attempt: Attempt, oracle: Dump, out: Path) -> 
     started = out.stat().st_mtime_ns
     command = _PLACEHOLDER.sub(lambda match: shlex.quote(str(places[match[1]])), gate.engine)
     variables = {f"CACHEORACLE_{name.upper()}": str(place) for name, place in places.items()}
-    if failure := attempt.execute([*SHELL, command], "engine", gate.timeout, variables):
+    if failure := attempt.execute(shell_arguments(command), "engine", gate.timeout, variables):
         raise CacheOracleError(f"The engine {failure}.")
     return started
 

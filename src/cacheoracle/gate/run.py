@@ -14,14 +14,15 @@ from pathlib import Path
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_text, write_text
 from cacheoracle.gate import receipts
-from cacheoracle.gate.attempt import SHELL, Attempt
+from cacheoracle.gate.attempt import Attempt
 from cacheoracle.gate.config import CommandGate, Gate, InvarianceGate, ParityGate, ReferenceGate, parse_gates
 from cacheoracle.gate.drift import pinned_facts
 from cacheoracle.gate.oracles import Oracles
 from cacheoracle.gate.parity import check_parity
 from cacheoracle.gate.receipts import Record
 from cacheoracle.gate.redaction import Redactor
-from cacheoracle.gate.repository import Checkout, outside_hook, read_checkout
+from cacheoracle.gate.repository import Checkout, changed_since, outside_hook, read_checkout
+from cacheoracle.gate.shell import shell_arguments
 from cacheoracle.gate.worker import delegate
 from cacheoracle.pin.environment import chip
 from cacheoracle.pin.file import PIN_NAME, Pin
@@ -70,6 +71,8 @@ def run_gates(pin: Pin, names: Sequence[str], folder: Path, staged: bool = False
         oracles.prune(len(gates))
         left_out = [gate for gate in gates if gate not in selected]
         fields = _fields(pin, identity, checkout, attempts, left_out)
+        if changed := changed_since(checkout, root):
+            fields |= _not_judged(fields, changed, staged)
         fields |= {key: redactor.document(fields[key]) for key in ("summary", "pin", "gates")}
         evidence = {name: text for attempt in attempts for name, text in attempt.evidence.items()}
         # Under its own name, commands that run in the evidence's folder would take it for their pin.
@@ -100,7 +103,7 @@ def _attempt(attempt: Attempt, oracles: Oracles) -> None:
 
 def _check_command(gate: CommandGate, attempt: Attempt) -> None:
     attempt.facts["command"] = gate.command
-    failure = attempt.execute([*SHELL, gate.command], "output", gate.timeout)
+    failure = attempt.execute(shell_arguments(gate.command), "output", gate.timeout)
     first, _, further = gate.command.partition("\n")
     attempt.conclude(failure is None, f"`{first}{' ...' if further else ''}` {failure or 'exited with status 0'}")
 
@@ -155,6 +158,18 @@ def _require_staged(checkout: Checkout) -> None:
         )
 
 
+def _not_judged(fields: Record, changed: list[str], staged: bool) -> Record:
+    """Return the fields that change where the gates did not all see the same files. A hook then fails."""
+    outcome, *entries = fields["summary"]
+    fault = f"tracked files changed while the gates ran: {some(changed)}"
+    if staged and fields["passed"]:
+        outcome = f"FAILED: {fault}. Stage what you want and retry. No gate of a hook may write a tracked file."
+    else:
+        outcome += f"; {fault}"
+    voided = {"passed": False, "completed": False} if staged else {}
+    return {"summary": [outcome, *entries], "changed": changed, "tree": None, "dirty": True} | voided
+
+
 def _fields(pin: Pin, identity: str, checkout: Checkout, attempts: list[Attempt], left_out: list[Gate]) -> Record:
     failed = [attempt.gate.name for attempt in attempts if not attempt.passed]
     total = counted(len(attempts), "gate")
@@ -171,6 +186,7 @@ def _fields(pin: Pin, identity: str, checkout: Checkout, attempts: list[Attempt]
         "commit": checkout.commit,
         "dirty": checkout.dirty,
         "tree": checkout.tree,
+        "changed": [],
         "pin": {key: value for key, value in pin.settings.to_json().items() if key not in ("origin", "departures")},
         "device": {"system": platform.system(), "machine": platform.machine(), "chip": chip()},
         "gates": [attempt.document() for attempt in attempts],

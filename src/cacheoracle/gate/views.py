@@ -30,7 +30,7 @@ def render_gates(gates: list[Gate]) -> str:
 def run_document(run: Run, receipt: Path) -> dict[str, Any]:
     allowed = any(attempt.facts.get("verdict") == "within-tolerance" for attempt in run.attempts)
     verdict = "different" if not run.passed else "within-tolerance" if allowed else "identical"
-    shared = "passed", "completed", "summary", "commit", "dirty", "not_run", "gates"
+    shared = "passed", "completed", "summary", "commit", "dirty", "changed", "not_run", "gates"
     return {"verdict": verdict, "receipt": str(receipt)} | {key: run.receipt[key] for key in shared}
 
 
@@ -74,6 +74,8 @@ def write_run_junit(run: Run, path: Path) -> None:
         problem = None if each.passed else "failure" if each.completed else "error"
         group = f"cacheoracle.{each.gate.kind}"
         cases.append(JunitCase(group, each.gate.name, each.seconds, problem, each.summary, _report(each)))
+    if not run.passed and all(each.passed for each in run.attempts):
+        cases.append(JunitCase("cacheoracle", "the staged files", 0, "error", run.receipt["summary"][0]))
     cases += [JunitCase(f"cacheoracle.{gate.kind}", gate.name, 0, "skipped", "not selected") for gate in run.left_out]
     facts = {key: run.receipt[key] for key in ("commit", "dirty", "seal")} | {"receipt": run.path.name}
     write_junit(path, "cacheoracle gate", cases, facts)

@@ -11,6 +11,7 @@ import click
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.gate.attempt import Attempt
+from cacheoracle.gate.code import code_that_ran, watch_executed_files
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.child import run_child
 
@@ -23,7 +24,8 @@ def delegate(attempt: Attempt, task: str, settings: Settings, seconds: float | N
     return run_child(_work, task, settings.to_json(), arguments, launch=launch)
 
 
-def _oracle(settings: Settings, target: str, until: str, plan: str | None) -> None:
+def _oracle(settings: Settings, target: str, until: str, plan: str | None, started_ns: int) -> dict[str, Any]:
+    """Write the oracle, and describe the code that computed it."""
     from cacheoracle.formats.dump.files import write_dump
     from cacheoracle.pin.plan import Walk, read_plan
     from cacheoracle.reference.stages import prefill, run
@@ -31,6 +33,7 @@ def _oracle(settings: Settings, target: str, until: str, plan: str | None) -> No
 
     path = read_plan(Path(plan)) if plan else None if until == STAGES[0] else Walk(until=until)
     write_dump(prefill(settings) if path is None else run(settings, path), Path(target))
+    return code_that_ran(started_ns)
 
 
 def _invariance(settings: Settings, names: list[str], tolerance: dict[str, Any]) -> dict[str, Any]:
@@ -55,6 +58,7 @@ TASKS: dict[str, Callable[..., Any]] = {"oracle": _oracle, "invariance": _invari
 
 
 def _work(task: str, settings: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    watch_executed_files()
     try:
         return TASKS[task](Settings.from_json(settings), **arguments)
     except ModuleNotFoundError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.files import write_text
+from cacheoracle.files import stamp_of, write_text
 from cacheoracle.pin.hub import TOKENIZER_FILES
 from cacheoracle.progress import progress
 
@@ -60,24 +60,19 @@ def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
 
 def _file_hash(path: Path, advance: Callable[[int], None]) -> str:
     status, started = path.stat(), time.time_ns()
-    stamp = _stamp(status)
+    stamp = stamp_of(path)
     memo = cache_folder() / "digests" / blake3(os.fsencode(path.resolve())).hexdigest()[:32]
     with suppress(OSError, ValueError):
         if known := re.fullmatch(f"1 {stamp} ([0-9a-f]{{64}})\n", memo.read_text()):
             advance(status.st_size)
             return known[1]
     digest = _hash_bytes(path, advance)
-    if _stamp(path.stat()) != stamp:
+    if stamp_of(path) != stamp:
         raise CacheOracleError(f"{path} changed while it was being hashed. Let its writer finish, then retry.")
     if status.st_size >= _BLOCK_BYTES and started - status.st_ctime_ns > _SETTLED_NS:
         with suppress(CacheOracleError):  # a read-only home costs time, not the run
             write_text(memo, f"1 {stamp} {digest}\n")
     return digest
-
-
-def _stamp(status: os.stat_result) -> str:
-    """The stamp includes the change time, which no program can set back."""
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _hash_bytes(path: Path, advance: Callable[[int], None]) -> str:

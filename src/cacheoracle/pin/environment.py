@@ -36,7 +36,7 @@ def chip() -> str:
 
 
 def package_version(name: str) -> str | None:
-    """Return a version such as `0.32.2`. A checkout adds its commit, and a digest of its uncommitted changes."""
+    """Return a version such as `0.32.2`. A checkout adds its commit and changes, and a plain copy its digest."""
     try:
         distribution = metadata.distribution(name)
     except metadata.PackageNotFoundError:
@@ -44,7 +44,9 @@ def package_version(name: str) -> str | None:
     else:
         version = distribution.version
         commit = json.loads(distribution.read_text("direct_url.json") or "{}").get("vcs_info", {}).get("commit_id")
-    commit = _checkout(name.replace("-", "_")) or (commit and commit[:12])
+        commit = commit and commit[:12]
+    if (folder := _source_folder(name.replace("-", "_"))) and not (commit := _checkout(folder)):
+        return f"{version or 'unreleased'} (source {source_digest(folder)[:12]})"
     return f"{version or 'unreleased'} (git {commit})" if commit else version
 
 
@@ -104,14 +106,17 @@ def users_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if _applied.get(name) != value}
 
 
-def _checkout(module: str) -> str | None:
+def _source_folder(module: str) -> Path | None:
+    """Return the folder that the package is imported from, unless that is where packages are installed."""
     try:
         spec = util.find_spec(module)
     except ValueError:
         return None
     folder = Path(next(iter(spec.submodule_search_locations or ()), "site-packages")) if spec else None
-    if folder is None or {"site-packages", "dist-packages"} & set(folder.parts):
-        return None
+    return None if folder is None or {"site-packages", "dist-packages"} & set(folder.parts) else folder
+
+
+def _checkout(folder: Path) -> str | None:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}  # as in a hook
     git = partial(output_of, "git", folder=folder, environment=environment)
     if not git("ls-files", ".") or not (commit := git("rev-parse", "HEAD")):

@@ -73,6 +73,8 @@ class Reference:
         if self._has_modules and (rope := self.backend.rope_settings(self.model, self.runtime.layers)):
             self.config["cacheoracle_rope"] = rope
         recorded = {**facts, "dtype": settings.dtype or dtype, **settings.recorded}
+        recorded["stored_dtype"] = None if settings.dtype in (None, dtype) else dtype
+        recorded["given_tokens"] = True if settings.tokens else None
         self.provenance = {key: value for key, value in recorded.items() if value is not None}
 
     @property

@@ -91,6 +91,8 @@ class _StageRunner:
     def __init__(self, reference: Reference, path: Walk | Plan, layers: Collection[int]) -> None:
         self.reference, self.layers = reference, layers
         self.given = path if isinstance(path, Plan) else None
+        if self.given:
+            reference.provenance["given_tokens"] = True
         self.walk = path if isinstance(path, Walk) else Walk()
         self.stages = self.given.stages if self.given else STAGES[: STAGES.index(self.walk.until) + 1]
         self.cache = _checked_cache(reference, layers)

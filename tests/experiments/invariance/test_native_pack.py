@@ -22,7 +22,7 @@ def test_a_sound_engine_passes_every_check(pack):
     ran = pack("", "--json")
     (experiment,) = ran.json["experiments"]
     assert (ran.status, experiment["facts"]["lengths"]) == (0, [8, 4, 13])
-    assert [check["passed"] for check in experiment["checks"]] == [True] * 11
+    assert [check["passed"] for check in experiment["checks"]] == [True] * 13
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,35 @@ def test_other_faults(pack, fault, words):
     ran = pack(fault)
     assert ran.status == 1
     assert words in " ".join(ran.out.split())
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("one-zero-row", "has 1 row for 10 tokens"),
+        ("last-row", "has 1 row for 10 tokens"),
+        ("no-decode", "has 8 rows for 10 tokens"),
+        ("whole-buffer", "has 32 rows for 10 tokens"),
+        ("zeros", "layers.0.keys is the same"),
+        ("one-layer-of-zeros", "layers.1.keys is the same"),
+        ("no-tokens", "layers.0.keys is the same"),
+    ],
+)
+def test_an_engine_that_does_not_dump_its_requests_fails(pack, fault, words):
+    ran = pack(fault)
+    assert ran.status == 1 and words in " ".join(ran.out.split())
+
+
+def test_a_sliding_window_is_a_right_length(pack):
+    assert pack("window").status == 0
+
+
+def test_existing_dumps_of_one_cache_or_of_zeros_fail(cli, dumps):
+    for phase in ("A1", "A2", "B", "A3"):
+        shutil.copytree(dumps / phase / "long", dumps / phase / "short", dirs_exist_ok=True)
+        Path("single", phase).mkdir(parents=True)
+        np.save(f"single/{phase}/layers.0.keys.npy", np.zeros((1, 1, 2, 4), np.float32))
+    assert cli("invariance", "--runs", dumps).status == cli("invariance", "--runs", "single").status == 1
 
 
 def test_weights_without_digests_are_said_to_be_unchecked(pack):

@@ -34,6 +34,17 @@ def run_batch(batch, fault, history):
             [sum(each[dim] for each in first[: at + 1]) / (at + 1) for dim in range(WIDTH)] for at in range(len(row))
         ]
         second[2][1] += stray
+        zeros, by_position = [[0.0] * WIDTH for _ in row], [embed(at) for at in range(len(row))]
+        first, second = {
+            "one-zero-row": (zeros[:1], zeros[:1]),
+            "zeros": (zeros, zeros),
+            "one-layer-of-zeros": (first, zeros),
+            "no-tokens": (by_position, by_position),
+            "last-row": (first[-1:], second[-1:]),
+            "no-decode": (first[:-2], second[:-2]),
+            "whole-buffer": ((first + zeros * 9)[:32], (second + zeros * 9)[:32]),
+            "window": (first[-8:], second),
+        }.get(fault, (first, second))
         yield {"layers.0.keys": first, "layers.1.keys": second}
 
 

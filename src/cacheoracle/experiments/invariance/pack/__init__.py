@@ -6,6 +6,7 @@ from dataclasses import replace
 from cacheoracle.experiments.invariance.checks import Checker
 from cacheoracle.experiments.invariance.pack.batches import Batch, Engine, Runs, schedule
 from cacheoracle.experiments.invariance.pack.command import CommandEngine, parse_template
+from cacheoracle.experiments.invariance.pack.contents import distinct_caches, right_lengths
 from cacheoracle.experiments.invariance.pack.factors import isolate
 from cacheoracle.experiments.invariance.pack.folders import read_phases
 from cacheoracle.experiments.invariance.pack.judging import judge_phases
@@ -20,6 +21,8 @@ def run(setup: Setup, checker: Checker) -> None:
     if setup.options.runs:
         runs, names = read_phases(setup.options.runs, setup.options.reading)
         checker.facts["requests"] = names
+        alone = {name: runs.dumps[f"A1/{name}"] for name in names}
+        checker.add(distinct_caches(alone, {name: dump.tokens for name, dump in alone.items() if dump.tokens}))
         if judge_phases(checker, runs, names) is not None:
             checker.note("Finding the factor takes further runs: let --engine run them.")
         return
@@ -33,6 +36,11 @@ def run(setup: Setup, checker: Checker) -> None:
         checker.note("The requests are equally long, so padding went untested.")
 
     engine, runs = _run_command(setup, batches) if setup.options.engine else _run_reference(setup, batches)
+    if setup.options.engine:
+        alone = {name: runs.dumps[f"A1/{name}"] for name in names}
+        fed = {name: [*request, *packed.decoded] for name, request in zip(names, requests, strict=True)}
+        checker.add(right_lengths(alone, fed))
+        checker.add(distinct_caches(alone, fed))
     if (moved := judge_phases(checker, runs, names)) is not None:
         checker.facts["isolated"] = names[moved]
         other_pad_token = changed([packed.pad_token], requests[0])[0]
