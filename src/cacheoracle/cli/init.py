@@ -69,7 +69,9 @@ def _pin(path: Path, given: dict[str, Any], switches: tuple[str, ...], force: bo
 
     reference = Reference(settings, evaluate=False)  # a pin that cannot run is of no use
     reference.check_tokens(reference.tokens)
-    found: dict[str, Any] = {key: reference.provenance.get(key) for key in ("revision", "dtype", "device")}
+    found: dict[str, Any] = {
+        key: reference.provenance.get(key) for key in ("revision", "dtype", "device", "attention", "tf32")
+    }
     settings = replace(settings, **found, prompt=None if settings.tokens else settings.prompt or DEFAULT_PROMPT)
     tables = pin_tables(settings, facts_of(settings), path.parent)
     text = pin_text(tables, previous, path)

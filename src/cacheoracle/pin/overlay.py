@@ -11,15 +11,15 @@ from typing import Any
 from cacheoracle import schema
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.policies import Policies
-from cacheoracle.pin.settings import BUILT_IN, DEVICES, MODEL_DTYPES, RESTORES, Settings
+from cacheoracle.pin.settings import ATTENTIONS, BUILT_IN, MLX_DEVICES, TORCH_DEVICES, MODEL_DTYPES, RESTORES, Settings
 from cacheoracle.pin.tokens import checked_tokens, parse_tokens
 from cacheoracle.schema import FLAG, TABLE, TEXT, Rule, Table
 from cacheoracle.tensors.dtypes import find_dtype
 
-RUNTIMES = ("mlx-lm", "mtplx")
+RUNTIMES = ("mlx-lm", "mtplx", "transformers")
 _RUNTIME = "|".join([*RUNTIMES, r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*"])
 MODEL_FACTS = ("digest", "tokenizer")
-FACTS = (*MODEL_FACTS, "mlx", "mlx-lm", "mtplx", "source", "chip")
+FACTS = (*MODEL_FACTS, "mlx", "mlx-lm", "mtplx", "torch", "transformers", "peft", "source", "chip")
 
 
 _TOKENS = Rule("a list of token ids, or the path of a file", lambda value: isinstance(value, str | list | tuple))
@@ -30,9 +30,11 @@ RULES = {
     "model": TEXT,
     "revision": TEXT,
     "adapter": TEXT,
-    "runtime": schema.text("mlx-lm, mtplx, or module:factory for your own", _RUNTIME),
+    "runtime": schema.text("mlx-lm, mtplx, transformers, or module:factory for your own", _RUNTIME),
     "dtype": Rule(schema.one_of(*MODEL_DTYPES).wanted, lambda value: str(find_dtype(str(value))) in MODEL_DTYPES),
-    "device": schema.one_of(*DEVICES, "gpu"),
+    "device": schema.one_of(*dict.fromkeys(MLX_DEVICES + TORCH_DEVICES), "gpu"),
+    "attention": schema.one_of(*ATTENTIONS),
+    "tf32": FLAG,
     "prompt": schema.text(pattern="[^\0]+"),
     "tokens": _TOKENS,
     "chat_template": FLAG,
@@ -73,6 +75,8 @@ def overlay(settings: Settings, given: Mapping[str, Any], where: str, folder: Pa
     if changes.get("model", settings.model) != settings.model:
         implied |= {"revision": None, "adapter": None, "dtype": None, "trust_remote_code": False}
         pinned = {fact: value for fact, value in pinned.items() if fact not in MODEL_FACTS}
+    if (changes.get("runtime", settings.runtime) == "transformers") != settings.uses_torch:
+        implied |= {"attention": None, "tf32": None}
     changes["pinned"] = pinned | changes.get("pinned", {})
     result = replace(settings, **(implied | changes))
     _check_together(result, where)
@@ -117,6 +121,16 @@ def _check_together(settings: Settings, where: str) -> None:
         raise CacheOracleError(f"{where}: token ids are used as they are, with no chat template. Give a prompt.")
     if settings.chat_template is False and settings.template_args:
         raise CacheOracleError(f"{where}: template arguments need the chat template, which is turned off.")
+    if settings.device not in (None, *(devices := TORCH_DEVICES if settings.uses_torch else MLX_DEVICES)):
+        raise CacheOracleError(
+            f"{where}: {settings.runtime} has no device {settings.device}. Use {' or '.join(devices)}."
+        )
+    if (settings.attention or settings.tf32) and not settings.uses_torch:
+        raise CacheOracleError(f"{where}: attention and tf32 are settings of the runtime transformers. Drop them.")
+    if (settings.kv_bits or settings.max_kv_size) and settings.uses_torch:
+        raise CacheOracleError(
+            f"{where}: kv_bits and max_kv_size change mlx-lm's caches, not transformers'. Drop them."
+        )
     if settings.kv_bits and settings.max_kv_size:
         raise CacheOracleError(f"{where}: mlx-lm cannot quantize a rotating cache. Drop kv_bits or max_kv_size.")
     if settings.kv_group_size != Settings.kv_group_size and not settings.kv_bits:

@@ -9,7 +9,8 @@ from cacheoracle.pin.policies import LAZY, RAW, Policies
 
 BUILT_IN = "built-in"
 DEFAULT_PROMPT = "Count from one to ten."
-DEVICES = ("cpu", "metal")
+MLX_DEVICES, TORCH_DEVICES = ("cpu", "metal"), ("cpu", "mps", "cuda")
+ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 MODEL_DTYPES = ("bfloat16", "float16", "float32")
 RESTORES = ("share", "clone")
 
@@ -26,7 +27,9 @@ class Settings:
     chat_template: bool | None = None  # None: where the model has one
     template_args: Mapping[str, Any] = field(default_factory=dict)
     dtype: str | None = None  # None: as the weights are stored
-    device: str | None = None  # None: Metal where there is one
+    device: str | None = None  # None: for MLX, Metal where there is one; else the CPU
+    attention: str | None = None  # transformers' implementation; None: sdpa where it is right for the model
+    tf32: bool | None = None  # whether CUDA may round float32 operands; None: no
     policy: Policies = RAW  # of what is dumped
     bank_policy: Policies = LAZY  # of what `warm` restores
     restore: str = "share"
@@ -45,6 +48,10 @@ class Settings:
         return Path(self.origin).parent if self.origin else Path.cwd()
 
     @property
+    def uses_torch(self) -> bool:
+        return self.runtime == "transformers"
+
+    @property
     def recorded(self) -> dict[str, Any]:
         """A dump records these settings in its provenance, and a committed oracle is held to them. None is left out."""
         return {
@@ -57,6 +64,7 @@ class Settings:
             "kv_group_size": self.kv_bits and self.kv_group_size,
             "max_kv_size": self.max_kv_size,
             "adapter": self.adapter,
+            "tf32": bool(self.tf32) if self.uses_torch else None,
         }
 
     def to_json(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from cacheoracle.reference.logical import DeviceArray, LogicalState
 from cacheoracle.tensors.dtypes import Array, DType
 
 # For each back end's folder: the module and the name of its framework's array class.
-ARRAY_CLASSES = {"mlx": ("mlx.core", "array")}
+ARRAY_CLASSES = {"mlx": ("mlx.core", "array"), "torch": ("torch", "Tensor")}
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any
 from cacheoracle.reference.backend import Backend, framework_of, is_array, load_backend
 from cacheoracle.reference.logical import DeviceArray
 
+_CACHE_MEMBERS = ("state", "reorder_cache")  # every cache class of mlx-lm has the first, and of transformers the second
+
 
 class NamedCache(list[Any]):
     """This cache has entries that are not layers of the trunk. `names` names each, as in `mtp.layers.0`."""
@@ -83,7 +85,11 @@ def backend_in(value: Any) -> Backend:
 
 def is_cache_object(value: Any) -> bool:
     """Say whether this is a cache object, and not a function or a helper that a cache refers to."""
-    return hasattr(value, "__dict__") and not callable(value) and hasattr(type(value), "state")
+    return (
+        hasattr(value, "__dict__")
+        and not callable(value)
+        and any(hasattr(type(value), name) for name in _CACHE_MEMBERS)
+    )
 
 
 def arrays_in(value: Any) -> Iterator[DeviceArray]:

@@ -140,6 +140,10 @@ class Probes(ABC):
         self._call_counts[site] += 1
         return Frame(call, layer, site, self._call_counts[site] - 1, self._selection)
 
+    def _note_unread_scores(self) -> None:
+        if (note := "The scores of this model's router could not be read, only its choice.") not in self.notes:
+            self.notes.append(note)
+
     def _by_position(self, array: DeviceArray) -> DeviceArray:
         fits = len(self._rows) == 2 and math.prod(array.shape) == self._rows[0] * self._rows[1] * array.shape[-1]
         return array.reshape(*self._rows, -1) if fits else array

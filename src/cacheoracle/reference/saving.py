@@ -23,9 +23,9 @@ def save_cache(cache: list[Any], path: Path) -> None:
             return {"value": value}
         if isinstance(value, list | tuple):
             return {"items": [describe(item) for item in value], "tuple": isinstance(value, tuple)}
-        if is_cache_object(value) or (type(value) is dict and all(isinstance(key, str) for key in value)):
+        if is_cache_object(value) or (type(value) is dict and all(isinstance(key, str | int) for key in value)):
             fields = value if isinstance(value, dict) else vars(value)
-            return {"fields": {name: describe(item) for name, item in fields.items()}}
+            return {"fields": [(name, describe(item)) for name, item in fields.items()]}
         return {}  # a function or a lock: the fresh entry has its own
 
     layout = {name: describe(entry) for name, entry in leaves(cache)}
@@ -46,7 +46,7 @@ def load_cache(path: Path, fresh: list[Any], backend: Backend) -> list[Any]:
         if "fields" in node:
             holder = old if is_cache_object(old) else dict(old or {})
             fields = holder if isinstance(holder, dict) else vars(holder)
-            fields.update({name: build(item, fields.get(name)) for name, item in node["fields"].items()})
+            fields.update({name: build(item, fields.get(name)) for name, item in node["fields"]})
             return holder
         return node.get("value", old)
 

@@ -75,6 +75,7 @@ class Reference:
         recorded = {**facts, "dtype": settings.dtype or dtype, **settings.recorded}
         recorded["stored_dtype"] = None if settings.dtype in (None, dtype) else dtype
         recorded["given_tokens"] = True if settings.tokens else None
+        recorded |= self.runtime.facts
         self.provenance = {key: value for key, value in recorded.items() if value is not None}
 
     @property
@@ -283,7 +284,7 @@ class Reference:
         except (CacheOracleError, MemoryError):
             raise
         except Exception as error:
-            if isinstance(error, ModuleNotFoundError) and error.name == "mlx_lm":
+            if isinstance(error, ModuleNotFoundError) and error.name in ("mlx_lm", "transformers", "peft"):
                 raise
             reason = " ".join(str(error).split())[:300].rstrip(".")
             if "gather_mm" in reason.lower().replace("gathermm", "gather_mm") and "float32" in reason:

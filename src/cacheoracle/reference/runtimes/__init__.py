@@ -13,7 +13,11 @@ from cacheoracle.reference.runtimes import custom
 from cacheoracle.reference.runtimes.base import Runtime
 
 # For each runtime: its back end's folder, its module there, and its class. A user's own runtime runs on MLX.
-_RUNTIMES = {"mlx-lm": ("mlx", "runtime", "MlxLm"), "mtplx": ("mlx", "mtplx_runtime", "Mtplx")}
+_RUNTIMES = {
+    "mlx-lm": ("mlx", "runtime", "MlxLm"),
+    "mtplx": ("mlx", "mtplx_runtime", "Mtplx"),
+    "transformers": ("torch", "runtime", "Transformers"),
+}
 
 
 def backend_for(runtime: str) -> Backend:

@@ -18,6 +18,7 @@ class Runtime(ABC):
     model: Any = None  # the nn.Module
     config: Mapping[str, Any] = MappingProxyType({})
     notes: Sequence[str] = ()  # what a reader of its dumps should know
+    facts: Mapping[str, Any] = MappingProxyType({})  # what it chose itself, for the provenance
     phase = "prefill"  # set before each forward to "prefill", "verify" or "decode", for runtimes that route by it
 
     @abstractmethod

@@ -55,8 +55,8 @@ class MlxProbes(Probes):
         frame = self._frame(self._stack[-1].call if self._stack else _NO_CALL, layer, f"{layer}.router")
         if scores is not None:
             self._record(frame, ".scores", self._by_position(scores), last_axis="expert")
-        elif (note := "The scores of this model's router could not be read, only its choice.") not in self.notes:
-            self.notes.append(note)
+        else:
+            self._note_unread_scores()
         experts = mx.sort(chosen, axis=-1).astype(mx.int32)
         self._record(frame, ".experts", self._by_position(experts), last_axis="choice")
         self._selection = self._router = None

@@ -1,0 +1,1 @@
+"""This is the PyTorch back end. Only these modules import torch, transformers and peft."""

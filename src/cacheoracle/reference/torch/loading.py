@@ -1,0 +1,114 @@
+"""Load a model and its PEFT adapter with transformers, and refuse weights that do not fit."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.digests import PEFT_WEIGHTS
+from cacheoracle.pin.hub import read_config
+from cacheoracle.pin.settings import Settings
+from cacheoracle.tensors.config import ModelConfig
+from cacheoracle.text import some
+
+_STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+def load_model(folder: Path, settings: Settings) -> tuple[Any, list[str]]:
+    """Return the model, on its device and ready for inference, with notes on how it was loaded."""
+    stored = read_config(folder)
+    _check_folder(folder, stored, settings)
+    trust = {"trust_remote_code": settings.trust_remote_code}
+    config = transformers.AutoConfig.from_pretrained(folder, **trust)
+    attention, notes = _attention(config, settings)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype=getattr(torch, settings.dtype or _stored_dtype(folder)),
+        attn_implementation=attention,
+        use_safetensors=True,
+        ignore_mismatched_sizes=True,  # so that they are reported below, by name
+        output_loading_info=True,
+        **trust,
+    )
+    if unfit := {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}:
+        raise CacheOracleError(
+            f"{folder} lacks weights that transformers needs, or has them in another shape: {_listed(unfit)}. "
+            "They would be random. Give the original checkpoint, not one that was converted for another library."
+        )
+    if unused := report["unexpected_keys"]:
+        notes.append(f"transformers did not use these weights of the checkpoint: {_listed(unused)}.")
+    if settings.adapter:
+        model = _with_adapter(model, Path(settings.adapter))
+    return model.to(settings.device or "cpu").eval().requires_grad_(False), notes
+
+
+def _check_folder(folder: Path, config: dict[str, Any], settings: Settings) -> None:
+    if not any(folder.glob("*.safetensors")):
+        raise CacheOracleError(f"{folder} has no safetensors weights. Save the model again with save_pretrained.")
+    if "quantization" in config:
+        raise CacheOracleError(
+            f"{folder} is quantized in MLX's format, which transformers cannot read. "
+            "Give the original checkpoint, or use --runtime mlx-lm."
+        )
+    if config.get("model_type") not in transformers.CONFIG_MAPPING and not settings.trust_remote_code:
+        way_out = (
+            "It has code of its own: read that, and if you trust it pass --trust-remote-code."
+            if "auto_map" in config
+            else "Upgrade transformers, or use --runtime mlx-lm."
+        )
+        raise CacheOracleError(
+            f"transformers {transformers.__version__} does not know the model_type {config.get('model_type')!r:.60} "
+            f"of {folder / 'config.json'}. {way_out}"
+        )
+
+
+def _attention(config: Any, settings: Settings) -> tuple[str, list[str]]:
+    """Always name the implementation. Left to itself, config.json could ask for a kernel from the hub."""
+    capped = ModelConfig(config.to_dict()).number("attn_logit_softcapping")
+    if settings.attention == "sdpa" and capped:
+        return "sdpa", ["transformers' sdpa attention leaves out this model's cap on scores. --attention eager has it."]
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return settings.attention or ("sdpa" if getattr(kind, "_supports_sdpa", False) and not capped else "eager"), []
+
+
+def _stored_dtype(folder: Path) -> str:
+    """Return the dtype of most weights. The one that config.json names is often out of date."""
+    sizes: Counter[str] = Counter()
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for weight in map(file.get_slice, file.keys()):
+                sizes[weight.get_dtype()] += math.prod(weight.get_shape())
+    return _STORED_DTYPES[max(_STORED_DTYPES, key=sizes.__getitem__)]
+
+
+def _with_adapter(model: Any, folder: Path) -> Any:
+    """Return the model with the adapter's layers in it. They are not merged, since merging rounds the weights."""
+    if not (folder / PEFT_WEIGHTS).is_file():
+        raise CacheOracleError(
+            f"{folder} has no {PEFT_WEIGHTS}, so it is no PEFT adapter. For one of mlx-lm's, use --runtime mlx-lm."
+        )
+    import peft
+
+    config = peft.PeftConfig.from_pretrained(str(folder))
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise CacheOracleError(
+            f"The adapter {folder} changes the prompt or depends on it. Only adapters of weights, such as LoRA, apply."
+        )
+    adapted = peft.PeftModel(model, config)
+    report = adapted.load_adapter(str(folder), "default", torch_device="cpu")
+    if unfit := {*report.missing_keys, *report.unexpected_keys}:
+        raise CacheOracleError(
+            f"The adapter {folder} does not fit this model: {_listed(unfit)}. Name the model that it was trained on."
+        )
+    return adapted.get_base_model()
+
+
+def _listed(names: Collection[str]) -> str:
+    return some(sorted(names), 3)

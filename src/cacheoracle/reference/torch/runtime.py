@@ -1,0 +1,125 @@
+"""Run any causal language model that transformers loads."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.hub import has_tokenizer, read_config
+from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.entries import copy_entry, leaves, map_leaves
+from cacheoracle.reference.prompts import encode
+from cacheoracle.reference.runtimes.base import Runtime
+from cacheoracle.reference.saving import load_cache
+from cacheoracle.reference.torch.arrays import TorchTensor
+from cacheoracle.reference.torch.backend import BACKEND
+from cacheoracle.reference.torch.caches import entries_of, writable_layer
+from cacheoracle.reference.torch.loading import load_model
+from cacheoracle.reference.torch.modules import decoder_of, layers_of
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+
+class Transformers(Runtime):
+    name = "transformers"
+
+    def __init__(self, folder: Path | None, settings: Settings) -> None:
+        if folder is None:
+            raise CacheOracleError("The runtime transformers has no built-in model. Name one with --model.")
+        self.folder, self.settings, self.config = folder, settings, read_config(folder)
+        with _quiet():
+            self.model, self.notes = load_model(folder, settings)
+        self._text_config = self.model.config.get_text_config(decoder=True)
+        self.facts = {"attention": self._text_config._attn_implementation}
+        arguments = inspect.signature(self.model.forward).parameters
+        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), "")
+        uses_dynamic_cache = getattr(self.model, "_supports_default_dynamic_cache", lambda: True)()
+        if not self._cache_argument or not uses_dynamic_cache or self._text_config.model_type == "recurrent_gemma":
+            raise CacheOracleError(
+                f"transformers keeps the state of a {type(self.model).__name__} outside a DynamicCache, "
+                "where it cannot be read. Use --runtime mlx-lm, or record the model with cacheoracle.Recorder."
+            )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not has_tokenizer(self.folder):
+            raise CacheOracleError(f"{self.folder} has no tokenizer, so it cannot take text. Pass --tokens.")
+        with _quiet():
+            trust = self.settings.trust_remote_code
+            return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust)
+
+    @property
+    def layers(self) -> Sequence[Any]:
+        return layers_of(self.model)
+
+    def tokenize(self, text: str, further: bool = False) -> list[int]:
+        return encode(self.tokenizer, text, self.settings, further)
+
+    def make_cache(self) -> list[Any]:
+        return entries_of(transformers.DynamicCache(config=self._text_config), self._text_config.to_dict())
+
+    def forward(self, ids: TorchTensor, cache: list[Any]) -> tuple[TorchTensor, TorchTensor | None]:
+        whole = transformers.DynamicCache(config=self._text_config)
+        whole.layers = [writable_layer(entry) for entry in cache]
+        hidden: list[TorchTensor] = []
+        # It is cloned, because a model may scale it in place for its head.
+        hook = decoder_of(self.model).register_forward_hook(lambda *call: hidden.append(call[-1][0].clone()))
+        with hook, torch.no_grad(), _float32_precision(bool(self.settings.tf32)), _quiet():
+            ids = ids.to(self.model.device, torch.int64)
+            output = self.model(input_ids=ids, use_cache=True, **{self._cache_argument: whole})
+        return output.logits, hidden[-1] if hidden else None
+
+    def trim(self, cache: list[Any], count: int) -> bool:
+        """Crop as transformers does. Recurrent state and a full window are replayed, as with mlx-lm."""
+        layers = [layer for _, layer in leaves(cache)]
+        if not all(map(_can_crop, layers)):
+            return False
+        for layer in layers:
+            layer.crop(-count)
+        return True
+
+    def load(self, path: Path, fresh: list[Any]) -> list[Any]:
+        loaded = load_cache(path, fresh, BACKEND)
+        return map_leaves(loaded, lambda _, entry: copy_entry(entry, lambda array: array.to(self.model.device)))
+
+
+def _can_crop(layer: Any) -> bool:
+    if type(layer).__name__ == "DynamicSlidingWindowLayer":
+        return bool(layer.get_seq_length() < layer.sliding_window)
+    return type(layer).__name__ in ("DynamicLayer", "DummyLayer")
+
+
+@contextmanager
+def _float32_precision(tf32: bool) -> Iterator[None]:
+    """Set every switch that lets CUDA round float32 operands. By default PyTorch allows it in convolutions."""
+    switches = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
+    cpu_switches = [torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv]
+    before = [(switch, switch.fp32_precision) for switch in switches + cpu_switches]
+    try:
+        for switch, _ in before:
+            switch.fp32_precision = "tf32" if tf32 and switch in switches else "ieee"
+        yield
+    finally:
+        for switch, precision in before:
+            switch.fp32_precision = precision
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide transformers' progress bars and advice. What matters in its report on loading becomes our own note."""
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
