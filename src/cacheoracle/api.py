@@ -1,7 +1,8 @@
 """The Python API. Unlike the commands, it never reads cacheoracle.toml."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -61,17 +62,24 @@ def diff(
     return judge(_opened(native, options), _opened(oracle, options.for_oracle()), criteria, options)
 
 
-def snapshot(cache: Sequence[Any], policy: str | Iterable[str] = "raw", *, stage: str | None = None) -> Dump:
-    """Return the logical state of a live mlx-lm cache, which is a list with an entry for each layer. Needs MLX.
+def snapshot(cache: Any, policy: str | Iterable[str] = "raw", *, stage: str | None = None, config: Any = None) -> Dump:
+    """Return the logical state of a live cache: mlx-lm's list of entries, or transformers' `past_key_values`.
 
     `policy` is as for `--policy`. A lazy snapshot is read when its tensors are first used, so let the run move on.
+    `config` is the model's, as an object of transformers or a dict. Linear and latent attention need it there.
     """
+    from cacheoracle.reference.backend import load_backend
     from cacheoracle.reference.capture import capture
 
-    taken = capture(cache, Policies.parse(_listed(policy)), stage)
+    table, backend = config.to_dict() if hasattr(config, "to_dict") else config, None
+    if any(kind.__module__.startswith("transformers.") for kind in type(cache).__mro__):
+        from cacheoracle.reference.torch.caches import entries_of
+
+        cache, backend = entries_of(cache, table), load_backend("torch")
+    taken = capture(cache, Policies.parse(_listed(policy)), stage, backend=backend)
     if not taken.has_lazy_snapshot:
-        return taken.dump()
-    dump = _Deferred("the live cache", [], "model", {stage: taken.state}, notes=taken.notes)
+        return replace(taken.dump(), config=table)
+    dump = _Deferred("the live cache", [], "model", {stage: taken.state}, config=table, notes=taken.notes)
     del dump.tensors
     dump.read = lambda: taken.tensors
     return dump

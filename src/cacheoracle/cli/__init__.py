@@ -97,6 +97,8 @@ def main() -> None:
 def _unforeseen(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] in ("mlx", "mlx_lm"):
         return f"This command runs a model, and {error.name} is not installed. Install mlx-lm, and on Linux 'mlx[cpu]'."
+    if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "transformers", "peft"):
+        return f"The runtime transformers needs {error.name}, which is not installed. Install 'cacheoracle[torch]'."
     if isinstance(error, OSError):
         subject = error.filename or "Input or output failed"
         return f"{subject}: {error.strerror or error}. Check the path, its permissions and the disk."

@@ -3,7 +3,9 @@
 import os
 import sys
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,17 +50,30 @@ class Recorder:
 
     def record(self, name: str, array: Any, axes: Sequence[str] | None = None) -> Any:
         """Record under exactly this name. If it raises, nothing was recorded."""
-        added: dict[str, Tensor] = {}
-        for full_name, leaf in _leaves(name, array):
-            if full_name in self._tensors or full_name in added:
-                raise CacheOracleError(
-                    f"{full_name} is already recorded. Give each probe its own name, and each step its own Recorder."
-                )
-            added[full_name] = _tensor(full_name, leaf, axes)
+        added = [_tensor(full_name, leaf, axes) for full_name, leaf in _leaves(name, array)]
         if not added:
             raise CacheOracleError(f"{name} holds no array, so there is nothing to record. Pass at least one.")
-        self._tensors |= added
+        self._add(added)
         return array
+
+    @contextmanager
+    def modules(self, model: Any) -> Iterator["Recorder"]:
+        """Record every module of a PyTorch model that runs inside this block, under the names that `trace` gives."""
+        if not hasattr(model, "register_forward_hook"):
+            raise CacheOracleError(f"A {type(model).__name__} is no torch.nn.Module. Record its arrays with record().")
+        from cacheoracle.reference.torch.recording import recording
+
+        with recording(model) as tensors:
+            yield self
+        self._add(tensors)
+
+    def _add(self, tensors: Sequence[Tensor]) -> None:
+        names = Counter([*self._tensors, *(tensor.name for tensor in tensors)])
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise CacheOracleError(
+                f"{repeated[0]} is already recorded. Give each probe its own name, and each step its own Recorder."
+            )
+        self._tensors |= {tensor.name: tensor for tensor in tensors}
 
     def dump(self) -> Dump:
         """Return what has been recorded so far, in order of execution."""

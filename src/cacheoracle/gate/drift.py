@@ -38,6 +38,7 @@ def check_recorded(oracle: Dump, settings: Settings, plan: dict[str, Any] | None
         "revision": settings.revision if re.fullmatch("[0-9a-f]{40}", settings.revision or "") else None,
         "dtype": settings.dtype,
         "device": settings.device,
+        "attention": settings.attention,
         "switches": settings.switches if settings.switches is None else dict(settings.switches),
         "plan": plan,
         "tokens": None if plan or settings.tokens is None else list(settings.tokens),

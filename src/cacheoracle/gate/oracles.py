@@ -24,6 +24,7 @@ from cacheoracle.gate.config import ParityGate
 from cacheoracle.gate.drift import check_recorded, check_weights, pinned_facts
 from cacheoracle.gate.worker import delegate
 from cacheoracle.pin.environment import package_version
+from cacheoracle.pin.facts import packages_of
 from cacheoracle.pin.hub import is_at_hand
 from cacheoracle.pin.plan import read_plan
 from cacheoracle.tensors.dump import Dump
@@ -47,7 +48,8 @@ class Oracles:
 
     def bytes_behind(self, hashes: Dump, gate: ParityGate, attempt: Attempt) -> Dump | None:
         """Return the arrays that committed hashes stand for, where this machine can compute them with no download."""
-        if hashes.kind != "model" or package_version("mlx") is None or not is_at_hand(gate.settings):
+        installed = package_version(packages_of(gate.settings)[0])
+        if hashes.kind != "model" or not installed or not is_at_hand(gate.settings):
             return None
         try:
             whole, _ = self._computed(gate, attempt, hashes.stages)

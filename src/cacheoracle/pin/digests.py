@@ -14,6 +14,7 @@ from cacheoracle.files import stamp_of, write_text
 from cacheoracle.pin.hub import TOKENIZER_FILES
 from cacheoracle.progress import progress
 
+PEFT_WEIGHTS = "adapter_model.safetensors"
 _MODEL_FILES = ("config.json", "hf_quant_config.json", "mtplx_runtime.json", "*.py", "*.safetensors", "*/*.safetensors")
 _TEMPLATE_FILES = ("chat_template.*", "special_tokens_map.json", "added_tokens.json")
 _BLOCK_BYTES = 1 << 20  # also the size below which hashing costs less than remembering
@@ -29,8 +30,10 @@ def cache_folder() -> Path:
 def model_digest(folder: Path, adapter: Path | None = None) -> str:
     files = _matching(folder, _MODEL_FILES)
     if adapter is not None:
-        if not (found := _matching(adapter, ("adapter_config.json", "adapters.safetensors"))):
-            raise CacheOracleError(f"{adapter} holds no adapter. Give the folder with adapters.safetensors.")
+        if not (found := _matching(adapter, ("adapter_config.json", "adapters.safetensors", PEFT_WEIGHTS))):
+            raise CacheOracleError(
+                f"{adapter} holds no adapter. Give the folder with adapters.safetensors or {PEFT_WEIGHTS}."
+            )
         files |= {f"adapter:{name}": path for name, path in found.items()}
     return digest_of(files)
 

@@ -18,6 +18,13 @@ from cacheoracle.pin.digests import digest_of
 from cacheoracle.process import output_of
 
 _SECRET = re.compile("(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$")
+_MLX_SWITCHES = ("MLX_", "MTPLX_")
+# These choose kernels or allow TF32. Others, such as TORCH_HOME and CUDA_VISIBLE_DEVICES, do not change a bit.
+_TORCH_SWITCHES = (
+    *("NVIDIA_TF32_", "TORCH_ALLOW_TF32", "TORCH_BLAS_", "TORCH_CUDNN_", "CUBLAS_WORKSPACE"),
+    *("PYTORCH_MPS_", "PYTORCH_ENABLE_MPS", "ATEN_CPU_", "ONEDNN_", "DNNL_", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS"),
+)
+_SWITCH_PREFIXES = {"mlx-lm": ("MLX_",), "transformers": _TORCH_SWITCHES}
 _applied: dict[str, str] = {}
 
 
@@ -25,7 +32,10 @@ def default_device() -> str:
     return "metal" if (sys.platform, platform.machine()) == ("darwin", "arm64") else "cpu"
 
 
-def chip() -> str:
+def chip(device: str | None = None) -> str:
+    if device == "cuda":
+        names = (output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader") or "").splitlines()
+        return ", ".join(sorted(set(names))) or "an unknown GPU"
     if sys.platform == "darwin":
         return output_of("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
     try:
@@ -78,8 +88,8 @@ def source_digest(source: Path) -> str:
 
 
 def switches_set(runtime: str, named: Mapping[str, str]) -> dict[str, str]:
-    """Return the switches that the user's environment sets: those of MLX and the runtime, and the named ones."""
-    prefixes = ("MLX_",) if runtime == "mlx-lm" else ("MLX_", "MTPLX_")
+    """Return the switches that the user's environment sets: those of the runtime, and the named ones."""
+    prefixes = _SWITCH_PREFIXES.get(runtime, _MLX_SWITCHES)
     return {
         name: value
         for name, value in sorted(os.environ.items())

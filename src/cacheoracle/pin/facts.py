@@ -24,8 +24,7 @@ def facts_of(settings: Settings) -> dict[str, Any]:
     elif settings.adapter:
         raise CacheOracleError("The built-in model takes no adapter. Name the adapter's model with --model.")
     adapter = Path(settings.adapter) if settings.adapter else None
-    packages = ["mlx", "mlx-lm", "mtplx"] if settings.runtime == "mtplx" else ["mlx", "mlx-lm"]
-    versions = {package: environment.package_version(package) for package in packages}
+    versions = {package: environment.package_version(package) for package in packages_of(settings)}
     if settings.runtime not in RUNTIMES:
         versions["source"] = environment.source_digest(environment.runtime_source(settings.runtime, settings.folder))
     switches = dict(settings.switches or {})
@@ -36,10 +35,17 @@ def facts_of(settings: Settings) -> dict[str, Any]:
         "tokenizer": tokenizer_digest(folder) if folder else None,
         "runtime": settings.runtime,
         "versions": versions,
-        "device": settings.device or environment.default_device(),
-        "chip": environment.chip(),
+        "device": settings.device or ("cpu" if settings.uses_torch else environment.default_device()),
+        "chip": environment.chip(settings.device),
         "switches": switches | environment.switches_set(settings.runtime, switches),
     }
+
+
+def packages_of(settings: Settings) -> list[str]:
+    """Return the packages whose versions bear on the bits. The framework comes first."""
+    if settings.uses_torch:
+        return ["torch", "transformers", *(["peft"] if settings.adapter else [])]
+    return ["mlx", "mlx-lm", *(["mtplx"] if settings.runtime == "mtplx" else [])]
 
 
 def checked_facts(settings: Settings) -> dict[str, Any]:

@@ -43,6 +43,11 @@ def is_at_hand(settings: Settings) -> bool:
 
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
+    if not path.exists() and (folder / "adapter_config.json").exists():
+        raise CacheOracleError(
+            f"{folder} is an adapter, not a model. Pass it as --adapter, and its base model as --model. "
+            "A PEFT adapter also needs --runtime transformers."
+        )
     if not path.exists():
         raise CacheOracleError(f"{folder} has no config.json, so it is no model folder. Check the path.")
     return dict(Table(read_json(path), path, "Restore the model's own config.json.").entries)

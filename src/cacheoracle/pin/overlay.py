@@ -11,7 +11,7 @@ from typing import Any
 from cacheoracle import schema
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.policies import Policies
-from cacheoracle.pin.settings import ATTENTIONS, BUILT_IN, MLX_DEVICES, TORCH_DEVICES, MODEL_DTYPES, RESTORES, Settings
+from cacheoracle.pin.settings import ATTENTIONS, BUILT_IN, MLX_DEVICES, MODEL_DTYPES, RESTORES, TORCH_DEVICES, Settings
 from cacheoracle.pin.tokens import checked_tokens, parse_tokens
 from cacheoracle.schema import FLAG, TABLE, TEXT, Rule, Table
 from cacheoracle.tensors.dtypes import find_dtype

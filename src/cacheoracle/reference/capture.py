@@ -79,7 +79,9 @@ def capture(
 ) -> Capture:
     """Layers outside `layers` keep only their hashes. A `final` cache is not written again, so it is not copied."""
     if not isinstance(cache, list | tuple):
-        raise CacheOracleError(f"A cache is a list with an entry for each layer, not a {type(cache).__name__}.")
+        raise CacheOracleError(
+            f"A {type(cache).__name__} is no cache. Pass mlx-lm's list of entries, or a transformers Cache."
+        )
     backend = backend or backend_in(cache)
     taken, hold = Capture(backend, stage, layers), hold or (lambda name, entry, policy: snapshot_entry(entry, policy))
     nan_in_unused = []

@@ -11,7 +11,7 @@ from cacheoracle.pin.settings import BUILT_IN
 from cacheoracle.report import sentences
 from cacheoracle.report.document import SCHEMA, result_document, tolerance_document
 from cacheoracle.report.terminal import remarks, render_place, verdict_word
-from cacheoracle.text import counted, safe, some, table, wrapped
+from cacheoracle.text import counted, device_name, safe, some, table, wrapped
 
 _STATUS = {"passed": "passed", "failed": "FAILED", "incomplete": "NOT RUN", "not-applicable": "n/a"}
 _HEADLINES = {0: "passed", 1: "failed", 2: "incomplete"}
@@ -93,7 +93,7 @@ def _origin(facts: dict[str, Any]) -> str:
     if model == BUILT_IN:  # a runtime of the user's own may bring its model with it
         model = "the built-in model" if facts["runtime"] == "mlx-lm" else "the runtime's default model"
     dtype = f" in {facts['dtype']}" if "dtype" in facts else ""
-    return f"Ran {model}{dtype}, with {facts['runtime']} on {'Metal' if facts['device'] == 'metal' else 'the CPU'}."
+    return f"Ran {model}{dtype}, with {facts['runtime']} on {device_name(facts['device'])}."
 
 
 def _failure(experiment: Experiment) -> str:

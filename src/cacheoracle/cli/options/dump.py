@@ -11,7 +11,7 @@ from cacheoracle.formats.dump.export import EXPORTS
 from cacheoracle.formats.dump.files import check_replaceable, measure, write_dump
 from cacheoracle.report.listing import dump_document, render_origin, render_tensors, summary
 from cacheoracle.tensors.dump import Dump
-from cacheoracle.text import counted, safe, wrapped
+from cacheoracle.text import counted, device_name, safe, wrapped
 
 export_option = click.option(
     "--export",
@@ -42,7 +42,7 @@ def finish(
 def _text(dump: Dump, body: str, path: Path | None, exports: tuple[str, ...]) -> str:
     facts = dump.provenance
     model = "the built-in seeded model" if facts["model"] == "built-in" else facts["model"]
-    device = "Metal" if facts["device"] == "metal" else "the CPU"
+    device = device_name(facts["device"])
     head = wrapped(f"Ran {model} on {device} ({facts['chip']}), with {counted(len(dump.tokens or ()), 'token')}.")
     said = ("model", "device", "chip", "tokenizer", "prompt")
     brief = {key: value[:16] if key == "digest" else value for key, value in facts.items() if key not in said}

@@ -93,7 +93,9 @@ def _attempt(setup: Setup, experiment: Experiment) -> None:
     except CacheOracleError as error:
         experiment.reason = str(error)
     except Exception as error:  # a runtime's own code may raise anything
-        if isinstance(error, ModuleNotFoundError) and str(error.name).startswith("mlx"):
+        if isinstance(error, ModuleNotFoundError) and str(error.name).startswith(
+            ("mlx", "torch", "transformers", "peft")
+        ):
             raise
         if os.environ.get("CACHEORACLE_DEBUG"):
             traceback.print_exception(error)

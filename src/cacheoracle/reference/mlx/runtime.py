@@ -1,21 +1,26 @@
 """Run any model that mlx-lm loads."""
 
 import inspect
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mlx_lm import utils
+from mlx_lm.models import gpt2
 from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.digests import PEFT_WEIGHTS
 from cacheoracle.pin.hub import has_tokenizer, read_config
 from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.calls import Call, around_function
 from cacheoracle.reference.mlx.arrays import MxArray
 from cacheoracle.reference.mlx.modules import final_norms, last_output
 from cacheoracle.reference.mlx.seeded import BUILT_IN_CONFIG, builtin_model
 from cacheoracle.reference.prompts import ByteTokenizer, encode
 from cacheoracle.reference.runtimes.base import Runtime
+from cacheoracle.text import clipped
 
 
 class MlxLm(Runtime):
@@ -60,8 +65,30 @@ def _load(folder: Path, settings: Settings) -> Any:
         raise CacheOracleError(f"{folder / 'config.json'} has no model_type. Restore the model's own config.json.")
     asks_for_trust = "trust_remote_code" in inspect.signature(utils.load_model).parameters
     trust = {"trust_remote_code": settings.trust_remote_code} if asks_for_trust else {}
-    model, _ = utils.load_model(folder, lazy=True, **trust)
+    if settings.adapter and not Path(settings.adapter, "adapters.safetensors").exists():
+        is_peft = Path(settings.adapter, PEFT_WEIGHTS).exists()
+        raise CacheOracleError(
+            f"{settings.adapter} is a PEFT adapter, which mlx-lm cannot load. Use --runtime transformers."
+            if is_peft
+            else f"{settings.adapter} has no adapters.safetensors. Give the folder that mlx_lm.lora wrote."
+        )
+    try:
+        with around_function(gpt2.Model, "sanitize", _without_gpt2_prefix):
+            model, _ = utils.load_model(folder, lazy=True, **trust)
+    except ValueError as error:
+        if not re.search("parameters not in model|Missing \\d+ parameters|Model type .* not supported", str(error)):
+            raise
+        raise CacheOracleError(
+            f"mlx-lm cannot load {settings.model}: {clipped(' '.join(str(error).split()).rstrip('.'), 200)}. "
+            "If transformers saved it, use --runtime transformers."
+        ) from None
     if settings.adapter:
         model = utils.load_adapters(model, settings.adapter)
         model.eval()
     return model
+
+
+def _without_gpt2_prefix(call: Call) -> Any:
+    """mlx-lm knows the names in the first GPT-2 files. transformers now writes `transformer.` before them."""
+    model, weights = call.arguments
+    return call.function(model, {name.removeprefix("transformer."): weight for name, weight in weights.items()})

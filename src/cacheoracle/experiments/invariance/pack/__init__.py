@@ -62,6 +62,11 @@ def _run_command(setup: Setup, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
 
 
 def _run_reference(setup: Setup, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
+    if setup.settings.uses_torch:
+        raise NotApplicableError(
+            "It runs mlx-lm's batch generator, which takes no transformers model. Test an engine with --engine."
+        )
+
     from cacheoracle.reference.mlx.batching import run_batch, weight_digests, why_unbatchable
 
     reference = setup.reference
