@@ -1,5 +1,6 @@
 """Tiny configs of architectures that both transformers and mlx-lm have, and models seeded from them in transformers."""
 
+import copy
 import json
 import zlib
 from pathlib import Path
@@ -40,12 +41,17 @@ DELTA_RULE |= {"layer_types": ["linear_attention", "full_attention"], "partial_r
 MAMBA = IDS | {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 8, "conv_kernel": 4, "time_step_rank": 4}
 MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_n_groups": 1, "mamba_chunk_size": 8}
 GPT = IDS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512, "layer_norm_epsilon": 3e-4}
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 3000.0}
+YARN = {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}
+YARN["rope_scaling"] |= {"mscale": 0.7, "mscale_all_dim": 0.7, "beta_fast": 32, "beta_slow": 1}
+LONG_ROPE = {"rope_scaling": {"type": "longrope", "original_max_position_embeddings": 512}}
+LONG_ROPE["rope_scaling"] |= {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [1.0, 1.5, 2.0, 3.0]}
 
 CONFIGS = {
-    "apertus": DENSE | {"qk_norm": True, "post_norm": False, "mlp_bias": False},
+    "apertus": DENSE | {"qk_norm": True, "post_norm": False, "mlp_bias": False} | {"rope_parameters": PLAIN_ROPE},
     "cohere": DENSE | TIED | LAYER_NORM | {"logit_scale": 0.3},
     "cohere2": HEADS | TIED | LAYER_NORM | SLIDING | {"sliding_window_pattern": 2, "logit_scale": 0.3},
-    "deepseek_v2": LATENT | GROUPED_EXPERTS | {"norm_topk_prob": False, "topk_method": "greedy"},
+    "deepseek_v2": LATENT | GROUPED_EXPERTS | {"norm_topk_prob": False, "topk_method": "greedy"} | YARN,
     "deepseek_v3": LATENT | GROUPED_EXPERTS,
     "dots1": HEADS | GROUPED_EXPERTS,
     "ernie4_5": HEADS,
@@ -71,11 +77,14 @@ CONFIGS = {
     "jamba": DENSE
     | {"num_experts": 4, "num_experts_per_tok": 2, "attn_layer_period": 2, "attn_layer_offset": 1}
     | {"mamba_d_state": 8, "mamba_dt_rank": 4},
-    "lfm2": DENSE | TIED | {"layer_types": ["conv", "full_attention"], "norm_eps": 3e-4, "block_multiple_of": 16},
+    "lfm2": DENSE
+    | TIED
+    | {"layer_types": ["conv", "full_attention"], "norm_eps": 3e-4, "block_multiple_of": 16}
+    | {"block_dim": 64},
     "llama": DENSE | {"attention_bias": True, "mlp_bias": True},
     "mamba": MAMBA,
-    "mamba2": MAMBA | {"num_heads": 4, "head_dim": 32, "n_groups": 1, "chunk_size": 8},
-    "minicpm3": LATENT | {"dim_model_base": 32, "scale_depth": 1.4, "scale_emb": 2},
+    "mamba2": MAMBA | {"num_heads": 4, "head_dim": 32, "n_groups": 1, "chunk_size": 8, "intermediate_size": 128},
+    "minicpm3": LATENT | {"dim_model_base": 32, "scale_depth": 1.4, "scale_emb": 2} | LONG_ROPE,
     "mistral": DENSE | {"sliding_window": WINDOW},
     "mixtral": DENSE | LOCAL_EXPERTS,
     "nemotron": DENSE | {"norm_eps": 3e-4, "partial_rotary_factor": 0.5},
@@ -99,7 +108,7 @@ CONFIGS = {
 
 def seeded(name, seed=0, **overrides):
     """Return a float32 model. Unlike transformers' own start, it has no gain of exactly 1 and no bias of 0."""
-    config = transformers.AutoConfig.for_model(name, **(CONFIGS[name] | overrides))
+    config = transformers.AutoConfig.for_model(name, **copy.deepcopy(CONFIGS[name] | overrides))
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
     for path, weight in model.state_dict().items():
@@ -127,4 +136,6 @@ def add_classic_keys(name, folder, **overrides):
     saved = json.loads(path.read_text())
     rope = saved.get("rope_parameters") or {}
     scaled = rope.get("rope_type", "default") != "default"
-    path.write_text(json.dumps({"rope_scaling": rope if scaled else None} | CONFIGS[name] | overrides | saved))
+    path.write_text(
+        json.dumps(({"rope_scaling": rope if scaled else None} if rope else {}) | CONFIGS[name] | overrides | saved)
+    )

@@ -56,6 +56,8 @@ def command(
 def _follow(settings: Settings, name: str, index: str, as_json: bool) -> int:
     if not re.fullmatch(r"\[?\s*[0-9]{1,18}(\s*,\s*[0-9]{1,18})*\s*\]?", index):
         raise click.UsageError(f"--index {index} is not a list of whole numbers. Write it like 0,1,0,2.")
+    if settings.uses_torch:
+        raise click.UsageError("--origin follows MLX's operations. Use --runtime mlx-lm, or trace without --origin.")
 
     from cacheoracle.experiments.trace.origin import origin
     from cacheoracle.reference.session import Reference

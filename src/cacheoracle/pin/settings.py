@@ -28,7 +28,7 @@ class Settings:
     template_args: Mapping[str, Any] = field(default_factory=dict)
     dtype: str | None = None  # None: as the weights are stored
     device: str | None = None  # None: for MLX, Metal where there is one; else the CPU
-    attention: str | None = None  # transformers' implementation; None: sdpa where it is right for the model
+    attention: str | None = None  # transformers' implementation; None: sdpa where the model has it
     tf32: bool | None = None  # whether CUDA may round float32 operands; None: no
     policy: Policies = RAW  # of what is dumped
     bank_policy: Policies = LAZY  # of what `warm` restores

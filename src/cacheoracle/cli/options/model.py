@@ -38,7 +38,7 @@ _option("--chat-template/--no-chat-template", "Default: used where the model has
 _option("--template-arg", "Such as reasoning_effort=high.", "template_args", multiple=True, metavar="NAME=VALUE")
 _option("--dtype", "Cast the weights. Default: as stored.", metavar="bfloat16|float16|float32")
 _option("--device", "Default: for MLX, Metal where there is one; else the CPU.", metavar="cpu|metal|mps|cuda")
-_option("--attention", "transformers' attention implementation. Default: sdpa, if it fits.", metavar="eager|sdpa|...")
+_option("--attention", "transformers' attention implementation. Default: its own.", metavar="eager|sdpa|...")
 _option("--tf32/--no-tf32", "Let transformers use TF32 on CUDA. Default: no.", "tf32")
 _option("--policy", f"How the cache is snapshot for the dump: raw (the default), lazy or deep. {_GROUPS}", **_POLICY)
 _option("--bank-policy", "How it is snapshot to be restored. Default: lazy.", **_POLICY)

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ class MlxLm(Runtime):
         self.folder, self.settings = folder, settings
         self.config = read_config(folder) if folder else BUILT_IN_CONFIG
         self.model = _load(folder, settings) if folder else builtin_model()
+        self.notes = _unread_rope(self.config, self.model)
         self._norms = final_norms(self.model)
 
     @cached_property
@@ -86,6 +88,21 @@ def _load(folder: Path, settings: Settings) -> Any:
         model = utils.load_adapters(model, settings.adapter)
         model.eval()
     return model
+
+
+def _unread_rope(config: Mapping[str, Any], model: Any) -> list[str]:
+    """transformers 5 saves the base inside `rope_parameters`, and many of mlx-lm's models then use a default."""
+    nested = config.get("rope_parameters")
+    tables = [nested, *nested.values()] if isinstance(nested, dict) else []
+    stated = [table["rope_theta"] for table in tables if isinstance(table, dict) and "rope_theta" in table]
+    arguments = getattr(model, "args", None)
+    used = getattr(arguments, "rope_theta", None)
+    if not stated or used is None or used in stated or getattr(arguments, "rope_parameters", None):
+        return []
+    return [
+        f"mlx-lm ran with a RoPE base of {used}, though rope_parameters in config.json says {stated[0]}. "
+        "Copy rope_theta to the top of that file, or use --runtime transformers."
+    ]
 
 
 def _without_gpt2_prefix(call: Call) -> Any:

@@ -14,7 +14,6 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.digests import PEFT_WEIGHTS
 from cacheoracle.pin.hub import read_config
 from cacheoracle.pin.settings import Settings
-from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.text import some
 
 _STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -26,12 +25,11 @@ def load_model(folder: Path, settings: Settings) -> tuple[Any, list[str]]:
     _check_folder(folder, stored, settings)
     trust = {"trust_remote_code": settings.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
-    attention, notes = _attention(config, settings)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
         dtype=getattr(torch, settings.dtype or _stored_dtype(folder)),
-        attn_implementation=attention,
+        attn_implementation=settings.attention or _default_attention(config),
         use_safetensors=True,
         ignore_mismatched_sizes=True,  # so that they are reported below, by name
         output_loading_info=True,
@@ -42,11 +40,11 @@ def load_model(folder: Path, settings: Settings) -> tuple[Any, list[str]]:
             f"{folder} lacks weights that transformers needs, or has them in another shape: {_listed(unfit)}. "
             "They would be random. Give the original checkpoint, not one that was converted for another library."
         )
-    if unused := report["unexpected_keys"]:
-        notes.append(f"transformers did not use these weights of the checkpoint: {_listed(unused)}.")
+    unused = report["unexpected_keys"]
+    notes = [f"transformers did not use these weights of the checkpoint: {_listed(unused)}."] if unused else []
     if settings.adapter:
         model = _with_adapter(model, Path(settings.adapter))
-    return model.to(settings.device or "cpu").eval().requires_grad_(False), notes
+    return model.to(settings.device or "cpu").eval(), notes
 
 
 def _check_folder(folder: Path, config: dict[str, Any], settings: Settings) -> None:
@@ -69,13 +67,10 @@ def _check_folder(folder: Path, config: dict[str, Any], settings: Settings) -> N
         )
 
 
-def _attention(config: Any, settings: Settings) -> tuple[str, list[str]]:
-    """Always name the implementation. Left to itself, config.json could ask for a kernel from the hub."""
-    capped = ModelConfig(config.to_dict()).number("attn_logit_softcapping")
-    if settings.attention == "sdpa" and capped:
-        return "sdpa", ["transformers' sdpa attention leaves out this model's cap on scores. --attention eager has it."]
+def _default_attention(config: Any) -> str:
+    """Return transformers' own default. It is named, because config.json could otherwise ask for a hub's kernel."""
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    return settings.attention or ("sdpa" if getattr(kind, "_supports_sdpa", False) and not capped else "eager"), []
+    return "sdpa" if getattr(kind, "_supports_sdpa", False) else "eager"
 
 
 def _stored_dtype(folder: Path) -> str:

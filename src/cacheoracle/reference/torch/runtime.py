@@ -19,7 +19,7 @@ from cacheoracle.reference.runtimes.base import Runtime
 from cacheoracle.reference.saving import load_cache
 from cacheoracle.reference.torch.arrays import TorchTensor
 from cacheoracle.reference.torch.backend import BACKEND
-from cacheoracle.reference.torch.caches import entries_of, writable_layer
+from cacheoracle.reference.torch.caches import entries_of, logical_state, writable_layer
 from cacheoracle.reference.torch.loading import load_model
 from cacheoracle.reference.torch.modules import decoder_of, layers_of
 
@@ -37,6 +37,8 @@ class Transformers(Runtime):
             self.model, self.notes = load_model(folder, settings)
         self._text_config = self.model.config.get_text_config(decoder=True)
         self.facts = {"attention": self._text_config._attn_implementation}
+        # Mamba 1's scan over several tokens starts from zero, whatever the cache holds. Its single steps are right.
+        self._scan_forgets_state = hasattr(inspect.getmodule(type(self.model)), "mamba_selective_scan")
         arguments = inspect.signature(self.model.forward).parameters
         self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), "")
         uses_dynamic_cache = getattr(self.model, "_supports_default_dynamic_cache", lambda: True)()
@@ -65,6 +67,12 @@ class Transformers(Runtime):
         return entries_of(transformers.DynamicCache(config=self._text_config), self._text_config.to_dict())
 
     def forward(self, ids: TorchTensor, cache: list[Any]) -> tuple[TorchTensor, TorchTensor | None]:
+        if not (self._scan_forgets_state and ids.shape[1] > 1 and _has_recurrent_state(cache)):
+            return self._forward(ids, cache)
+        logits, hidden = zip(*(self._forward(token, cache) for token in ids.split(1, dim=1)), strict=True)
+        return torch.cat(logits, dim=1), None if hidden[0] is None else torch.cat(hidden, dim=1)
+
+    def _forward(self, ids: TorchTensor, cache: list[Any]) -> tuple[TorchTensor, TorchTensor | None]:
         whole = transformers.DynamicCache(config=self._text_config)
         whole.layers = [writable_layer(entry) for entry in cache]
         hidden: list[TorchTensor] = []
@@ -87,6 +95,12 @@ class Transformers(Runtime):
     def load(self, path: Path, fresh: list[Any]) -> list[Any]:
         loaded = load_cache(path, fresh, BACKEND)
         return map_leaves(loaded, lambda _, entry: copy_entry(entry, lambda array: array.to(self.model.device)))
+
+
+def _has_recurrent_state(cache: list[Any]) -> bool:
+    return any(
+        state.group == "recurrent" and state.parts for state in (logical_state(entry) for _, entry in leaves(cache))
+    )
 
 
 def _can_crop(layer: Any) -> bool:
