@@ -1,7 +1,10 @@
 """Runtimes with one fault each, planted in one operation of one layer as a port might get it wrong."""
 
+from itertools import cycle
+
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.cache import ArraysCache
 
 from cacheoracle.reference.runtimes.mlx_lm import MlxLm
 
@@ -82,3 +85,27 @@ def shy(layer):
 def restless(layer):
     calls = iter(range(1, 100))
     wrap(layer.self_attn.k_proj, lambda sound, x: sound(x) * next(calls))
+
+
+class LoopedLayers(MlxLm):
+    """The layers run once for each set of entries, as in nanbeige."""
+
+    def make_cache(self):
+        return super().make_cache() + super().make_cache()
+
+    def forward(self, ids, cache):
+        rows = self.model.model.embed_tokens(ids)
+        for layer, entry in zip(cycle(self.layers), cache):
+            rows = layer(rows, "causal", entry)
+        return self.model.lm_head(rows), rows
+
+
+class EntryBeforeTheLayers(MlxLm):
+    """The first entry belongs to the embedding, as in longcat_flash_ngram."""
+
+    def make_cache(self):
+        return [ArraysCache(1), *super().make_cache()]
+
+    def forward(self, ids, cache):
+        cache[0][0] = ids
+        return super().forward(ids, cache[1:])

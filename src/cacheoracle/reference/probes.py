@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cacheoracle.reference.backend import is_array
+from cacheoracle.reference.cache_writes import CacheWrites
 from cacheoracle.reference.calls import Call, is_float
-from cacheoracle.reference.entries import arrays_in, backend_in, leaves
+from cacheoracle.reference.entries import backend_in
 from cacheoracle.reference.logical import DeviceArray
 from cacheoracle.tensors.dump import Tensor
 
@@ -57,7 +58,7 @@ class Probes(ABC):
         self._found: list[_Probe] = []
         self._call_counts: Counter[str] = Counter()
         self._seen: dict[int, tuple[DeviceArray, str | None]] = {}
-        self._writes: dict[str, tuple[list[Any], int | None]] = {}
+        self.writes = CacheWrites(self.cache)
         self._rows: tuple[int, ...] = ()
         self._selection: Any = None  # the latest top-k selection, as the back end describes it
         self._router: Call | None = None
@@ -81,11 +82,13 @@ class Probes(ABC):
         ends = {probe.layer: at for at, probe in enumerate(self._found)}
         first_of_head = next((at for at, probe in enumerate(self._found) if probe.layer.startswith("mtp.")), None)
         for tensor in cached:
+            entry = self.writes.entry_of(tensor.name)
             layer = next((name for name in ends if tensor.name.startswith(f"{name}.")), "")
             outside = None if tensor.name.startswith("mtp.") else first_of_head
-            places = self._writes.get(layer, ((), None))[1], ends.get(layer), outside, len(self._found)
+            places = self.writes.moments.get(entry), ends.get(layer), outside, len(self._found)
             placed.append((next(at for at in places if at is not None) - 0.5, tensor, None))
-        self._found, self._call_counts, self._writes = [], Counter(), {}
+        self._found, self._call_counts = [], Counter()
+        self.writes.restart()
         return [(tensor, mark) for _, tensor, mark in sorted(placed, key=lambda each: each[0])]
 
     def on_module(self, call: Call) -> Any:
@@ -95,7 +98,7 @@ class Probes(ABC):
         layer = parent.layer if parent and parent.layer in paths else next(iter(paths))
         if parent is None and call.arrays:
             self._rows, self._seen = tuple(call.arrays[0].shape[:2]), {}
-            self._writes.setdefault(layer, (self._cache_state(layer), None))
+            self.writes.layer_begins(layer, call, len(self._found))
         site = f"{layer}.{paths[layer]}".removesuffix(".")
         return self._run_module(call, layer, site)
 
@@ -120,6 +123,8 @@ class Probes(ABC):
             self._router = call  # its indices and their weights are in no fixed order
             return result
         self._module_ended(frame, outputs)
+        if is_layer:
+            self.writes.layer_ends(layer, len(self._found))
         for at, output in enumerate(filter(is_float, outputs)):
             self._record(frame, f".output{at}" if at else ".output" if is_layer else "", output)
         if is_layer:
@@ -161,18 +166,10 @@ class Probes(ABC):
         if only_if_new and known and known[1] == tensor.raw:  # the hash too, because `h += r` keeps the object
             return
         self._seen[id(array)] = array, tensor.raw
-        state = self._cache_state(frame.layer)
-        if state != self._writes.get(frame.layer, (state,))[0]:
-            self._writes[frame.layer] = state, len(self._found)
+        self.writes.probe_fires(frame.layer, len(self._found))
         kept = tensor if self.keep(frame.layer) else replace(tensor, source=None)
         self._found.append(_Probe(frame.layer, frame.site, frame.number, part, kept, self.mark(array)))
         self.count += 1
-
-    def _cache_state(self, layer: str) -> list[Any]:
-        """Return a value that changes when the layer writes to its cache, in place or not."""
-        entries = [entry for name, entry in leaves(self.cache) if f"{name}.".startswith(f"{layer}.")]
-        offsets = [offset for entry in entries if type(offset := getattr(entry, "offset", None)) is int]
-        return [*offsets, *map(id, arrays_in(entries))]
 
     @contextmanager
     def _pausing(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 import traceback
 import uuid
@@ -26,6 +27,7 @@ from cacheoracle.reference.backend import is_array
 from cacheoracle.reference.capture import Capture, capture, groups_of, require_cached
 from cacheoracle.reference.entries import arrays_in, fork, leaves, map_leaves
 from cacheoracle.reference.logical import DeviceArray, Part
+from cacheoracle.reference.memory import ForwardMemory
 from cacheoracle.reference.runtimes import backend_for, load_runtime
 from cacheoracle.tensors.bits import from_numpy
 from cacheoracle.tensors.config import ModelConfig
@@ -77,6 +79,7 @@ class Reference:
         recorded["given_tokens"] = True if settings.tokens else None
         recorded |= self.runtime.facts
         self.provenance = {key: value for key, value in recorded.items() if value is not None}
+        self.memory = ForwardMemory.of(self.config, self.provenance, self.backend.free_memory)
 
     @property
     def model(self) -> Any:
@@ -131,9 +134,11 @@ class Reference:
     def prefill(self, ids: Sequence[int], cache: list[Any], step: int | Sequence[int] | None = None) -> Output:
         """Run forwards of `step` tokens (by default as the settings say), or of each of these lengths."""
         steps = step if isinstance(step, Sequence) else self.steps(ids, step)
+        self.memory.check(max(steps), len(ids))
         start = 0
         with progress("Prefilling", len(ids) if steps[1:] else None) as advance:
             for length in steps[:-1]:
+                self.memory.check(length, start + length)  # again, since the cache has grown
                 self._advance(ids[start : start + length], cache, "prefill")
                 self._evaluate(cache)
                 start += length
@@ -256,6 +261,7 @@ class Reference:
         self.check_tokens(ids if isinstance(ids, Sequence) else ids.flatten().tolist())
         batch: Any = ids if is_array(ids) else self.token_array(ids)
         self._read_weights()
+        self.memory.check(batch.shape[1], batch.shape[1])
         self.runtime.phase = phase or ("decode" if batch.shape[1] == 1 else "prefill")
         with self._guard("run"):
             result = self.runtime.forward(batch, cache)
@@ -289,6 +295,8 @@ class Reference:
             reason = " ".join(str(error).split())[:300].rstrip(".")
             if "gather_mm" in reason.lower().replace("gathermm", "gather_mm") and "float32" in reason:
                 advice = "On the CPU, experts that are not quantized need --dtype float32."
+            if action == "run" and re.search("out of memory|allocate", reason):
+                advice = "Pass a small --prefill-step, or use a shorter prompt."
             model = self.settings.model or "the built-in model"
             failure = CacheOracleError(
                 f"{self.settings.runtime} could not {action} {model} ({type(error).__name__}: {reason}). {advice}"

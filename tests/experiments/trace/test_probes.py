@@ -173,3 +173,30 @@ def test_the_mtplx_runtime(tmp_path):
     assert not followed.disturbed
     assert followed.source.site.startswith("layers.35.self_attn")
     assert "layers.35.self_attn.k_norm" in [step.site for step in followed.steps]
+
+
+def shifted_cache(runtime_class, tmp_path):
+    return Reference(
+        Settings(model=str(tiny_model(tmp_path)), tokens=(1, 2, 3), runtime=f"planted_layers:{runtime_class}")
+    )
+
+
+def between(names, first, middle, last):
+    return names.index(first) < names.index(middle) < names.index(last)
+
+
+def test_a_cache_with_an_entry_before_the_layers_is_placed_where_it_is_written(tmp_path):
+    dump = trace(shifted_cache("EntryBeforeTheLayers", tmp_path), [1]).dump
+    names = [tensor.name for tensor in dump.ordered()]
+    assert names[0] == "layers.0.state.0"
+    assert between(names, "layers.0.self_attn.rope.1", "layers.1.keys", "layers.0.self_attn.sdpa")
+    assert between(names, "layers.1.self_attn.rope.1", "layers.2.keys", "layers.1.self_attn.sdpa")
+    assert dump.tensor("layers.2.keys").source is not None
+    assert any("layers.1 is written by layers.0" in note for note in dump.notes)
+
+
+def test_a_layer_that_runs_twice_has_each_entry_placed_in_its_own_call(tmp_path):
+    dump = trace(shifted_cache("LoopedLayers", tmp_path)).dump
+    names = [tensor.name for tensor in dump.ordered()]
+    assert between(names, "layers.0.self_attn.rope.1", "layers.0.keys", "layers.0.self_attn.sdpa.0")
+    assert between(names, "layers.0.self_attn.rope.3", "layers.2.keys", "layers.0.self_attn.sdpa.1")

@@ -87,6 +87,14 @@ def test_a_trace_has_the_routers_scores_and_choice(cli, saved, name):
     np.testing.assert_array_equal(experts, np.sort(np.argsort(scores.view(np.float32))[..., -2:]))
 
 
+def test_recurrent_state_stands_where_its_layer_wrote_it_in_every_forward(cli, saved):
+    assert cli("trace", "--model", saved("qwen3_next"), *TORCH, "--prefill-step", 6, "--dump").status == 0
+    for stage in ("forward-1", "forward-2"):
+        names = [each.name for each in cacheoracle.load("trace").ordered() if each.stage == stage]
+        places = [names.index(f"layers.0.{name}") for name in ("input_layernorm", "state.1", "linear_attn.out_proj")]
+        assert places == sorted(places)
+
+
 def test_two_lines_record_a_model_under_the_names_of_a_trace(cli, saved):
     model = AutoModelForCausalLM.from_pretrained(saved("llama"))
     cli("trace", "--model", saved("llama"), *TORCH, "--dump")

@@ -1,6 +1,6 @@
 """A prefill with probes, and the proof that they changed nothing."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,8 @@ from cacheoracle.progress import progress
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.reference.stages import prefill
 from cacheoracle.tensors.dump import Dump
-from cacheoracle.tensors.names import STAGES
+from cacheoracle.tensors.names import STAGES, TensorKey
+from cacheoracle.text import some
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def trace(reference: Reference, layers: Collection[int] = ()) -> Trace:
     with reference.backend.probing(probed, cache, keep=lambda name: not layers or _number(name) in layers) as probes:
         for number, output in enumerate(forwards(reference, cache, "Tracing"), 1):
             stage = STAGES[0] if len(steps) == 1 else f"forward-{number}"
-            taken = reference.capture(cache, stage, output, RAW, layers)
+            taken = reference.capture(cache, stage, output, RAW, _with_entries_of(layers, probes.writes.writers))
             tensors += [replace(tensor, stage=stage) for tensor, _ in probes.take(taken.tensors)]
             state[stage] = taken.state
     if not probes.count:
@@ -46,6 +47,9 @@ def trace(reference: Reference, layers: Collection[int] = ()) -> Trace:
     observer = _compare(_bare(taken.dump()), unobserved)
     repeats = observer.passed or _compare(_bare(prefill(reference, layers)), unobserved).passed
     notes = [*plain.notes, *probes.notes]
+    writers = probes.writes.writers.items()
+    if moved := [f"{entry} is written by {layer}" for entry, layer in writers if _number(entry) != _number(layer)]:
+        notes.append(f"The cache's entries are not numbered as the model's layers are: {some(moved)}.")
     if not observer.passed:
         blame = "Probing changed" if repeats else "The model does not repeat, and a run without probes had other"
         notes.append(f"{blame} bits of the cache or the logits, so these probes are not the reference's own.")
@@ -75,8 +79,14 @@ def forwards(reference: Reference, cache: list[Any], label: str) -> Iterator[Out
             advance(length)
 
 
-def _number(layer: str) -> int:
-    return int(layer.rpartition(".")[2])
+def _number(name: str) -> int | None:
+    return TensorKey.of(f"{name}.entry").layer
+
+
+def _with_entries_of(layers: Collection[int], writers: Mapping[str, str]) -> set[int]:
+    """Add the numbers of the cache entries that these layers wrote."""
+    written = (_number(entry) for entry, layer in writers.items() if _number(layer) in layers)
+    return {*layers, *(number for number in written if number is not None)}
 
 
 def _bare(dump: Dump) -> Dump:

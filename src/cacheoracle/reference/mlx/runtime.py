@@ -23,6 +23,11 @@ from cacheoracle.reference.prompts import ByteTokenizer, encode
 from cacheoracle.reference.runtimes.base import Runtime
 from cacheoracle.text import clipped
 
+# These errors mean that the checkpoint is not in a form that mlx-lm knows.
+_UNFIT = re.compile(
+    r"parameters not in model|Missing \d+ parameters|Model type .* not supported|Args.__init__.. missing"
+)
+
 
 class MlxLm(Runtime):
     name = "mlx-lm"
@@ -77,8 +82,8 @@ def _load(folder: Path, settings: Settings) -> Any:
     try:
         with around_function(gpt2.Model, "sanitize", _without_gpt2_prefix):
             model, _ = utils.load_model(folder, lazy=True, **trust)
-    except ValueError as error:
-        if not re.search("parameters not in model|Missing \\d+ parameters|Model type .* not supported", str(error)):
+    except (TypeError, ValueError) as error:
+        if not _UNFIT.search(str(error)):
             raise
         raise CacheOracleError(
             f"mlx-lm cannot load {settings.model}: {clipped(' '.join(str(error).split()).rstrip('.'), 200)}. "

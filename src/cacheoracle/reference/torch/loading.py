@@ -28,7 +28,7 @@ def load_model(folder: Path, settings: Settings) -> tuple[Any, list[str]]:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
-        dtype=getattr(torch, settings.dtype or _stored_dtype(folder)),
+        dtype=getattr(torch, settings.dtype or stored_dtype(folder)),
         attn_implementation=settings.attention or _default_attention(config),
         use_safetensors=True,
         ignore_mismatched_sizes=True,  # so that they are reported below, by name
@@ -73,7 +73,7 @@ def _default_attention(config: Any) -> str:
     return "sdpa" if getattr(kind, "_supports_sdpa", False) else "eager"
 
 
-def _stored_dtype(folder: Path) -> str:
+def stored_dtype(folder: Path) -> str:
     """Return the dtype of most weights. The one that config.json names is often out of date."""
     sizes: Counter[str] = Counter()
     for path in folder.glob("*.safetensors"):

@@ -20,7 +20,7 @@ from cacheoracle.reference.saving import load_cache
 from cacheoracle.reference.torch.arrays import TorchTensor
 from cacheoracle.reference.torch.backend import BACKEND
 from cacheoracle.reference.torch.caches import entries_of, logical_state, writable_layer
-from cacheoracle.reference.torch.loading import load_model
+from cacheoracle.reference.torch.loading import load_model, stored_dtype
 from cacheoracle.reference.torch.modules import decoder_of, layers_of
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
@@ -37,6 +37,8 @@ class Transformers(Runtime):
             self.model, self.notes = load_model(folder, settings)
         self._text_config = self.model.config.get_text_config(decoder=True)
         self.facts = {"attention": self._text_config._attn_implementation}
+        if settings.dtype not in (None, stored := stored_dtype(folder)):
+            self.facts["stored_dtype"] = stored
         # Mamba 1's scan over several tokens starts from zero, whatever the cache holds. Its single steps are right.
         self._scan_forgets_state = hasattr(inspect.getmodule(type(self.model)), "mamba_selective_scan")
         arguments = inspect.signature(self.model.forward).parameters
