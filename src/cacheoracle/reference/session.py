@@ -32,6 +32,7 @@ from cacheoracle.reference.runtimes import backend_for, load_runtime
 from cacheoracle.tensors.bits import from_numpy
 from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.hashes import raw_hash
 
 Bank = dict[str, Any]  # each entry's snapshot, by its name
 
@@ -211,6 +212,11 @@ class Reference:
             else:
                 taken.add("hidden", Part(output.hidden))
         return taken
+
+    def weight_digests(self) -> dict[str, str]:
+        """Return the raw hash of every parameter. An adapter's arrays are parameters of the layers that it wraps."""
+        parameters = self.backend.parameters(self.model) if hasattr(self.model, "parameters") else {}
+        return {name: raw_hash([self.backend.to_bits(array, False)[0]]) for name, array in parameters.items()}
 
     def dump(self, captures: Sequence[Capture], plan: Plan | None = None) -> Dump:
         tensors = [tensor for taken in captures for tensor in taken.tensors]

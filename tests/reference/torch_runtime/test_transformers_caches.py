@@ -9,9 +9,11 @@ from transformers import AutoModelForCausalLM, StaticCache
 import cacheoracle
 from cacheoracle.pin.plan import Plan, Walk
 from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.cache_run import CacheRun
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill, run
 from cacheoracle.reference.torch.arrays import from_bits, snapshot_array, to_bits
+from cacheoracle.reference.torch.batching import run_batch
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
 
 pytestmark = pytest.mark.torch
@@ -112,6 +114,15 @@ def test_a_snapshot_gives_the_positions_of_a_window_and_the_live_rows_of_a_buffe
         assert keys.positions.of(0) == len(TOKENS) - rows
         np.testing.assert_array_equal(keys.bits(), whole.tensor("layers.0.keys").bits()[:, :, -rows:])
         assert dump.tensor("layers.1.keys").shape[2] == len(TOKENS)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+def test_a_request_taken_out_of_a_batch_is_that_request_alone(saved, name):
+    reference = Reference(settings(saved(name)))
+    batched = run_batch(reference, [list(TOKENS), [7, 8, 9]], [2, 4])[1]
+    alone = CacheRun(reference).prefill([7, 8, 9]).decode([2, 4]).capture().dump()
+    assert cacheoracle.diff(batched, alone, atol=1e-4).compared == len(alone.tensors) - 1
+    assert cacheoracle.diff(batched, alone, atol=1e-4)
 
 
 def test_a_lazy_snapshot_of_state_that_transformers_overwrites_is_witnessed(saved):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from architectures import save, seeded
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaModel
 
 import cacheoracle
 
@@ -53,13 +53,32 @@ engine = "cp -r native/. {out}"
 """
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "falcon_h1"])
-def test_the_experiments_that_apply_hold(cli, saved, name):
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "falcon_h1", "mamba"])
+def test_the_experiments_hold(cli, saved, name):
     names = "pack", "chunk", "decode", "rollback", "restore", "causal", "observer"
     ran = cli("invariance", *names, "--model", saved(name), *TORCH, "--atol", "1e-4", "--json")
     statuses = {each["name"]: each["status"] for each in ran.json["experiments"]}
-    assert statuses == dict.fromkeys(names, "passed") | {"pack": "not-applicable"}
+    assert statuses == dict.fromkeys(names, "passed")
     assert cli("invariance", "restore", "observer", "--model", saved(name), *TORCH).status == 0
+
+
+def test_pack_finds_a_model_that_attends_to_its_padding(cli, saved, monkeypatch):
+    forward = LlamaModel.forward
+    monkeypatch.setattr(LlamaModel, "forward", lambda self, **given: forward(self, **given | {"attention_mask": None}))
+    ran = cli("invariance", "pack", "--model", saved("llama"), *TORCH, "--atol", "1e-4", "--json")
+    moved = {each["name"] for each in ran.json["experiments"][0]["factors"] if each["moves"]}
+    assert (ran.status, moved) == (1, {"padding-length", "pad-token"})
+
+
+def test_state_that_a_model_keeps_beside_the_layers_is_refused(cli, saved, monkeypatch):
+    forward = LlamaModel.forward
+
+    def keeping(self, **given):
+        given["cache"].last_ids = given["input_ids"]
+        return forward(self, **given)
+
+    monkeypatch.setattr(LlamaModel, "forward", keeping)
+    assert "keeps last_ids on its cache" in cli("prefill", "--model", saved("llama"), *TORCH).err
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])

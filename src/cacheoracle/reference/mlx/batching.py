@@ -9,16 +9,14 @@ from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.reference.cache_run import CacheRun
 from cacheoracle.reference.calls import patched
 from cacheoracle.reference.entries import NamedCache, leaves
-from cacheoracle.reference.mlx.arrays import MxArray, to_bits
+from cacheoracle.reference.mlx.arrays import MxArray
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.tensors.dump import Dump
-from cacheoracle.tensors.hashes import raw_hash
 
 OWN_PAD_TOKEN = 0
 
@@ -64,12 +62,6 @@ def run_batch(
     if running:
         raise CacheOracleError("The batch generator stopped before every request had finished. Please report it.")
     return [run.capture().dump() for run in runs]
-
-
-def weight_digests(reference: Reference) -> dict[str, str]:
-    """Return the raw hash of every parameter. An adapter's arrays are parameters of the layers that it wraps."""
-    parameters = reference.model.parameters() if hasattr(reference.model, "parameters") else {}
-    return {name: raw_hash([to_bits(array, copy=False)[0]]) for name, array in tree_flatten(parameters)}
 
 
 def _request_cache(reference: Reference) -> list[Any]:

@@ -13,7 +13,7 @@ import transformers
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.hub import has_tokenizer, read_config
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.entries import copy_entry, leaves, map_leaves
+from cacheoracle.reference.entries import arrays_in, copy_entry, leaves, map_leaves
 from cacheoracle.reference.prompts import encode
 from cacheoracle.reference.runtimes.base import Runtime
 from cacheoracle.reference.saving import load_cache
@@ -80,9 +80,14 @@ class Transformers(Runtime):
         hidden: list[TorchTensor] = []
         # It is cloned, because a model may scale it in place for its head.
         hook = decoder_of(self.model).register_forward_hook(lambda *call: hidden.append(call[-1][0].clone()))
-        with hook, torch.no_grad(), _float32_precision(bool(self.settings.tf32)), _quiet():
+        with hook, inference(self.settings):
             ids = ids.to(self.model.device, torch.int64)
             output = self.model(input_ids=ids, use_cache=True, **{self._cache_argument: whole})
+        if strays := [name for name, value in vars(whole).items() if name != "layers" and list(arrays_in(value))]:
+            raise CacheOracleError(
+                f"The model keeps {strays[0]} on its cache, outside the layers, where the next forward would miss it. "
+                "Record the model with cacheoracle.Recorder."
+            )
         return output.logits, hidden[-1] if hidden else None
 
     def trim(self, cache: list[Any], count: int) -> bool:
@@ -97,6 +102,12 @@ class Transformers(Runtime):
     def load(self, path: Path, fresh: list[Any]) -> list[Any]:
         loaded = load_cache(path, fresh, BACKEND)
         return map_leaves(loaded, lambda _, entry: copy_entry(entry, lambda array: array.to(self.model.device)))
+
+
+@contextmanager
+def inference(settings: Settings) -> Iterator[None]:
+    with torch.no_grad(), _float32_precision(bool(settings.tf32)), _quiet():
+        yield
 
 
 def _has_recurrent_state(cache: list[Any]) -> bool:

@@ -63,11 +63,9 @@ def _run_command(setup: Setup, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
 
 def _run_reference(setup: Setup, batches: Sequence[Batch]) -> tuple[Engine, Runs]:
     if setup.settings.uses_torch:
-        raise NotApplicableError(
-            "It runs mlx-lm's batch generator, which takes no transformers model. Test an engine with --engine."
-        )
-
-    from cacheoracle.reference.mlx.batching import run_batch, weight_digests, why_unbatchable
+        from cacheoracle.reference.torch.batching import run_batch, why_unbatchable
+    else:
+        from cacheoracle.reference.mlx.batching import run_batch, why_unbatchable
 
     reference = setup.reference
     if reason := why_unbatchable(reference):
@@ -80,6 +78,6 @@ def _run_reference(setup: Setup, batches: Sequence[Batch]) -> tuple[Engine, Runs
             dumps.update(zip(batch.folders, results, strict=True))
         return Runs(dumps, None)
 
-    before = weight_digests(reference)
+    before = reference.weight_digests()
     runs = engine(batches)
-    return engine, replace(runs, weights=(before, weight_digests(reference)) if before else None)
+    return engine, replace(runs, weights=(before, reference.weight_digests()) if before else None)
