@@ -1,6 +1,7 @@
 """Caches as other programs save them, written without any of cacheoracle's code."""
 
 import struct
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -71,3 +72,28 @@ def state_file(kind, version, tokens, *sections):
     name = words(5) + b"llama" if kind == "session" else b""
     magic = {"session": 0x6767736E, "sequence": 0x67677371}[kind]
     return words(magic, version, len(tokens), *tokens) + name + b"".join(sections)
+
+
+def write_swift(path, layers, model_state=None):
+    """As mlx-swift-lm's savePromptCache. Each layer is its class, its `state` and its `metaState`."""
+    arrays, metadata, mark = {}, {}, "__mlx_lm_state_v1__:" if model_state is not None else ""
+    for layer, (kind, state, facts) in enumerate(layers):
+        arrays |= {f"{layer}.{at}": np.ascontiguousarray(array).copy() for at, array in enumerate(state)}
+        metadata |= {f"0.{layer}.{at}": str(fact) for at, fact in enumerate(facts)} | {f"2.{layer}": mark + kind}
+    if mark:
+        arrays["__mlx_lm_state_tensor_0"] = model_state
+        metadata |= {"1.__mlx_lm_state_version": "1", "1.__mlx_lm_state_count": "1", "1.__mlx_lm_state_0_key": "delta"}
+    save_file(arrays, path, metadata)
+
+
+def swift_list(*members):
+    facts = [fact for kind, state, own in members for fact in (kind, len(state), len(own), *own)]
+    return "CacheList", [array for _, state, _ in members for array in state], [len(members), *facts]
+
+
+def with_pickle(sample, data, path=Path("made.pt")):
+    """The storages of a torch.save file under another pickle."""
+    with zipfile.ZipFile(sample) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, data if name.endswith("data.pkl") else old.read(name))
+    return path

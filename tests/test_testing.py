@@ -58,3 +58,20 @@ def test_pytest_shows_the_report_and_none_of_our_frames(tmp_path):
     assert "0x80000000" in shown
     assert "testing.py" not in shown
     assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("changed", [KEYS.swapaxes(1, 2), KEYS.ravel(), KEYS.swapaxes(1, 2).reshape(1, 5, 8)])
+@pytest.mark.parametrize("name", ["layers.0.keys", None])
+def test_an_array_of_another_shape_fails(changed, name):
+    for sides in ((changed, KEYS), (KEYS, changed)):
+        with pytest.raises(AssertionError):
+            assert_bits_equal(*sides, name=name)
+    assert_bits_equal(KEYS[0], KEYS, name=name)
+
+
+def test_a_reused_buffer_does_not_equal_itself():
+    buffer = KEYS.copy()
+    before = Dump("before", [Tensor.of("x", buffer)])
+    buffer += 1
+    with pytest.raises(AssertionError):
+        assert_bits_equal(Dump("after", [Tensor.of("x", buffer)]), before)

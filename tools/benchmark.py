@@ -2,11 +2,13 @@
 
     python tools/benchmark.py [PART]... [--scratch FOLDER]
 
-The `memory` part needs 21 GiB of disk. `others` needs h5diff and h5import, and `prefill` and `gate` download SmolLM2.
+The `memory` part needs 21 GiB of disk, and `paged` a file system with sparse files.
+`others` needs h5diff and h5import, and `prefill` and `gate` download SmolLM2.
 """
 
 import argparse
 import compileall
+import json
 import os
 import platform
 import shutil
@@ -29,7 +31,7 @@ from cacheoracle.tensors.sources import RowMajor, Shape, Source
 from cacheoracle.tensors.views import Mapped, Patched, Rows
 
 GIB = 1 << 30
-HEADS, DIM = 8, 128
+HEADS, DIM, SLOTS = 8, 128, 16
 STAGE_FILE = "cold-prefill.safetensors"
 MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Count from one to ten."
 CACHEORACLE = Path(sys.executable).with_name("cacheoracle")
@@ -151,6 +153,42 @@ def memory(scratch: Path) -> Iterator[Row]:
         yield ratio(f"`diff`, 10 GiB in {layout}", equal[1], equal[0], "1 GiB", "11")
 
 
+def write_pool(folder: Path, oracle: Dump, nbytes: int) -> Path:
+    """A sparse file of vLLM's [role, block, slot, head, dim] for each layer. The live pages lie all over it."""
+    layers, rows = len(oracle.tensors) // 2, oracle.tensors[0].shape[2]
+    page_bytes = SLOTS * HEADS * DIM * 2
+    blocks = nbytes // (2 * layers * page_bytes)
+    table, size = np.random.default_rng(0).choice(blocks, rows // SLOTS, replace=False).tolist(), blocks * page_bytes
+    entry = {"dtype": "BF16", "shape": [2, blocks, SLOTS, HEADS, DIM]}
+    pools = {
+        f"layers.{n}.kv_cache": entry | {"data_offsets": [2 * n * size, 2 * (n + 1) * size]} for n in range(layers)
+    }
+    header = json.dumps(pools).encode()
+    folder.mkdir()
+    with (folder / "pool.safetensors").open("wb") as file:
+        start = file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(start + 2 * layers * size)
+        for number, tensor in enumerate(oracle.ordered()):
+            pages = tensor.bits()[0].swapaxes(0, 1).reshape(len(table), -1)
+            for block, page in zip(table, pages, strict=True):
+                file.seek(start + number * size + block * page_bytes)
+                file.write(page.tobytes())
+    (folder / "state.json").write_text(json.dumps({"block_table": table}))
+    (folder / "tokens.json").write_text(json.dumps([1] * rows))
+    return folder
+
+
+def paged(scratch: Path) -> Iterator[Row]:
+    commands = []
+    for number, (pool, rows) in enumerate(((10, 64), (1, 64), (10, 4096))):
+        oracle = make(scratch / f"oracle{number}", 64 * rows * HEADS * DIM * 2, 64)
+        native = write_pool(scratch / f"pool{number}", cacheoracle.load(oracle), pool * GIB)
+        commands.append(diff(native, oracle, 0, "64 tensors"))
+    short, small_pool, long = side_by_side(*commands, rounds=3)
+    yield ratio("`diff`, 64 tokens in a paged pool of 10 GiB", short, small_pool, "a pool of 1 GiB", "1.1, 256 MiB")
+    yield ratio("`diff`, 4,096 tokens in that pool", long, short, "64 tokens", "")
+
+
 def tensors(scratch: Path) -> Iterator[Row]:
     for fault, what in ((one_bit, "one bit differs"), (last_bits, "every element differs")):
         commands = []
@@ -201,7 +239,7 @@ def gate(scratch: Path) -> Iterator[Row]:
     yield "an unchanged parity gate on SmolLM2-135M", f"{ours.seconds:.2f} s, {ours.mebibytes:.0f} MiB", more, "1 s"
 
 
-PARTS = {part.__name__: part for part in (speed, others, memory, tensors, small, prefill, gate)}
+PARTS = {part.__name__: part for part in (speed, others, memory, paged, tensors, small, prefill, gate)}
 
 
 def main() -> None:

@@ -27,9 +27,9 @@ def load(path: Location, **reading: Any) -> Dump:
     """Open a dump's folder or a tensor file. Its bytes are read only when they are needed.
 
     `reading` takes the flags that say how to read a foreign dump, such as `shape=(1, 2, 46, 256)`. Give those that
-    say how it differs from the oracle (`axes`, `positions`, `rope_layout`, `rotation`) to `diff` instead.
+    say how it differs from the oracle (`axes`, `positions`, `rope_layout`, `rotation`, `sequence`) to `diff` instead.
     """
-    if relative := sorted(reading.keys() & {"axes", "positions", "rope_layout", "rotation"}):
+    if relative := sorted(reading.keys() & {"axes", "positions", "rope_layout", "rotation", "sequence"}):
         raise CacheOracleError(f"{relative[0]} says how a dump differs from its oracle. Pass it to diff, not to load.")
     return loading.load(Path(path), parse_options(reading, "load"))
 

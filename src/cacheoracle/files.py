@@ -16,7 +16,15 @@ from typing import Any, BinaryIO
 from cacheoracle.errors import CacheOracleError
 
 MOST_TEXT_BYTES = 256 << 20
+_LFS_POINTER = b"version https://git-lfs"
 _LOCK_SECONDS = 30.0
+
+
+def refuse_lfs_pointer(path: Path, size: int) -> None:
+    if 100 < size < 1024:
+        with path.open("rb") as stream:
+            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise CacheOracleError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
 def read_text(path: Path) -> str:
@@ -25,6 +33,7 @@ def read_text(path: Path) -> str:
             raise CacheOracleError(f"{path} is {'not a file' if path.exists() else 'missing'}. Check the path.")
         if (size := path.stat().st_size) > MOST_TEXT_BYTES:
             raise CacheOracleError(f"{path} has {size:,} bytes; the limit for a text file is {MOST_TEXT_BYTES:,}.")
+        refuse_lfs_pointer(path, size)
         return path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise CacheOracleError(f"{path} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8.") from None

@@ -31,7 +31,7 @@ def test_what_might_have_been_a_tensor_is_named(diff):
     assert "blob.xyz, keys7.txt" in diff().json["notes"][0]
 
 
-@pytest.mark.parametrize(("name", "mention"), [("kv.pt", "pickle"), ("kv.tar.gz", "Unpack"), ("kv.h5", "not read")])
+@pytest.mark.parametrize(("name", "mention"), [("kv.pkl", "pickle"), ("kv.tar.gz", "Unpack"), ("kv.h5", "not read")])
 def test_other_formats_are_refused_unless_ignored(diff, name, mention):
     Path("native", name).write_bytes(b"data")
     assert_refused(diff(), name, mention)

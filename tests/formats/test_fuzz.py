@@ -5,11 +5,22 @@ import os
 import random
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from foreign_files import attention_section, cache, recurrent_section, state_file, write_named
+from foreign_files import (
+    attention_section,
+    cache,
+    recurrent_section,
+    state_file,
+    swift_list,
+    with_pickle,
+    write_named,
+    write_swift,
+)
+from safetensors.numpy import save_file
 
 from cacheoracle.align.load import load
 from cacheoracle.align.options import OPTION_NAMES, parse_options
@@ -113,6 +124,18 @@ def write_hybrid(path):
     path.write_bytes(state_file("sequence", 4, [1, 2, 3], *sections, recurrent_section(state, state, 2, 3)))
 
 
+def write_paged(path):
+    arrays = {
+        "kv0": np.ones((2, 3, 5, 2, 4), np.int8),
+        "k0_scale": np.ones(2, np.float32),
+        "input_ids": np.ones((1, 3), int),
+    }
+    save_file(
+        arrays | {"v0_scale": np.ones(1), "block_table": np.array([[2, 0]]), "attention_mask": np.ones((1, 3), int)},
+        path,
+    )
+
+
 def with_tensors(text):
     return lambda path: (write_named(path.parent / "cache.safetensors", SMALL), path.write_text(text))
 
@@ -130,6 +153,11 @@ WRITERS = {
     "old.safetensors": copy_of("samples_mlx_lm/0.31.safetensors"),
     "new.safetensors": copy_of("samples_mlx_lm/0.32.safetensors"),
     "quantized.session": copy_of("samples_llamacpp/llama-q8_0.session"),
+    "cache.pt": copy_of("samples_torch/cache-object.pt"),
+    "swift.safetensors": lambda path: write_swift(
+        path, [swift_list(("KVCache", [STACK[0]] * 2, [""]), ("MambaCache", [STACK], [2, 1]))]
+    ),
+    "paged.safetensors": write_paged,
     "hybrid.bin": write_hybrid,
     "manifest.json": write_manifest,
     "tokens.json": with_tensors("[1, 2, 3]"),
@@ -174,3 +202,20 @@ def test_option_values(tmp_path):
         except CacheOracleError:
             pass
     assert accepted
+
+
+@pytest.mark.parametrize("sample", ["kinds.pt", "outputs.pt", "cache-static.pt", "cache-tuple.pt"])
+def test_a_damaged_pickle_gives_tensors_or_a_clear_error(tmp_path, sample):
+    with zipfile.ZipFile(HERE / "samples_torch" / sample) as archive:
+        intact = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+    chance, refused = random.Random(sample), 0
+    for _ in range(ROUNDS):
+        data = bytearray(damaged_bytes(intact, chance) if chance.random() < 0.5 else intact)
+        data[chance.randrange(len(data))] = chance.choice(intact)
+        try:
+            for tensor in load(with_pickle(HERE / "samples_torch" / sample, bytes(data), tmp_path / "made.pt")).tensors:
+                assert tensor.bits().shape == tensor.shape
+        except CacheOracleError as error:
+            assert "made.pt" in str(error)
+            refused += 1
+    assert 0 < refused < ROUNDS

@@ -38,11 +38,23 @@ def test_the_extension_gives_the_dtype(tmp_path, extension, dtype):
 
 
 @pytest.mark.parametrize("name", ["{r}{layer}.bin", "{r}{layer}.dat", "layers.{layer}.{role}"])
-def test_a_dtype_is_never_guessed(cli, name):
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_a_missing_dtype_follows_from_the_size_and_the_values(cli, name, dtype):
+    arrays = changed(cache(), lambda array: array.astype(ml_dtypes.bfloat16).astype(np.float16).astype(np.float32))
+    write_named("oracle/cache.safetensors", arrays)
+    write_bare(changed(arrays, lambda array: array.astype(dtype)), f"native/{name}")
+    ran = cli("diff", "native", "oracle", "--json")
+    assert_identical(ran, 6)
+    assert f"read as {np.dtype(dtype).name}" in " ".join(ran.json["notes"])
+    assert_refused(cli("inspect", "native"), "native/", "--dtype")
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(4, np.float32), (10, np.float16), (10, ml_dtypes.bfloat16)])
+def test_a_dtype_that_is_not_evident_is_not_guessed(cli, rows, dtype):
     write_named("oracle/cache.safetensors", cache())
-    write_bare(cache(), f"native/{name}")
-    assert_refused(cli("diff", "native", "oracle"), "native/", "--dtype")
-    assert_identical(cli("diff", "native", "oracle", "--dtype", "f32", "--json"), 6)
+    write_bare(cache(shape=(1, 3, rows, 8), dtype=dtype), "native/cache_{r}_l{layer}.bin")
+    assert_refused(cli("diff", "native", "oracle"), "native/cache_k_l0.bin", "--dtype")
+    assert cli("diff", "native", "oracle", "--dtype", np.dtype(dtype).name).status == 1
 
 
 def test_a_header_is_skipped_only_when_declared(cli):

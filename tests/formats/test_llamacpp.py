@@ -12,6 +12,7 @@ from foreign_files import (
     assert_refused,
     attention_section,
     cache,
+    ggml_rows,
     recurrent_section,
     state_file,
     words,
@@ -49,7 +50,7 @@ def diff(cli, data, *flags):
 
 
 def worst(report):
-    return max(entry["relative_error"] for entry in report["tensors"])
+    return max(entry.get("relative_error", 0) for entry in report["tensors"])
 
 
 def test_a_rotated_q8_session(cli):
@@ -147,7 +148,47 @@ def test_refusals(cli, arrays):
     assert_refused(diff(cli, state_file("sequence", 2, TOKENS, body)[:-3]), "slot.bin", "cut short")
     assert_refused(diff(cli, state_file("sequence", 2, TOKENS, body, b"tail")), "slot.bin")
     assert_refused(diff(cli, state_file("sequence", 2, TOKENS, words(1, 0))), "empty cache")
-    assert_refused(diff(cli, state_file("session", 9, TOKENS, words(2), body[4:], body[4:])), "one sequence")
+    assert_refused(diff(cli, state_file("session", 9, TOKENS, words(2), body[4:], body[4:])), "several streams")
     assert_refused(diff(cli, state_file("sequence", 2, TOKENS, section(arrays, [0], [0, 1, 3]))), "gap")
     unknown = body.replace(words(1, 48, 0), words(200, 48, 0))
     assert_refused(diff(cli, state_file("sequence", 2, TOKENS, unknown)), "ggml type 200")
+
+
+def test_a_session_from_before_streams(cli):
+    ran = cli("diff", SAMPLES / "llama-b5649.session", SAMPLES / "llama-mlx.npz", "--json")
+    assert (ran.json["compared"], worst(ran.json) < 0.01) == (4, True)
+
+
+def test_a_sequence_file_from_before_streams_names_no_sequence(cli, arrays):
+    body = section(arrays, range(4))
+    cells = b"".join(words(position, 0) for position in range(5))
+    assert_identical(diff(cli, state_file("sequence", 2, TOKENS, words(5), cells, body[8 + 5 * 12 :])), 8)
+
+
+def test_an_indexer_is_not_taken_for_sliding_attention(cli):
+    random = np.random.default_rng(3)
+    latents, indexed = (random.normal(size=(2, 5, width)).astype(np.float16) for width in (12, 16))
+    parts = {"0.keys": latents[..., :8], "0.values": latents[..., 8:], "1.keys": indexed, "1.values": 0 * indexed}
+    write_named(
+        "oracle/cache.safetensors", {(n, part): rows[n][None, None] for part, rows in parts.items() for n in (0, 1)}
+    )
+    sections = (attention_section(list(rows), [], range(5)) for rows in (latents, indexed))
+    assert_identical(diff(cli, state_file("sequence", 3, TOKENS, *sections)), 6)
+
+
+def test_one_of_several_streams_is_picked(cli, arrays):
+    other, own = section(cache(4, dtype=np.float16, seed=1), range(4)), section(arrays, range(4), streams=(2, 1))
+    data = state_file("session", 9, [1, 2, 3], words(2), other[4:], own[8:])
+    assert_refused(diff(cli, data), "sequences 0, 1", "--sequence")
+    assert_refused(diff(cli, data, "--sequence", 2), "sequences 0, 1")
+    assert_identical(diff(cli, data, "--sequence", 1), 8)
+    assert diff(cli, data, "--sequence", 0).status == 1
+
+
+def test_sequences_of_a_unified_cache_share_their_first_cells(cli, arrays):
+    cells = [(0, [0, 3]), (1, [0, 3]), (2, [0]), (2, [3]), (3, [3]), (3, [0]), (4, [3])]
+    rows = [arrays[layer, role][0].swapaxes(0, 1).reshape(5, -1) for role in ROLES for layer in range(4)]
+    body = b"".join(ggml_rows(np.array([each[at] if 3 in ids else -each[at] for at, ids in cells])) for each in rows)
+    head = words(1, len(cells)) + b"".join(words(at, len(ids), *ids) for at, ids in cells) + words(0, 4)
+    assert_identical(diff(cli, state_file("session", 9, TOKENS, head, body), "--sequence", 3), 8)
+    assert diff(cli, state_file("session", 9, TOKENS, head, body), "--sequence", 0).status == 1

@@ -11,6 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 from tiny_models import VOCABULARY, tiny_model
 
+from cacheoracle.align.load import load
+
 pytestmark = pytest.mark.llamacpp
 
 PROMPT = "TheQuickBrownFoxJumps"
@@ -165,3 +167,22 @@ def test_cache_types(cli, tmp_path, monkeypatch, storage, bound, rotated):
     notes = " ".join(report["notes"])
     assert worst < bound
     assert ("blocks of 128" in notes, "blocks of 64" in notes) == (rotated, rotated)
+
+
+def test_a_sliding_cache_that_has_wrapped(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "PROMPT", PROMPT * 15)
+    monkeypatch.setitem(globals(), "TOKENS", TOKENS * 15)
+    report, worst = judged(cli, tmp_path, "gemma3_text", save_session, "-c", "1024", "-ub", "16", "-b", "512")
+    assert (report["compared"], worst < 0.02) == (14, True)
+    assert "In sliding-window layers, the last" in " ".join(report["notes"])
+
+
+def test_saved_logits(cli, tmp_path):
+    folder = tiny_model(tmp_path / "model", "llama", dtype="float32", head_dim=128)
+    command = ["llama-debug", "-m", write_gguf(folder, "llama"), "-p", PROMPT, "-c", "256", "-t", "1", "--save-logits"]
+    subprocess.run([*command, "--logits-output-dir", "data"], capture_output=True, check=True)
+    cli("prefill", "--model", folder, "--tokens", ",".join(map(str, TOKENS)), "--dump")
+    assert load(tmp_path / "data").tokens == TOKENS
+    for native in ("data", "data/llamacpp-model.bin"):
+        (entry,) = cli("diff", native, "oracle", "--json").json["tensors"]
+        assert (entry["tensor"], entry["relative_error"] < 0.01) == ("logits", True)

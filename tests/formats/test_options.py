@@ -71,7 +71,8 @@ def test_the_pin_is_not_applied_to_a_dump_of_the_reference(cli):
     dump.kind = "model"
     write_dump(dump, Path("oracle"))
     Path("cacheoracle.toml").write_text('[native]\nlayer-map = "0=1,1=0"\n')
-    assert_identical(cli("diff", "oracle", "oracle", "--json"), 6)
+    write_dump(dump, Path("again"))
+    assert_identical(cli("diff", "again", "oracle", "--json"), 6)
     assert cli("diff", "cache.safetensors", "oracle").status == 1
 
 

@@ -43,7 +43,8 @@ def test_a_declared_rotation_is_undone(cli, flag, block):
 @pytest.mark.parametrize("flag", [("--rotation", "hadamard:16"), ("--rope-layout", "paired:16")])
 def test_a_representation_larger_than_the_head_is_refused(cli, flag):
     write_named("cache.safetensors", cache())
-    assert_refused(cli("diff", "cache.safetensors", "cache.safetensors", *flag), flag[0], "heads of 8")
+    write_named("oracle.safetensors", cache())
+    assert_refused(cli("diff", "cache.safetensors", "oracle.safetensors", *flag), flag[0], "heads of 8")
 
 
 def test_a_layer_map_moves_tensors_and_state(cli):

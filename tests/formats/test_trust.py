@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from foreign_files import assert_identical, assert_refused, cache, write_bare, write_named
 
+from cacheoracle.align.load import load
 from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.tensors.dump import Dump, Tensor
 
@@ -40,7 +41,8 @@ def test_ill_health_is_reported_although_the_sides_agree(cli, oracle):
 
 def test_a_healthy_dump_raises_no_concern(cli):
     write_own("oracle", cache())
-    assert cli("diff", "oracle", "oracle", "--json").json["health"] == []
+    write_own("native", cache())
+    assert cli("diff", "native", "oracle", "--json").json["health"] == []
 
 
 @pytest.mark.parametrize("with_manifest", [True, False])
@@ -110,3 +112,45 @@ def test_the_details_of_a_manifest_do_not_steer_the_reading(cli):
     Path("native/manifest.json").write_text(json.dumps(manifest))
     write_own("oracle", cache())
     assert_identical(cli("diff", "native", "oracle", "--json"), 1)
+
+
+@pytest.mark.parametrize("name", ["{r}{layer}.f32", "out/{role}{layer}", "cache_{r}_l{layer}.bin"])
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_engines_files_beside_a_leftover_manifest_do_not_pass_unread(cli, name, whole):
+    for side in ("native", "oracle"):
+        write_own(side, cache())
+    for file in [] if whole else Path("native").glob("*.safetensors"):
+        file.unlink()
+    Path("native/engine.log").write_text("done")
+    assert cli("diff", "native", "oracle").status == 0
+    write_bare(cache(seed=1), f"native/{name}")
+    assert_refused(cli("diff", "native", "oracle"), "manifest.json", "unread")
+    assert_refused(cli("diff", "oracle", "native"), "manifest.json", "unread")
+
+
+def test_an_export_that_an_engine_wrote_over_does_not_pass_unread(cli):
+    write_own("oracle", cache())
+    write_dump(load(Path("oracle")), Path("native"), exports=["f32"])
+    assert cli("diff", "native", "oracle").status == 0
+    export = min(Path("native/f32").iterdir())
+    export.write_bytes(bytes(export.stat().st_size))
+    assert_refused(cli("diff", "native", "oracle"), export.name, "unread")
+
+
+def test_one_dump_as_both_sides_is_no_pass(cli):
+    write_own("oracle", cache())
+    write_bare(cache())
+    Path("link").symlink_to("native")
+    for sides in [("oracle", "oracle/../oracle"), ("native", "link"), ("native/keys0.f32", "link/keys0.f32")]:
+        assert_refused(cli("diff", *sides), "same files")
+    assert "same dump" in " ".join(cli("diff", "oracle", "oracle/manifest.json", "--json").json["notes"])
+    assert cli("diff", "native", "native", "--layer-map", "0=1,1=0,2=2").status == 1
+
+
+@pytest.mark.parametrize("name", ["*.safetensors", "manifest.json", "k0.npy", "k0.f16", "cache.pt", "kv.npz"])
+def test_a_git_lfs_pointer_is_named(cli, name):
+    write_own("oracle", cache())
+    write_own("native", cache())
+    listed = next(Path("native").glob(name), None)
+    (listed or Path(name)).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n")
+    assert_refused(cli("diff", "native" if listed else name, "oracle"), "Git LFS pointer", "git lfs pull")

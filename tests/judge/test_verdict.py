@@ -155,3 +155,15 @@ def test_scalars_and_empty_tensors_are_judged_beside_others():
     assert judge(side(1.0, 0), side(1.0, 0)).verdict == "identical"
     assert judge(side(2.0, 0), side(1.0, 0)).first.elements[0].index == ()
     assert judge(side(1.0, 0), side(1.0, 3)).verdict == "different"
+
+
+@pytest.mark.parametrize("layer", [35, 36])
+@pytest.mark.parametrize("asked", [{"atol": 0.1}, {"tolerance": "noise"}])
+def test_a_small_error_does_not_turn_a_measurement_into_a_pass(layer, asked):
+    exact = {35: keys(NEGATIVE_ZERO), 36: keys(name="layers.36.keys")}
+    bits = exact[layer].bits().copy()
+    bits[0, 0, 1, 1] ^= 1
+    native = dump_of(*(exact | {layer: Tensor.of(exact[layer].name, bits, BFLOAT16)}).values())
+    assert judge(native, dump_of(*exact.values()), make_criteria(**asked)).verdict == "within-tolerance"
+    cloned = dump_of(keys(ZERO, before=NEGATIVE_ZERO), exact[36])
+    assert judge(native, cloned, make_criteria(**asked)).verdict == "measurement"

@@ -114,7 +114,7 @@ def test_tokens_inline_and_in_files(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "1,,3", "1,024", "7\n1,700", "1,-2", "1.5", "[[1, 2]]", "[1, 2", "1,two", "9" * 5000, "absent.json"]
+    "text", ["", "1,,3", "1,024", "7\n1,700", "1,-2", "1.5", "[[1], [2]]", "[1, 2", "1,two", "9" * 5000, "absent.json"]
 )
 def test_what_is_no_token_list_is_refused(text):
     with pytest.raises(CacheOracleError):
@@ -128,3 +128,37 @@ def test_a_table_of_tokens_is_not_read_as_one_list(tmp_path):
 
 def test_layers():
     assert parse_layers(["35", "0-2,7"]) == {0, 1, 2, 7, 35}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[[1, 20, 3]]",
+        '{"input_ids": [[1, 20, 3]], "attention_mask": [[1, 1, 1]]}',
+        "tensor([[ 1, 20,\n  3]], device='cuda:0', dtype=torch.int32)",
+        "{'input_ids': tensor([[1, 20, 3]]), 'attention_mask': tensor([[1, 1, 1]])}",
+        "{'input_ids': [1, 20, 3], 'attention_mask': [1, 1, 1]}",
+        "[[ 1 20\n   3]]",
+        "array([ 1, 20,  3], dtype=int32)",
+        "[np.int64(1), np.int64(20), np.int64(3)]",
+        "[\n    1,\n    20,\n    3,\n]\n",
+        "\ufeff[1.0, 20.0, 3.0]\r\n",
+    ],
+)
+def test_tokens_as_other_programs_print_them(tmp_path, text):
+    assert parse_tokens(str(written(tmp_path, text))) == (1, 20, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tensor([[1, 2, ..., 8, 9]])", "tolist"),
+        ("[[1 2]\n [3 4]]", "2 prompts"),
+        ("[1 2, 3]", "not valid JSON"),
+        ("[1,024]", "not valid JSON"),
+        ('{"tokens": [1], "input_ids": [2]}', "different lists"),
+    ],
+)
+def test_a_printed_list_that_is_not_one_whole_prompt_is_refused(tmp_path, text, message):
+    with pytest.raises(CacheOracleError, match=message):
+        parse_tokens(str(written(tmp_path, text)))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cacheoracle.align.options import FREE, ReadOptions
+from cacheoracle.align.untyped import untyped_error
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dump import Dump, Tensor
@@ -96,6 +97,8 @@ def with_declared_shapes(dump: Dump, options: ReadOptions) -> Dump:
 
 
 def _in_shape(flat: Tensor, shape: Shape) -> Tensor:
+    if flat.hints.untyped:
+        raise untyped_error(flat)
     known = math.prod(size for size in shape if size != FREE)
     if flat.size % known if FREE in shape else flat.size != known:
         needs = f"needs a multiple of {known:,}" if FREE in shape else f"has {known:,}"
@@ -110,6 +113,7 @@ def shape_from_config(oracle: Dump, native: Dump, options: ReadOptions) -> Dump:
     """Where both sides are headerless, a config.json may still give the heads of keys and values."""
     flat = {tensor.name for tensor in native.tensors if tensor.hints.shapeless and tensor.role}
     bare = [tensor for tensor in oracle.tensors if tensor.hints.shapeless and tensor.name in flat]
+    bare = [tensor for tensor in bare if not tensor.hints.untyped]
     if not bare:
         return oracle
     heads, dim = ModelConfig(oracle.config or native.config).kv_geometry or (0, 0)

@@ -7,7 +7,7 @@ from cacheoracle.align.names import same_stage
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.dump import Dump, Tensor
-from cacheoracle.tensors.names import STAGES
+from cacheoracle.tensors.names import ROLES, STAGES
 from cacheoracle.tensors.views import Rows
 
 
@@ -70,17 +70,26 @@ def _named_like(tensor: Tensor, layer: list[Tensor], notes: list[str]) -> list[T
         alike = [each for each in layer if each.role is None and each.size == tensor.size and each.shape[1:]]
         return [replace(tensor, name=alike[0 if tensor.key.part == "conv" else -1].name) if alike else tensor]
     # In a list of caches, the first keys and values are attention's own.
+    names = (each.name for each in layer if each.key.is_kv and each.role == tensor.role)
+    return (
+        split_latent(replace(tensor, name=next(names, tensor.name)), layer, notes)
+        if tensor.key.part in ROLES
+        else [tensor]
+    )
+
+
+def split_latent(tensor: Tensor, layer: list[Tensor], notes: list[str]) -> list[Tensor]:
+    """With latent attention an engine may keep one row, where mlx-lm has the latent as keys and the rest as values."""
     first = {each.role: each for each in reversed(layer) if each.key.is_kv and each.shape}
     keys, rest, width = first.get("keys"), first.get("values"), tensor.shape[-1]
     latent = keys.shape[-1] if keys and math.prod(keys.shape[:-2]) == 1 else None
     if not (tensor.role == "keys" and keys and rest and latent and latent + rest.shape[-1] == width):
-        return [replace(tensor, name=first.get(tensor.role, tensor).name)]
-    # With latent attention the file has one row, where mlx-lm has the latent as keys and the rest as values.
+        return [tensor]
     notes.append(
-        f"{tensor.hints.engine}'s latent rows were split into keys of {latent} and values of {width - latent}."
+        f"Each latent row of {tensor.hints.engine} was split into keys of {latent} and values of {width - latent}."
     )
     spans = (keys, (0, latent)), (rest, (latent, width))
-    return [tensor.viewed(Rows(tensor.data, 1, [span]), name=part.name) for part, span in spans]
+    return [tensor.viewed(Rows(tensor.data, len(tensor.shape) - 1, [span]), name=part.name) for part, span in spans]
 
 
 def _sliding_layers(dump: Dump, tensors: list[Tensor]) -> set[int]:

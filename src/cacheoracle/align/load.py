@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cacheoracle.align.axes import with_declared_shapes
 from cacheoracle.align.declarations import declare
+from cacheoracle.align.inputs import with_tokens
 from cacheoracle.align.names import lone_stem, rename
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.align.spelling import recognise
@@ -26,7 +27,7 @@ def read(path: Path, options: ReadOptions | None = None) -> Dump:
     try:
         if not path.exists():
             raise CacheOracleError(f"{path} does not exist. Give a dump's folder or a tensor file.")
-        dump = read_own(path) or _read_foreign(path, options)
+        dump = _read(path, options)
     except OSError as error:
         raise CacheOracleError(
             f"{error.filename or path} cannot be read: {error.strerror}. Check the path and its permissions."
@@ -34,9 +35,11 @@ def read(path: Path, options: ReadOptions | None = None) -> Dump:
     return declare(replace(dump, label=str(path)), options)
 
 
-def _read_foreign(path: Path, options: ReadOptions) -> Dump:
+def _read(path: Path, options: ReadOptions) -> Dump:
     def is_tensor_name(stem: str) -> bool:
         return bool(recognise(stem) or any(pattern.read(stem) for pattern in options.pattern))
 
+    if own := read_own(path, options.ignore, is_tensor_name):
+        return own
     stored = read_folder(path, options, is_tensor_name) if path.is_dir() else read_file(path, lone_stem(path), options)
-    return with_declared_shapes(rename(stored, options), options)
+    return with_tokens(with_declared_shapes(rename(stored, options), options), options.sequence)

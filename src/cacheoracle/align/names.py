@@ -7,8 +7,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from cacheoracle.align.declarations import check_distinct
+from cacheoracle.align.modules import as_probes
 from cacheoracle.align.options import ReadOptions
-from cacheoracle.align.spelling import NUMBERED, Name, recognise, says_mtp
+from cacheoracle.align.spelling import BOTH_ROLES, NUMBERED, OUTPUTS, Name, recognise, says_mtp
 from cacheoracle.formats.readers import stem_of
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import TensorKey, split_stage
@@ -18,10 +19,11 @@ _ROLE = re.compile(r"(?<![a-z])(k|v|keys?|values?)(?![a-z])")
 
 def rename(dump: Dump, options: ReadOptions) -> Dump:
     """Name the tensors of one dump as its files and the user's patterns say."""
-    stored = dump.tensors
+    stored = _steps_as_stages(dump.tensors)
     declared = [_by_pattern(tensor, options) for tensor in stored]
     guessed = _without_doubts(stored, [name or _recognised(each) for each, name in zip(stored, declared, strict=True)])
     tensors = [_named(each, name or guess) for each, name, guess in zip(stored, declared, guessed, strict=True)]
+    tensors = _declared_stacks(tensors, options)
     # Files such as step1.npz and step2.npz may use the same names inside.
     counts = Counter((tensor.stage, tensor.name) for tensor in tensors)
     tensors = [
@@ -32,6 +34,24 @@ def rename(dump: Dump, options: ReadOptions) -> Dump:
     rest = f", and {len(changed) - 1:,} more likewise" if changed[1:] else ""
     notes = [f"{tensor.origin} was read as {tensor.label}{rest}." for tensor in changed[:1]]
     return replace(dump, tensors=tensors, notes=list(dict.fromkeys(dump.notes + notes)))
+
+
+def _steps_as_stages(tensors: list[Tensor]) -> list[Tensor]:
+    """The first forward names no stage, so that it pairs with a prefill. Each later one is a stage of its own."""
+    first = min((each.hints.step for each in tensors if each.hints.step is not None), default=None)
+    return [
+        each if each.hints.step in (None, first) else replace(each, stage=f"step-{each.hints.step}") for each in tensors
+    ]
+
+
+def _declared_stacks(tensors: list[Tensor], options: ReadOptions) -> list[Tensor]:
+    """Where --axes names both `layer` and `role`, an array with that many axes is the cache, whatever its name."""
+    axes = options.axes or ()
+    if not {"layer", "role"} <= set(axes) or any(tensor.role or tensor.hints.stack for tensor in tensors):
+        return tensors
+    flat = [tensor for tensor in tensors if tensor.hints.shapeless and tensor.name not in OUTPUTS]
+    stacks = [tensor for tensor in tensors if len(tensor.shape) == len(axes)] or flat
+    return [tensor.with_hints(stack=BOTH_ROLES, lone=False) if tensor in stacks else tensor for tensor in tensors]
 
 
 def lone_stem(file: Path) -> str:
@@ -52,7 +72,9 @@ def match_spellings(native: Dump, oracle: Dump) -> tuple[Dump, Dump]:
         elif expected.hints.lone and expected.layer is None:
             oracle = replace(oracle, tensors=[replace(expected, name=found.name)])
     native = _spelled_as(native, oracle)
-    return native, _spelled_as(oracle, native)
+    oracle = _spelled_as(oracle, native)
+    native = as_probes(native, oracle)
+    return native, as_probes(oracle, native)
 
 
 def same_stage(tensor: Tensor, other: Dump) -> list[Tensor]:
@@ -102,7 +124,11 @@ def _by_pattern(stored: Tensor, options: ReadOptions) -> Name | None:
 
 def _recognised(stored: Tensor) -> Name | None:
     inner = recognise(_short(stored))
-    if stored.name and (inner.stacked if inner else TensorKey.of(_short(stored)).layer is None):
+    if (
+        stored.name
+        and stored.hints.step is None
+        and (inner.stacked if inner else TensorKey.of(_short(stored)).layer is None)
+    ):
         # The file's name may hold the rest, as where layer3.npz holds k and v.
         outer = recognise(_full(stored))
         if outer and not outer.prefix and outer.name != _short(stored):

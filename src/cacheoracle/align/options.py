@@ -18,9 +18,9 @@ from cacheoracle.tensors.sources import Shape
 FREE = -1  # in a declared shape, the size that follows from the file's
 
 _AXIS_WORDS = {
-    "batch": ("b", "batches"),
+    "batch": ("b", "batches", "block", "blocks", "page", "pages"),
     "head": ("h", "heads", "kv_head", "kv_heads"),
-    "position": ("p", "pos", "positions", "seq", "sequence", "token", "tokens", "t", "s"),
+    "position": ("p", "pos", "positions", "seq", "sequence", "token", "tokens", "t", "s", "slot", "slots"),
     "dim": ("d", "dims", "head_dim"),
     "layer": ("l", "layers"),
     "role": ("kv",),
@@ -107,6 +107,12 @@ def _skip(value: object) -> int:
     return int(str(value))
 
 
+def _sequence(value: object) -> int:
+    if not re.fullmatch("[0-9]{1,9}", str(value).strip()):
+        raise ValueError("Give the number of a sequence, counted from 0.")
+    return int(str(value))
+
+
 def _stage(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("Give the name of a stage, as in cold-prefill.")
@@ -134,6 +140,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     "axes": _axes,
     "skip": _skip,
     "stage": _stage,
+    "sequence": _sequence,
     "ignore": _texts,
     "pattern": lambda value: tuple(map(parse_pattern, _texts(value))),
     "positions": _positions,

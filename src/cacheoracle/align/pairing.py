@@ -1,23 +1,32 @@
 """Finds each native tensor's counterpart in the oracle, and brings the two into the same form."""
 
+import os
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from cacheoracle.align.axes import fit_axes, shape_from_config
+from cacheoracle.align.batches import select_sequence
 from cacheoracle.align.declarations import only_stage
 from cacheoracle.align.engine_axes import EngineAxes
+from cacheoracle.align.inputs import without_inputs
+from cacheoracle.align.last_rows import LastRows
 from cacheoracle.align.layer_groups import number_layers
 from cacheoracle.align.names import match_spellings
 from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.pages import gather_pages
 from cacheoracle.align.pair import Pair
 from cacheoracle.align.representation import RepresentationChooser
 from cacheoracle.align.stacks import unstack_both
+from cacheoracle.align.untyped import with_dtypes
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import STAGES, stage_order
 from cacheoracle.tensors.positions import Positions
+from cacheoracle.text import counted, some
 
 _ORDINAL = re.compile(r"^[0-9]+[._-](?=.)")
+_MOST_LISTED = 60  # kinds of name in one message
 _RING_STATE = "offset", "keep"
 Place = tuple[str | None, str]  # a stage and a name
 
@@ -32,38 +41,55 @@ class Alignment:
     notes: list[str]  # what was inferred, in either dump or between the two
 
 
-def align(native: Dump, oracle: Dump, options: ReadOptions) -> Alignment:
-    """Settle the names, stacks, counterparts, axes and representation of two dumps, in that order."""
+def align(native: Dump, oracle: Dump, options: ReadOptions, shared_only: bool = False) -> Alignment:
+    """Settle the names, stacks, sequence, pages, counterparts, axes, rows and representation, in that order.
+
+    With `shared_only`, what the native holds beyond the oracle is left out with a note, and is no error.
+    """
     if options.stage is not None and options.stage in oracle.stages:
         oracle = only_stage(oracle, options.stage)
     native, oracle = match_spellings(native, oracle)
     native, oracle = unstack_both(native, oracle, options)
+    native, oracle = select_sequence(native, oracle, options)
+    oracle = gather_pages(oracle, native, options.for_oracle(), options.sequence)
+    native = gather_pages(native, oracle, options, options.sequence)
+    native, oracle = without_inputs(native, oracle), without_inputs(oracle, native)
     native, oracle = number_layers(native, oracle, options), number_layers(oracle, native, options.for_oracle())
     oracle = shape_from_config(oracle, native, options)
     stages = {stage: _counterpart_stage(stage, native, oracle) for stage in native.stages}
-    counterparts = _counterparts(native, oracle, stages)
+    counterparts, extra = _counterparts(native, oracle, stages)
+    if extra and not (shared_only and any(counterparts.values())):
+        raise _no_counterpart(extra, stages[extra[0].stage], oracle)
+    matched = [(found, expected) for expected, found in counterparts.items() if found is not None]
+    notes = [*native.notes, *oracle.notes, *_shared_storage(matched, native, oracle)]
+    if extra:
+        count, names = counted(len(extra), "tensor"), some(list(_by_kind(extra)), 5)
+        notes.append(f"Only what both sides hold was compared. {native.label} has {count} more: {names}.")
+    typed = with_dtypes(matched, notes), with_dtypes([(expected, found) for found, expected in matched], notes)
 
-    notes = [*native.notes, *oracle.notes]
-    engine_axes = EngineAxes(native, oracle, notes)
+    engine_axes, last_rows = EngineAxes(notes), LastRows(native, oracle, shared_only, notes)
     representations = RepresentationChooser(options.rope_layout, options.rotation or {}, notes)
     pairs = []
-    for expected, found in counterparts.items():
-        if found is not None:
-            sides = fit_axes(*engine_axes.fit(found, expected), options, notes)
-            pairs.append(_pair(*representations.undo(*sides), options))
+    for found, expected in zip(*typed, strict=True):
+        sides = last_rows.cut(*fit_axes(*engine_axes.fit(found, expected), options, notes))
+        pairs.append(_pair(*representations.undo(*sides), options))
     if not any(pair.native.size or pair.oracle.size for pair in pairs):
         raise CacheOracleError(
             f"{native.label} and {oracle.label} have no element in common, so there is nothing to judge. "
             "Check that the engine wrote its cache."
         )
     missing = [expected for expected, found in counterparts.items() if found is None]
+    native = last_rows.native_without_cursors()
     return Alignment(native, oracle, _with_positions(pairs, oracle), missing, stages, list(dict.fromkeys(notes)))
 
 
-def _counterparts(native: Dump, oracle: Dump, stages: dict[str | None, str | None]) -> dict[Tensor, Tensor | None]:
-    """Return the native's tensor, if it has one, for each of the oracle's in order of computation."""
+def _counterparts(
+    native: Dump, oracle: Dump, stages: dict[str | None, str | None]
+) -> tuple[dict[Tensor, Tensor | None], list[Tensor]]:
+    """Return the native's tensor, if it has one, for each of the oracle's in order. Also return its other tensors."""
     wanted = {(tensor.stage, tensor.name) for tensor in oracle.tensors}
     offered: dict[Place, Tensor] = {}
+    extra = []
     unnumbered, known_stages = _by_name_without_ordinal(oracle), set(oracle.stages)
     # A stage that the oracle lacks is reported first: it is the likelier mistake.
     for tensor in sorted(native.tensors, key=lambda tensor: stages[tensor.stage] in known_stages):
@@ -74,7 +100,8 @@ def _counterparts(native: Dump, oracle: Dump, stages: dict[str | None, str | Non
             if match and bare in (match, tensor.name):  # two different numbers may well be two different things
                 place = place[0], match
         if place not in wanted:
-            raise _no_counterpart(tensor, place[0], oracle)
+            extra.append(tensor)
+            continue
         if place in offered:
             raise CacheOracleError(
                 f"{offered[place].origin} and {tensor.origin} are both {tensor.label}. Leave one out with --ignore."
@@ -84,7 +111,22 @@ def _counterparts(native: Dump, oracle: Dump, stages: dict[str | None, str | Non
     if native.in_execution_order and not oracle.in_execution_order:
         rank = {place: number for number, place in enumerate(offered)}
         order.sort(key=lambda tensor: (stage_order(tensor.stage), rank.get((tensor.stage, tensor.name), len(rank))))
-    return {tensor: offered.get((tensor.stage, tensor.name)) for tensor in order}
+    return {tensor: offered.get((tensor.stage, tensor.name)) for tensor in order}, extra
+
+
+def _shared_storage(matched: list[tuple[Tensor, Tensor]], native: Dump, oracle: Dump) -> list[str]:
+    """A tensor equals itself, so pairing it with itself checks nothing."""
+    same = [
+        found.label
+        for found, expected in matched
+        if found.hints.stored_at and found.hints.stored_at == expected.hints.stored_at
+    ]
+    if same and len(same) == len(matched) and os.path.realpath(native.label) == os.path.realpath(oracle.label):
+        raise CacheOracleError(
+            f"{native.label} and {oracle.label} are the same files, so there is nothing to judge. Give the engine's "
+            "dump and the reference's. To check one dump against its own hashes, use `cacheoracle verify`."
+        )
+    return [f"Both sides take {some(same)} from the same dump, so that says nothing about an engine."] if same else []
 
 
 def _with_positions(pairs: list[Pair], oracle: Dump) -> list[Pair]:
@@ -99,8 +141,7 @@ def _with_positions(pairs: list[Pair], oracle: Dump) -> list[Pair]:
         if pair not in rows or pair.oracle.positions != Positions():
             return pair
         key, state = pair.oracle.key, states[pair.stage]
-        entry = key.name.rpartition(f".{key.role}")[0]
-        offset, keep = (state.get(f"{entry}.{name}", state.get(name)) if key.role else None for name in _RING_STATE)
+        offset, keep = (state.get(f"{key.entry}.{name}", state.get(name)) if key.role else None for name in _RING_STATE)
         length = offset if type(offset) is int else 0 if key.mtp else longest[pair.stage]
         if length <= rows[pair]:
             return pair
@@ -142,7 +183,15 @@ def _counterpart_stage(stage: str | None, native: Dump, oracle: Dump) -> str | N
     return stage
 
 
-def _no_counterpart(tensor: Tensor, stage: str | None, oracle: Dump) -> CacheOracleError:
+def _by_kind(tensors: list[Tensor]) -> dict[str, None]:
+    """Return their names, with * for the layer's number where several differ in nothing else."""
+    kinds = {tensor.name: re.sub(r"(?<=[._])[0-9]+(?=\.)", "*", tensor.name, count=1) for tensor in tensors}
+    counts = Counter(kinds.values())
+    return dict.fromkeys(kind if counts[kind] > 1 else name for name, kind in kinds.items())
+
+
+def _no_counterpart(extra: list[Tensor], stage: str | None, oracle: Dump) -> CacheOracleError:
+    tensor = extra[0]
     subject = f"{tensor.origin or tensor.label} has no counterpart"
     if stage not in oracle.stages:
         later = "Dump the later stages with `cacheoracle run`, or pick" if stage in STAGES[1:] else "Pick"
@@ -152,8 +201,13 @@ def _no_counterpart(tensor: Tensor, stage: str | None, oracle: Dump) -> CacheOra
         )
     names = [other.name for other in oracle.ordered() if other.stage == stage]
     sample = ", ".join(names if len(names) <= 4 else [*names[:2], "...", *names[-2:]])
+    others = (
+        f"\nNor have {len(extra) - 1:,} more. In all: {some(list(_by_kind(extra)), _MOST_LISTED)}.\n"
+        if extra[1:]
+        else " "
+    )
     return CacheOracleError(
-        f"{subject}: it was read as {tensor.name}, and {oracle.label} has {sample}. "
+        f"{subject}: it was read as {tensor.name}, and {oracle.label} has {sample}.{others}"
         "Say what it is with a name pattern (--pattern), or leave it out with --ignore."
     )
 
@@ -162,10 +216,12 @@ def _pair(native: Tensor, oracle: Tensor, options: ReadOptions) -> Pair:
     axis = oracle.position_axis
     fixed = [[size for index, size in enumerate(side.shape) if index != axis] for side in (native, oracle)]
     if len(native.shape) != len(oracle.shape) or fixed[0] != fixed[1]:
+        batched = native.shape[:1] > oracle.shape[:1] == (1,)
+        batch = ". Pick one sequence of a batch with --sequence; a paged pool needs its block_table" if batched else ""
         raise CacheOracleError(
             f"{native.origin or native.label} has the shape {list(native.shape)}, but the oracle's {oracle.label} has "
             f"{list(oracle.shape)} ({', '.join(oracle.axis_names)}). Check that both ran the same model; "
-            "if the axes are in another order, pass --axes."
+            f"if the axes are in another order, pass --axes{batch}."
         )
     native = replace(native, axes=oracle.axis_names)
     if options.positions is None or axis is None or oracle.layer is None:

@@ -6,7 +6,9 @@ from dataclasses import replace
 from cacheoracle.align.declarations import check_distinct, select_tensors
 from cacheoracle.align.names import same_stage
 from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.pages import is_paged
 from cacheoracle.align.spelling import BOTH_ROLES
+from cacheoracle.align.untyped import untyped_error
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.limits import MOST_LAYERS, check_count
 from cacheoracle.tensors.dump import Dump, Tensor
@@ -19,7 +21,8 @@ StackAxes = dict[str, int]  # which axis is "layer", and which is "role"
 def unstack_both(native: Dump, oracle: Dump, options: ReadOptions) -> tuple[Dump, Dump]:
     """The side whose stacks need no help goes first, since its tensors may settle the other's."""
     opening = options.for_oracle()
-    if any(tensor.hints.stack and _evident_axes(tensor, opening) is None for tensor in oracle.tensors):
+    stacks = [tensor for tensor in oracle.tensors if tensor.hints.stack]
+    if stacks and not is_paged(oracle) and any(_evident_axes(stack, opening) is None for stack in stacks):
         native = unstack(native, options, oracle)
         oracle = unstack(oracle, opening, native)
     else:
@@ -39,13 +42,21 @@ def unstack_both(native: Dump, oracle: Dump, options: ReadOptions) -> tuple[Dump
 
 def unstack(dump: Dump, options: ReadOptions, other: Dump | None = None) -> Dump:
     """Take apart each stack whose axes are declared, follow from its rank, or follow from the other dump."""
-    names = {tensor.name for tensor in other.tensors} if other else set()
+    if not any(tensor.hints.stack for tensor in dump.tensors):
+        return dump
+    names, paged = {tensor.name for tensor in other.tensors} if other else set(), is_paged(dump)
     kept, pieces = [], Dump(dump.label, [], notes=list(dump.notes))
     for tensor in dump.tensors:
-        stack, axes = tensor, _evident_axes(tensor, options) if tensor.hints.stack else None
-        if tensor.hints.stack and not axes and other and tensor.name not in names:
-            stack, axes = _axes_like(tensor, same_stage(tensor, other), options)
-        if axes:
+        stack, axes = tensor, None
+        if tensor.hints.stack and tensor.hints.untyped and not tensor.hints.lone:
+            raise untyped_error(tensor)
+        if tensor.hints.stack and paged and len(tensor.shape) > 2:
+            stack, axes = _pool_axes(tensor, options)
+        elif tensor.hints.stack:
+            axes = _evident_axes(tensor, options)
+            if axes is None and other and tensor.name not in names:
+                stack, axes = _axes_like(tensor, same_stage(tensor, other), options)
+        if axes is not None:
             pieces.tensors += _pieces(stack, axes, pieces.notes)
             check_count(len(pieces.tensors), tensor.origin)
         else:
@@ -87,6 +98,24 @@ def _evident_axes(stack: Tensor, options: ReadOptions) -> StackAxes | None:
     return {"role": role} | ({"layer": 1 - role} if "layer" in needed else {})
 
 
+def _pool_axes(stack: Tensor, options: ReadOptions) -> tuple[Tensor, StackAxes | None]:
+    """In a paged pool the layers come first, and the role lies before or after the blocks. A latent has no role."""
+    needed = _unnamed(stack)
+    axes = {"layer": 0} if "layer" in needed else {}
+    pool = stack.shape[len(axes) :]
+    is_latent = "role" not in options.axes if options.axes else len(pool) == 3 or (len(pool) == 4 and 1 in pool[1:3])
+    if "role" in needed and is_latent:
+        return stack.with_hints(stack=str(stack.hints.stack).removesuffix(BOTH_ROLES) + "keys"), axes
+    if options.axes and set(needed) <= set(options.axes):
+        return stack, _evident_axes(stack, options)
+    if "role" in needed and pool[:2].count(2) != 1:
+        raise CacheOracleError(
+            f"{stack.origin} has the shape {list(stack.shape)}, in which the axis for keys and values is not evident. "
+            f"Name the axes, as in --axes {','.join(needed)},block,slot,head,dim."
+        )
+    return stack, axes | ({"role": len(axes) + pool.index(2)} if "role" in needed else {})
+
+
 def _axes_like(stack: Tensor, others: list[Tensor], options: ReadOptions) -> tuple[Tensor, StackAxes | None]:
     """Return the stack and its axes, if it holds just as many layers and roles as the other dump does."""
     needed, (start, _, role) = _unnamed(stack), str(stack.hints.stack).rpartition(".")
@@ -101,7 +130,7 @@ def _axes_like(stack: Tensor, others: list[Tensor], options: ReadOptions) -> tup
     if not alike or not set(needed) <= set(counts):
         return stack, None
     sizes, flat = tuple(counts[axis] for axis in needed), stack.hints.shapeless
-    if flat and stack.size == len(alike) * alike[0].size > 0:
+    if flat and not stack.hints.untyped and stack.size == len(alike) * alike[0].size > 0:
         stack = stack.reshaped((*sizes, alike[0].size)).with_hints(shapeless=True)
     fits = stack.shape[: len(sizes)] == sizes and len(stack.shape) >= len(sizes) + (1 if flat else 2)
     return stack, {axis: place for place, axis in enumerate(needed)} if fits else None
@@ -119,7 +148,9 @@ def _pieces(stack: Tensor, axes: StackAxes, notes: list[str]) -> list[Tensor]:
         if "role" in at:
             name = name.removesuffix(BOTH_ROLES) + ROLES[at["role"]]
         source = Indexed(stack.data, dict(zip(axes.values(), indices, strict=True)))
-        pieces.append(stack.viewed(source, name=name, hints=hints))
+        place = hints.stored_at and (hints.stored_at[0], f"{hints.stored_at[1]}{indices}")
+        pieces.append(stack.viewed(source, name=name, hints=replace(hints, stored_at=place)))
     along = " and ".join(f"the {axis} on axis {place}" for axis, place in axes.items())
-    notes.append(f"{stack.origin} was read as {len(pieces):,} tensors, with {along}.")
+    if along and not (key.layer is not None and notes and notes[-1].endswith(f"{along}.")):  # one layer stands for all
+        notes.append(f"{stack.origin} was read as {len(pieces):,} tensors, with {along}.")
     return pieces

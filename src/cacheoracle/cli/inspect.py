@@ -5,6 +5,7 @@ import click
 
 from cacheoracle.align.load import load
 from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.untyped import untyped_error
 from cacheoracle.cli.options import PATH
 from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option, show
@@ -22,7 +23,10 @@ def command(path: Path, reading: ReadOptions, as_json: bool) -> int:
 
     The hashes of a cacheoracle dump come from its manifest; `verify` checks them against the bytes.
     """
-    dump = replace(measure(load(path, reading)), label=str(path))
+    dump = load(path, reading)
+    if untyped := next((tensor for tensor in dump.tensors if tensor.hints.untyped), None):
+        raise untyped_error(untyped)
+    dump = replace(measure(dump), label=str(path))
     head = safe(f"{dump.label}: a {dump.kind} dump of {summary(dump)}")
     show(
         as_json,

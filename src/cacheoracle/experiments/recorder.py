@@ -115,7 +115,7 @@ def _tensor(name: str, array: Any, axes: Sequence[str] | None) -> Tensor:
         raise CacheOracleError(f"{name} cannot be recorded: {error}") from error
     if axes is not None and (isinstance(axes, str) or len(axes) != bits.ndim):
         raise CacheOracleError(f"{name} has the shape {list(bits.shape)}, but the axes {axes!r}. Name each axis once.")
-    return Tensor.of(name, bits, dtype, axes=None if axes is None else tuple(axes))
+    return Tensor.of(name, bits, dtype, copy=False, axes=None if axes is None else tuple(axes))
 
 
 def _copied_bits(array: Any) -> tuple[Array, DType]:

@@ -10,6 +10,7 @@ from cacheoracle.formats.dump.files import find_manifest
 from cacheoracle.formats.dump.manifest import MANIFEST
 from cacheoracle.formats.limits import check_count
 from cacheoracle.formats.readers import HEADERLESS, FileOptions, format_of, is_ignored, is_litter, is_text, stem_of
+from cacheoracle.pin.tokens import read_tokens
 from cacheoracle.progress import progress
 from cacheoracle.tensors.dump import Dump, State
 from cacheoracle.tensors.names import STAGES, split_stage
@@ -99,7 +100,7 @@ class _Gathered:
         elif name == "config.json":
             self.dump.config = self.dump.config or sidecars.read_config(file)
         else:
-            self._add_tokens(sidecars.read_tokens(file), file)
+            self._add_tokens(list(read_tokens(file, self.options.sequence)), file)
 
     def _add_tokens(self, tokens: list[int], file: Path) -> None:
         # A llama.cpp file lists what was decoded too, so one list may go on where another ends.
@@ -136,8 +137,9 @@ class _Gathered:
         dump.kind = contents.kind if contents.kind != "foreign" else dump.kind
         dump.provenance |= contents.provenance
         dump.notes += contents.notes
+        real = os.path.realpath(file)
         kept = (tensor for tensor in contents.tensors if not is_ignored(self.options.ignore, tensor.name or stem))
-        dump.tensors += [tensor.with_hints(file_stem=stem) for tensor in kept]
+        dump.tensors += [tensor.with_hints(file_stem=stem, stored_at=(real, tensor.name)) for tensor in kept]
         check_count(len(dump.tensors), self.root)
 
     def finish(self) -> Dump:
@@ -146,8 +148,8 @@ class _Gathered:
             raise CacheOracleError(
                 f"{self.root} holds no tensors{' that --ignore leaves' if self.options.ignore else ''}"
                 + (f" (not read: {unread})" if unread else "")
-                + ". Check that the engine wrote its dump there, as safetensors, npy, npz, a llama.cpp state file, "
-                "or bare elements in a file such as key0.f32."
+                + ". Check that the engine wrote its dump there, as safetensors, npy, npz, a torch.save file, "
+                "a llama.cpp state file, or bare elements in a file such as key0.f32."
             )
         if unread:
             self.dump.notes.append(f"Not read in {self.root}, as no known kind of tensor file: {unread}.")

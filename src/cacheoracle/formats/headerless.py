@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.readers import PLAIN_EXTENSIONS, FileOptions
-from cacheoracle.tensors.dtypes import DType, find_dtype
+from cacheoracle.tensors.dtypes import UINT8, DType, find_dtype
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.hints import Hints
 from cacheoracle.tensors.sources import InFile, TensorFile
@@ -13,11 +13,7 @@ from cacheoracle.tensors.sources import InFile, TensorFile
 
 def read_headerless(path: Path, options: FileOptions) -> Dump:
     file, stated = TensorFile(path), _stated_dtype(path)
-    dtype = stated or options.dtype
-    if dtype is None:
-        raise CacheOracleError(
-            f"{path} has no header, and its name gives no dtype. Pass --dtype, or leave it out with --ignore."
-        )
+    dtype = stated or options.dtype or UINT8
     count, rest = divmod(file.size - options.skip, dtype.size)
     if rest or count <= 0:
         skipped = f" less the {options.skip:,} of --skip" if options.skip else ""
@@ -26,7 +22,7 @@ def read_headerless(path: Path, options: FileOptions) -> Dump:
             "It is probably cut short: write it again. If it starts with a header, give its size with --skip."
         )
     source = InFile(file, options.skip, dtype, (count,))
-    hints = Hints(headerless=True, shapeless=True)
+    hints = Hints(headerless=True, shapeless=True, untyped=not (stated or options.dtype))
     return Dump(str(path), [Tensor("", dtype, (count,), source, origin=str(path), hints=hints)])
 
 

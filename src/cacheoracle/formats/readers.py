@@ -22,6 +22,7 @@ class FileOptions:
     dtype: DType | None = None  # of files that do not state one
     skip: int = 0  # bytes before the elements of headerless files
     stage: str | None = None  # of tensors that name none; tensors of other stages are left out
+    sequence: int | None = None  # which one of a batch to read
     ignore: tuple[str, ...] = ()  # globs for files and tensors to leave out
 
 
@@ -39,7 +40,10 @@ class Format(NamedTuple):
 HEADERLESS = Format("headerless.read_headerless", PLAIN_EXTENSIONS)
 SAFETENSORS = Format("safetensors.read_dump_file", (".safetensors", ".safetensor"))
 NPY = Format("npy.read_npy", (".npy",), (b"\x93NUMPY",))
+TORCH = Format("torch.reader.read_torch", (".pt", ".pth"))
+LLAMACPP_LOGITS = Format("llamacpp.logits.read_logits")
 FORMATS = (
+    TORCH,
     SAFETENSORS,
     NPY,
     Format("npy.read_npz", (".npz",), (b"PK\3\4",)),
@@ -47,12 +51,13 @@ FORMATS = (
     HEADERLESS,
 )
 
-_PICKLE = "is a pickle, which is never loaded. Save the tensors as safetensors or npy"
+_PICKLE = "is a pickle, which is never loaded. Save the tensors with torch.save, or as safetensors or npy"
 _PACKED = "is an archive. Unpack it"
 _OTHER = "is in a format that is not read. Save the tensors as safetensors, npy or bare elements"
+_ARCHIVES = ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"
 _REFUSED = {
-    **dict.fromkeys((".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".joblib"), _PICKLE),
-    **dict.fromkeys((".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z"), _PACKED),
+    **dict.fromkeys((".pkl", ".pickle", ".ckpt", ".joblib"), _PICKLE),
+    **dict.fromkeys(_ARCHIVES, _PACKED),
     **dict.fromkeys((".gguf", ".h5", ".hdf5", ".mat", ".onnx", ".pb", ".parquet", ".arrow"), _OTHER),
 }
 _TEXT = frozenset(
@@ -105,6 +110,14 @@ def is_text(path: Path) -> bool:
     return path.suffix.lower() in _TEXT
 
 
+def holds_tensors(path: Path, has_tensor_name: bool) -> bool:
+    """Return whether a folder's reader would read this file or refuse it, and not pass it over."""
+    try:
+        return not is_text(path) and path.is_file() and (has_tensor_name or format_of(path) is not None)
+    except CacheOracleError:
+        return path.suffix.lower() not in _ARCHIVES
+
+
 def stem_of(relative: str) -> str:
     """Return a file's path without the extensions that say its format or dtype."""
     for _ in range(2):
@@ -124,12 +137,18 @@ def format_of(path: Path) -> Format | None:
     if named not in (None, HEADERLESS):
         return named
     with path.open("rb") as stream:
-        head = stream.read(64)
+        head = stream.read(320)
     if find_dtype(extension[1:]):
         # Elements may be any bytes, so only the one long magic overrules a dtype.
         return NPY if head.startswith(NPY.magics) else HEADERLESS
-    if head.startswith(b"PK\3\4") and b".npy" not in head:
-        raise CacheOracleError(f"{path} {_PICKLE if b'.pkl' in head else _PACKED}, or leave it out with --ignore.")
+    if head.startswith(b"PK\3\4") and b".npy" not in head[: 30 + int.from_bytes(head[26:28], "little")]:
+        if b"/data.pkl" in head:
+            return TORCH
+        raise CacheOracleError(f"{path} {_PACKED}, or leave it out with --ignore.")
     if head[8:10] == b'{"' and not any(head[4:8]):
         return SAFETENSORS
+    # llama.cpp's scripts save PyTorch's logits in the same form.
+    if path.name.startswith(("llamacpp-", "pytorch-")) and extension == ".bin":
+        is_part = path.with_stem(f"{path.stem.removesuffix('-tokens')}-tokens").is_file()
+        named = LLAMACPP_LOGITS if is_part else named
     return next((found for found in FORMATS if found.magics and head.startswith(found.magics)), named)

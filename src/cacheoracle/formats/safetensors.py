@@ -1,6 +1,7 @@
 """Reads and writes safetensors in pieces. The library wants whole tensors in memory, and has no NumPy bfloat16."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ import numpy as np
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import parse_json
 from cacheoracle.formats.limits import MOST_HEADER_BYTES, check_count, checked_shape
+from cacheoracle.formats.rare_dtypes import RARE_BITS, rare_quantization, rare_source
 from cacheoracle.formats.readers import FileOptions
 from cacheoracle.tensors.dtypes import DTYPES
 from cacheoracle.tensors.dump import Dump, Tensor
@@ -24,7 +26,7 @@ def read_dump_file(path: Path, options: FileOptions) -> Dump:
     """Read a foreign file, which holds either named tensors or a prompt cache of mlx-lm."""
     tensors, metadata = read_safetensors(path)
     classes = metadata.get("2.0") or ("2.0" in metadata and metadata.get("1.0"))
-    if classes and all(re.match(r"[0-9]+(\.|$)", tensor.name) for tensor in tensors):
+    if classes and all(re.match(r"[0-9]+(\.|$)|__mlx_lm_state_", tensor.name) for tensor in tensors):
         from cacheoracle.formats.mlx_lm.reader import read_prompt_cache
 
         return read_prompt_cache(path, tensors, metadata)
@@ -74,15 +76,17 @@ def _entry(file: TensorFile, data_start: int, name: str, entry: object) -> tuple
             pass
         case _:
             raise CacheOracleError(f"{where} lacks a dtype, a shape or two data offsets. Write the file again.")
-    if code not in _BY_CODE:
+    if code not in _BY_CODE and code not in RARE_BITS:
         raise CacheOracleError(f"{where} has the dtype {code}, which is not read. Use one of: {', '.join(_BY_CODE)}.")
-    dtype, shape = _BY_CODE[code], checked_shape(sizes, where)
-    tensor = Tensor(name, dtype, shape, InFile(file, data_start + start, dtype, shape), origin=where)
-    if stop - start != tensor.nbytes:
+    dtype, shape, offset = _BY_CODE.get(code), checked_shape(sizes, where), data_start + start
+    bits = math.prod(shape) * (8 * dtype.size if dtype else RARE_BITS[code])
+    if 8 * (stop - start) != bits:
         raise CacheOracleError(
-            f"{where} is given {stop - start:,} bytes, but {dtype} {list(shape)} needs {tensor.nbytes:,}. "
+            f"{where} is given {stop - start:,} bytes, but {dtype or code} {list(shape)} needs {-(-bits // 8):,}. "
             "Write the file again."
         )
+    source = InFile(file, offset, dtype, shape) if dtype else rare_source(code, file, offset, shape)
+    tensor = Tensor(name, source.dtype, source.shape, source, origin=where, quantization=rare_quantization(code))
     return start, stop, tensor
 
 

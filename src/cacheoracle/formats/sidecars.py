@@ -1,4 +1,4 @@
-"""Reads tokens.json, config.json and state.json, which serve a foreign folder as a manifest would."""
+"""Reads config.json and state.json. With tokens.json, they serve a foreign folder as a manifest would."""
 
 import math
 from collections.abc import Iterator
@@ -13,28 +13,9 @@ from cacheoracle.tensors.names import stage_named
 
 SIDECARS = ("tokens.json", "config.json", "state.json")
 
-_TOKEN_KEYS = ("tokens", "input_ids", "ids", "token_ids", "prompt_tokens")
 _SIZES = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "num_hidden_layers")
 _FACTORS = ("rope_theta", "partial_rotary_factor")
 _MOST_DEPTH = 8
-
-
-def read_tokens(path: Path) -> list[int]:
-    tokens = read_json(path)
-    if isinstance(tokens, dict) and len(keys := tokens.keys() & _TOKEN_KEYS) == 1:
-        tokens = tokens[keys.pop()]
-    if isinstance(tokens, list) and len(tokens) == 1 and isinstance(tokens[0], list):  # a batch of one
-        tokens = tokens[0]
-    if not isinstance(tokens, list) or not tokens:
-        raise CacheOracleError(f"{path} is no list of token ids. Write it as [1, 504, 31936], or remove it.")
-    ids = [_whole(token) for token in tokens]
-    for position, token in enumerate(ids):
-        if type(token) is not int or token < 0:
-            raise CacheOracleError(
-                f"{path} has {tokens[position]!r:.40} at position {position}, which is no token id. "
-                "Write whole numbers that are not negative, without quotes."
-            )
-    return ids
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -64,7 +45,7 @@ def read_state(path: Path, stage: str | None) -> dict[str | None, State]:
 
 def _flattened(keys: list[str], value: Any, path: Path) -> Iterator[tuple[str, StateValue]]:
     name = ".".join(keys)
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+    if isinstance(value, list) and value and all(isinstance(item, dict | list) for item in value):
         value = {str(index): item for index, item in enumerate(value)}
     if isinstance(value, dict) and len(keys) < _MOST_DEPTH:
         for key, item in value.items():

@@ -28,6 +28,7 @@ class Criteria:
     native_deep: frozenset[str] = frozenset()  # groups that the engine itself banks by a deep clone
     floor: Dump | None = None  # the reference in float32, for a measured noise floor
     explain: bool = True
+    shared_only: bool = False  # what the native holds beyond the oracle is left out with a note, and is no error
 
 
 @dataclass(frozen=True)

@@ -2,28 +2,44 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.align.pairing import Alignment, align
 from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import DiffInputs, Explanation
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.context import compare_provenance, compare_state, compare_tokens
+from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.stream import compare, compare_all
 from cacheoracle.judge.health import Concern, concerns_of, merged
 from cacheoracle.judge.result import Criteria, Outcome, Result, combine_verdicts
 from cacheoracle.progress import progress
 from cacheoracle.tensors.dump import Dump
+from cacheoracle.tensors.sources import boxes
 
 
 def judge(native: Dump, oracle: Dump, criteria: Criteria | None = None, options: ReadOptions | None = None) -> Result:
     """Align the two dumps, compare them, look for causes, and give the verdict."""
     criteria, options = criteria or Criteria(), options or ReadOptions()
-    result = _compare(align(native, oracle, options), criteria, options)
+    result = _compare(align(native, oracle, options, criteria.shared_only), criteria, options)
     if result.verdict != "identical" and (criteria.explain or criteria.accept_noise):
         result = replace(result, explanation=_find_causes(result))
     if criteria.accept_noise and result.verdict == "different" and _only_noise(result):
         result = replace(result, verdict="within-tolerance")
-    return result
+    return _with_measurements(result) if result.verdict == "within-tolerance" else result
+
+
+def _with_measurements(result: Result) -> Result:
+    """What a snapshot changed is no pass, and a tolerated error in the engine must not make it one."""
+    outcomes = [
+        Outcome(each.stored, "measurement", each.stored)
+        if _snapshot_made_a_difference(each.stored.pair, each.comparison.pair)
+        else each
+        for each in result.outcomes
+    ]
+    measured = any(outcome.verdict == "measurement" for outcome in outcomes)
+    return replace(result, verdict="measurement", outcomes=outcomes) if measured else result
 
 
 def _compare(aligned: Alignment, criteria: Criteria, options: ReadOptions) -> Result:
@@ -80,7 +96,16 @@ def _outcome(stored: Comparison, criteria: Criteria) -> Outcome:
     if decisive.equal:
         return Outcome(stored, "measurement", stored)
     tolerated = criteria.tolerance is not None and decisive.within_tolerance
+    if tolerated and _snapshot_made_a_difference(pair, original):
+        return Outcome(stored, "measurement", stored)  # as it would be without the tolerated error
     return Outcome(decisive, "within-tolerance" if tolerated else "different", stored)
+
+
+def _snapshot_made_a_difference(stored: Pair, original: Pair) -> bool:
+    """Return whether some element was equal before a snapshot, and is not as stored."""
+    if original is stored or not stored.has_bytes:
+        return False
+    return any((np.not_equal(*stored.bits(box)) & np.equal(*original.bits(box))).any() for box in boxes(stored.shape))
 
 
 def _only_noise(result: Result) -> bool:

@@ -4,22 +4,35 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import parse_json, read_text
 
 _MOST_TOKEN = 2**31 - 1
 _MOST_LAYER = 100_000
+_TOKEN_KEYS = ("tokens", "input_ids", "ids", "token_ids", "prompt_tokens")
+# As PyTorch, NumPy and MLX print an array, alone or as the `input_ids` of a tokenizer's output.
+_PRINTED = re.compile(
+    r"(?P<dict>\{'input_ids':\s*)?(?:[a-z.]+\(\s*)?(?P<list>\[[^a-z'\"()]*\])(?:\s*,\s*[a-z]+=[^,()]+)*\)?(?(dict).*\})",
+    re.DOTALL,
+)
 
 
 def parse_tokens(text: str, folder: Path = Path()) -> tuple[int, ...]:
     """Parse `1,2,3`, or read the file with that name, which holds such a list, a JSON list or a plan."""
     if re.fullmatch(r"[-+0-9,.\s\[\]]*", text) and not os.path.isfile(folder / text):  # noqa: PTH113 (never raises)
-        return _from_text(text, f"The token list {text[:40]!r}")
+        where = f"The token list {text[:40]!r}"
+        return _one_prompt(_prompts(text, where), where, None)
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (never raises)
     if not os.path.exists(path):  # noqa: PTH110
         raise CacheOracleError(f"{text[:200]!r} is neither a list of token ids, such as 1,2,3, nor a file.")
-    return _from_text(read_text(path), str(path))
+    return read_tokens(path)
+
+
+def read_tokens(path: Path, sequence: int | None = None) -> tuple[int, ...]:
+    """Read the ids in a file. `sequence` picks one prompt where the file holds a batch."""
+    return _one_prompt(_prompts(read_text(path), str(path)), str(path), sequence)
 
 
 def checked_tokens(ids: object, where: str) -> tuple[int, ...]:
@@ -36,11 +49,36 @@ def checked_tokens(ids: object, where: str) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def _from_text(text: str, where: str) -> tuple[int, ...]:
-    text = text.strip()
-    if text.startswith(("[", "{")):
-        document = parse_json(text, where)
-        return checked_tokens(document.get("tokens") if isinstance(document, dict) else document, where)
+def _one_prompt(prompts: list[Any], where: str, sequence: int | None) -> tuple[int, ...]:
+    if len(prompts) > 1 and (sequence is None or sequence >= len(prompts)):
+        way_out = "Keep one, or pick one of a dump's with --sequence" if sequence is None else "Correct --sequence"
+        raise CacheOracleError(f"{where} holds {len(prompts):,} prompts, which are counted from 0. {way_out}.")
+    ids = prompts[sequence if sequence and len(prompts) > 1 else 0]
+    if isinstance(ids, list):  # some JSON writers have one type of number, and write 46 as 46.0
+        ids = [int(token) if type(token) is float and token.is_integer() else token for token in ids]
+    return checked_tokens(ids, where)
+
+
+def _prompts(text: str, where: str) -> list[Any]:
+    text = re.sub(r"np\.u?int[0-9]+\(([0-9]+)\)", r"\1", text.strip())
+    if printed := _PRINTED.fullmatch(text):
+        text = printed["list"]
+        if "..." in text:
+            raise CacheOracleError(f"{where} was printed with ... in place of some ids. Print it with .tolist().")
+        # NumPy prints no commas, and Rust prints one after the last id.
+        text = re.sub(r",(?=\s*\])", "", text) if "," in text else re.sub(r"(?<=[0-9\]])\s+(?=[0-9\[-])", ",", text)
+    elif not text.startswith(("[", "{")):
+        return [_plain_list(text, where)]
+    document = parse_json(text, where)
+    if isinstance(document, dict) and (found := [document[key] for key in _TOKEN_KEYS if key in document]):
+        if any(ids != found[0] for ids in found):
+            raise CacheOracleError(f"{where} has different lists under several of {', '.join(_TOKEN_KEYS)}. Keep one.")
+        document = found[0]
+    is_batch = isinstance(document, list) and document and all(isinstance(row, list) for row in document)
+    return document if is_batch else [document]
+
+
+def _plain_list(text: str, where: str) -> list[int | str]:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     if not all(line.endswith(",") for line in lines[:-1]) and any(re.search(r"[,\s]", line) for line in lines):
         raise CacheOracleError(
@@ -49,7 +87,7 @@ def _from_text(text: str, where: str) -> tuple[int, ...]:
         )
     # One trailing comma is harmless, but two in a row stand where an id was lost. A leading zero is half of 1,024.
     words = re.split(r"\s*,\s*|\s+", text.removesuffix(",").rstrip()) if text else []
-    return checked_tokens([int(word) if re.fullmatch("0|[1-9][0-9]{0,9}", word) else word for word in words], where)
+    return [int(word) if re.fullmatch("0|[1-9][0-9]{0,9}", word) else word for word in words]
 
 
 def parse_layers(specs: Iterable[str]) -> frozenset[int]:

@@ -51,7 +51,7 @@ class Capture:
                     f"{dtype} {list(bits.shape)}. Check the runtime's snapshot, or dump with --policy raw."
                 )
             witness = Witness.between(policy, before.bits(), bits)
-            stored = Tensor.of(before.name, bits, dtype).source
+            stored = Tensor.of(before.name, bits, dtype, copy=False).source
             self._read.append(self._drop_unwanted_bytes(replace(before, source=stored, witness=witness)))
         return Dump("", self._read).ordered()
 
@@ -60,7 +60,7 @@ class Capture:
 
     def _tensor(self, name: str, part: Part, group: str | None, copy: bool) -> Tensor:
         bits, dtype = self.backend.to_bits(part.array, copy)
-        tensor = Tensor.of(name, bits, dtype, stage=self.stage, axes=part.axes, group=group)
+        tensor = Tensor.of(name, bits, dtype, copy=False, stage=self.stage, axes=part.axes, group=group)
         return replace(tensor, positions=part.positions, quantization=part.quantization)
 
     def _drop_unwanted_bytes(self, tensor: Tensor) -> Tensor:

@@ -92,5 +92,5 @@ def _changed(saved: dict[str, Any], cache: list[Any]) -> str | None:
 
 
 def _in_memory(tensor: Tensor) -> Tensor:
-    source = tensor.source and Tensor.of(tensor.name, tensor.bits(), tensor.dtype).source
+    source = tensor.source and Tensor.of(tensor.name, tensor.bits(), tensor.dtype, copy=False).source
     return replace(tensor, source=source, origin="")

@@ -60,10 +60,13 @@ class Tensor:
     hints: Hints = field(default_factory=Hints)
 
     @classmethod
-    def of(cls, name: str, array: Array, dtype: DType | None = None, **fields: Any) -> "Tensor":
-        """Wrap a NumPy array of values or, with `dtype`, of that dtype's bits. The array is not copied."""
+    def of(cls, name: str, array: Array, dtype: DType | None = None, *, copy: bool = True, **fields: Any) -> "Tensor":
+        """Copy a NumPy array of values or, with `dtype`, of that dtype's bits.
+
+        Pass `copy=False` only for an array that nothing will write to again.
+        """
         bits, dtype = (array.view(dtype.storage), dtype) if dtype else from_numpy(array)
-        return cls(name, dtype, bits.shape, InMemory(bits, dtype), **fields)
+        return cls(name, dtype, bits.shape, InMemory(bits.copy() if copy else bits, dtype), **fields)
 
     @property
     def size(self) -> int:

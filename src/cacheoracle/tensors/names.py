@@ -43,6 +43,11 @@ class TensorKey:
         return f"mtp.layers.{self.layer}" if self.mtp else f"layers.{self.layer}"
 
     @property
+    def entry(self) -> str:
+        """Return the name of the cache that holds these keys or values, such as "layers.3" or "layers.3.1"."""
+        return self.name.rpartition(f".{self.role}")[0]
+
+    @property
     def is_kv(self) -> bool:
         """Return whether it holds the keys or values themselves, and not a part of their quantized form."""
         return self.role is not None and self.component is None

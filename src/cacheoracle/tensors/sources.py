@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import refuse_lfs_pointer
 from cacheoracle.tensors.dtypes import Array, DType
 
 Shape = tuple[int, ...]
@@ -111,6 +112,7 @@ class TensorFile:
         self.path = path
         status = path.stat()
         self.size = status.st_size
+        refuse_lfs_pointer(path, self.size)
         self._identity = status.st_ino, status.st_size, status.st_mtime_ns
 
     def read(self, offset: int, count: int) -> Array:

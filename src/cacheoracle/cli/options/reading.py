@@ -18,6 +18,7 @@ _OPTIONS = (
     click.option("--pattern", multiple=True, metavar="kv{layer}_{role}", help="How to read names. Repeatable."),
     click.option("--ignore", multiple=True, metavar="GLOB", help="Leave out these files or tensors. Repeatable."),
     click.option("--stage", help="Read only this stage. Tensors that name none belong to it."),
+    click.option("--sequence", metavar="N", help="Read only this sequence of a batch, counted from 0."),
     click.option("--positions", metavar="START:STOP", help="Compare only these of the oracle's rows."),
     click.option("--layer-map", metavar="0=3,1=7", help="The oracle's number for each layer, or a shift such as -1."),
     click.option(

@@ -12,11 +12,13 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json, whole_file, whole_folder, write_text
 from cacheoracle.formats.dump.export import export_tensors
 from cacheoracle.formats.dump.manifest import MANIFEST, Manifest, encode, is_manifest
+from cacheoracle.formats.readers import holds_tensors, is_ignored, is_litter, is_text
 from cacheoracle.formats.safetensors import read_safetensors, write_safetensors
 from cacheoracle.progress import progress
 from cacheoracle.tensors.dtypes import UINT8
 from cacheoracle.tensors.dump import Dump, Tensor, measure_all
 from cacheoracle.tensors.hashes import raw_hash
+from cacheoracle.tensors.hints import Hints
 from cacheoracle.tensors.sources import InFile, TensorFile
 
 PLAN = "plan.json"
@@ -31,9 +33,11 @@ def find_manifest(path: Path) -> Manifest | None:
     return Manifest(document, file) if is_manifest(document) else None
 
 
-def read_own(path: Path) -> Dump | None:
+def read_own(path: Path, ignore: Sequence[str], is_tensor_name: Callable[[str], bool]) -> Dump | None:
     """Read one of our dumps from its folder, its manifest or a stage file. Return None for anything else."""
     if manifest := find_manifest(path):
+        if path.is_dir():
+            _refuse_unread(manifest, ignore, is_tensor_name)
         return read_dump(manifest, hashes_only=path.is_file())
     # One stage's file is still judged with its hashes and its witness.
     if path.suffix == ".safetensors" and (manifest := find_manifest(path.parent)):
@@ -43,6 +47,28 @@ def read_own(path: Path) -> Dump | None:
                 tensors = [tensor for tensor in dump.tensors if tensor.stage == stage]
                 return replace(dump, tensors=tensors, state={stage: dump.state[stage]})
     return None
+
+
+def _refuse_unread(manifest: Manifest, ignore: Sequence[str], is_tensor_name: Callable[[str], bool]) -> None:
+    """Only what a manifest lists is compared. An engine's files beside it must not seem to have passed."""
+    folder, written = manifest.path.parent, manifest.path.stat().st_mtime_ns
+    strangers = [
+        name
+        for name in _unlisted(manifest)
+        if not is_litter(name)
+        and not is_ignored(ignore, name, *name.split("/"))
+        and holds_tensors(folder / name, is_tensor_name(name))
+    ]
+    # An export is never read either, so one that is newer than its manifest must still have the recorded hash.
+    exports = (name for name in manifest.other_files if not is_text(folder / name) and (folder / name).is_file())
+    newer = (name for name in exports if (folder / name).stat().st_mtime_ns >= written and not is_ignored(ignore, name))
+    strangers += [name for name in newer if file_hash(folder / name) != manifest.other_files[name]]
+    if strangers:
+        raise CacheOracleError(
+            f"{folder / min(strangers)} is not what {manifest.path} lists, so the folder is a patchwork of several "
+            "runs, and that file would go unread. Remove the leftover dump or the file, or leave the file out with "
+            "--ignore."
+        )
 
 
 def read_dump(manifest: Manifest, hashes_only: bool = False) -> Dump:
@@ -98,6 +124,7 @@ def write_dump(
     with whole_folder(path, lambda target: check_replaceable(target, dump.kind)) as draft:
         measured = measure(dump)
         tensors = [tensor if store(tensor) else replace(tensor, source=None) for tensor in measured.ordered()]
+        tensors = [replace(tensor, hints=Hints()) for tensor in tensors]
         written = replace(measured, tensors=tensors, run_id=dump.run_id or uuid.uuid4().hex)
         stored = [tensor for tensor in tensors if tensor.source is not None]
         stage_files: dict[str | None, str] = {}

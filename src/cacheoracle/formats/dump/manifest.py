@@ -13,7 +13,7 @@ from cacheoracle.schema import ANY_TEXT, FLAG, TABLE, Rule, Table, integer, list
 from cacheoracle.tensors.dtypes import DType, dtype_named, find_dtype
 from cacheoracle.tensors.dump import Dump, Tensor, Witness
 from cacheoracle.tensors.health import Health
-from cacheoracle.tensors.hints import Quantization
+from cacheoracle.tensors.hints import Hints, Quantization
 from cacheoracle.tensors.positions import Positions
 
 MANIFEST = "manifest.json"
@@ -110,7 +110,7 @@ class Manifest:
     """A checked manifest gives the dump with hashes alone, and the files that should hold its bytes."""
 
     def __init__(self, document: dict[str, Any], path: Path) -> None:
-        self.path = path
+        self.path, self._real_path = path, str(path.resolve())
         table = self._table = Table(document, path, "It is damaged: dump it again.")
         table.version(VERSION)
         self.dump = Dump(
@@ -168,6 +168,7 @@ class Manifest:
             witness=_witness(entry.table("witness"), dtype, math.prod(shape), raw) if "witness" in entry else None,
             group=entry.get("group", ANY_TEXT),
             origin=str(self.path),
+            hints=Hints(stored_at=(self._real_path, f"{stage}/{name}")),
             **_decode_details(entry.get("details", TABLE, {})),
         )
 

@@ -1,11 +1,13 @@
 """Finds where everything lies in a llama.cpp state file.
 
-The file does not say which kinds of memory it holds, whether cells carry extra fields, or whether there are values.
-Each variant is tried, and one stands only if every field is plausible and it ends where the file does.
+The file does not say which kinds of memory it holds, whether it has streams, whether cells carry extra fields, or
+whether there are values. Each variant is tried, and one stands only if every field is plausible and it ends where
+the file does.
 """
 
 import itertools
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ _APPENDICES = (b"SCKP", b"SDFT")  # the server's checkpoints and draft state, wh
 _CELL_EXTRAS = (0, 2, 3)  # words after each cell's count: none, a 2-D position, or that and a token
 _MOST_SECTIONS = 4
 _MOST_STREAMS = 256
+_MOST_SEQUENCES = 256
 _MOST_TYPE = 255
 
 
@@ -33,14 +36,20 @@ class Block(NamedTuple):
 
 
 @dataclass
-class Section:
+class Stream:
+    """A stream holds the cells of one sequence, or of all where the cache is unified."""
+
     positions: Array  # of the cells, in the file's order
+    owners: dict[int, Array]  # the cells of each sequence; empty where the file names none
     parts: dict[str, list[Block]] = field(default_factory=dict)  # "keys" and "values", or "conv" and "state"
     rotations: dict[str, int] | None = None
 
     @property
     def recurrent(self) -> bool:
         return "conv" in self.parts
+
+
+Section = list[Stream]  # one kind of memory; only the streams that have cells are listed
 
 
 class Layout(NamedTuple):
@@ -86,8 +95,8 @@ class _Cursor:
 
 
 class _Variant(NamedTuple):
+    has_streams: bool
     extras: int
-    has_values: bool
     has_rotations: bool
 
 
@@ -107,8 +116,10 @@ def read_layout(file: TensorFile) -> Layout:
         tokens = cursor.take(4 * cursor.number("the count of tokens", MOST_CELLS)).view("<i4")
         name = cursor.take(cursor.number("the architecture's length", 256)).tobytes() if kind == "session" else None
         starts = [cursor.at, *(_after_outputs(cursor) if (kind, version) == ("session", 9) else ())]
-        for start, extras, has_values in itertools.product(starts, _CELL_EXTRAS, (True, False)):
-            variant = _Variant(extras, has_values, version == versions[-1])
+        variants = [_Variant(True, extras, version == versions[-1]) for extras in _CELL_EXTRAS]
+        if version == versions[0]:  # streams came in the summer of 2025, with no new version
+            variants.append(_Variant(False, 0, False))
+        for variant, start in itertools.product(variants, starts):
             if sections := _sections(file, start, variant, _MOST_SECTIONS, errors):
                 return Layout(kind, version, tokens, name.decode(errors="replace") if name else None, sections)
     except _ParseError as error:
@@ -116,7 +127,7 @@ def read_layout(file: TensorFile) -> Layout:
     farthest = max(errors, key=lambda error: error.at, default=_ParseError(cursor.at, "no cache follows"))
     raise CacheOracleError(
         f"{file.path} is no whole llama.cpp {kind} file: at byte {farthest.at:,} of {file.size:,}, {farthest.fault}. "
-        "If it is cut short, save it again. A file must hold one sequence, as a saved slot does."
+        "If it is cut short, save it again."
     )
 
 
@@ -136,7 +147,9 @@ def _sections(
 ) -> list[Section] | None:
     if _Cursor(file, at).finished:
         return []
-    for parse in (_attention, _recurrent) if most else ():
+    for parse in (
+        (partial(_attention, has_values=True), partial(_attention, has_values=False), _recurrent) if most else ()
+    ):
         cursor = _Cursor(file, at)
         try:
             section = parse(cursor, variant)
@@ -148,31 +161,48 @@ def _sections(
     return None
 
 
-def _attention(cursor: _Cursor, variant: _Variant) -> Section:
-    section = Section(np.empty(0, np.int32))
-    streams = cursor.number("the count of streams", _MOST_STREAMS)
+def _attention(cursor: _Cursor, variant: _Variant, has_values: bool) -> Section:
+    streams = cursor.number("the count of streams", _MOST_STREAMS) if variant.has_streams else 1
     cursor.expect(streams, "there is no stream")
-    for _ in range(streams):
-        if count := cursor.number("the count of cells", MOST_CELLS):
-            cursor.expect(not section.parts, "a second sequence begins")
-            section = _stream(cursor, count, variant)
-    return section
+    counts = (cursor.number("the count of cells", MOST_CELLS) for _ in range(streams))
+    return [_stream(cursor, count, variant, has_values) for count in counts if count]
 
 
-def _stream(cursor: _Cursor, count: int, variant: _Variant) -> Section:
-    cells = cursor.take(4 * count * (3 + variant.extras)).view("<i4").reshape(count, -1)
-    cursor.expect((cells[:, 1] == 1).all() and (cells[:, -1] == cells[0, -1]).all(), "the cells are not one sequence's")
-    cursor.expect(cells[:, 0].min() >= 0, "a cell has a negative position")
+def _stream(cursor: _Cursor, count: int, variant: _Variant, has_values: bool) -> Stream:
+    stream = _cells(cursor, count, variant.extras)
+    cursor.expect(stream.owners or not variant.has_streams, "the cells belong to no sequence")
     transposed = cursor.number("the flag for transposed values", 1)
     layers = range(cursor.number("the count of layers", MOST_LAYERS))
-    section = Section(cells[:, 0].copy())
     if variant.has_rotations:
-        section.rotations = {role: cursor.number("a rotation's size", 1 << 16) for role in ("keys", "values")}
-    section.parts["keys"] = [_rows(cursor, count) for _ in layers]
-    if variant.has_values:
-        section.parts["values"] = [(_columns if transposed else _rows)(cursor, count) for _ in layers]
-    cursor.expect(all(block.row_bytes for blocks in section.parts.values() for block in blocks), "a row is empty")
-    return section
+        stream.rotations = {role: cursor.number("a rotation's size", 1 << 16) for role in ("keys", "values")}
+    stream.parts["keys"] = [_rows(cursor, count) for _ in layers]
+    if has_values:
+        stream.parts["values"] = [(_columns if transposed else _rows)(cursor, count) for _ in layers]
+    cursor.expect(all(block.row_bytes for blocks in stream.parts.values() for block in blocks), "a row is empty")
+    return stream
+
+
+def _cells(cursor: _Cursor, count: int, extras: int) -> Stream:
+    """Each cell has a position, a count of sequences, any extra fields, and the id of each of those sequences."""
+    positions: list[int] = []
+    owners: dict[int, list[int]] = {}
+    words: list[int] = []
+    at = 0
+    for cell in range(count):
+        if len(words) - at < 2 + extras + _MOST_SEQUENCES:
+            cursor.skip(4 * at)
+            size = min(1 << 16, (cursor.file.size - cursor.at) // 4 * 4)
+            words, at = cursor.file.read(cursor.at, size).view("<i4").tolist(), 0
+        cursor.expect(len(words) - at >= 2, "more cells should follow")
+        position, sequences = words[at : at + 2]
+        cursor.expect(position >= 0 and 0 <= sequences <= _MOST_SEQUENCES, "a cell has no valid position or count")
+        positions.append(position)
+        at += 2 + extras + sequences
+        for owner in words[at - sequences : at]:
+            cursor.expect(0 <= owner < _MOST_SEQUENCES, "a cell has no valid sequence")
+            owners.setdefault(owner, []).append(cell)
+    cursor.skip(4 * at)
+    return Stream(np.array(positions), {owner: np.array(cells) for owner, cells in owners.items()})
 
 
 def _rows(cursor: _Cursor, count: int) -> Block:
@@ -187,15 +217,16 @@ def _columns(cursor: _Cursor, count: int) -> Block:
 
 
 def _recurrent(cursor: _Cursor, variant: _Variant) -> Section:
-    cursor.expect(cursor.number("the count of recurrent cells", 1), "there is no recurrent cell")
-    position = cursor.number("a position", (1 << 31) - 1)
-    cursor.skip(4 * cursor.number("a cell's count of sequences", 1))
+    count = cursor.number("the count of recurrent cells", _MOST_SEQUENCES)
+    cursor.expect(count, "there is no recurrent cell")
+    stream = _cells(cursor, count, 0)
     cursor.number("the flag for transposed states", 0)
     layers = cursor.number("the count of layers", MOST_LAYERS)
     # Only the layers that have a state are written, and their count is not. States are float32, whose type is 0.
     blocks: list[Block] = []
     while len(blocks) < 2 * layers and cursor.peek() == bytes(4):
-        blocks.append(_rows(cursor, 1))
+        blocks.append(_rows(cursor, count))
     half, odd = divmod(len(blocks), 2)
     cursor.expect(half and not odd, "the recurrent states do not come in pairs")
-    return Section(np.array([position]), {"conv": blocks[:half], "state": blocks[half:]})
+    stream.parts = {"conv": blocks[:half], "state": blocks[half:]}
+    return [stream]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.formats.llamacpp.layout import Block, Section, read_layout
+from cacheoracle.formats.llamacpp.layout import Block, Stream, read_layout
 from cacheoracle.formats.readers import FileOptions
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array
 from cacheoracle.tensors.dump import Dump, Tensor
@@ -19,6 +19,7 @@ from cacheoracle.tensors.hints import LARGEST_BLOCK, Hints, Quantization
 from cacheoracle.tensors.positions import Positions
 from cacheoracle.tensors.sources import Box, InFile, Source, TensorFile, extent
 from cacheoracle.tensors.views import Rows, Transposed
+from cacheoracle.text import some
 
 _PLAIN_TYPES = {0: FLOAT32, 1: FLOAT16, 30: BFLOAT16}
 _USUAL_BLOCKS = {"keys": (LARGEST_BLOCK, 0, 64), "values": (64, 0, LARGEST_BLOCK)}
@@ -31,18 +32,49 @@ def read_llamacpp(path: Path, options: FileOptions) -> Dump:
     dump = Dump(
         str(path), [], provenance=engine | ({"architecture": layout.architecture} if layout.architecture else {})
     )
+    streams = [stream for section in layout.sections for stream in section]
+    sequences = sorted({owner for stream in streams for owner in stream.owners})
+    sequence = _picked(sequences, options.sequence, path)
+    own = [stream for stream in streams if sequence in stream.owners or not stream.owners]
+    if len(own) > len(layout.sections):
+        raise CacheOracleError(f"{path} has one sequence in several streams, so it is damaged. Save it again.")
     first = 0
-    for number, section in enumerate(layout.sections):
-        dump.tensors += _tensors(file, section, number, first)
-        first += max(map(len, section.parts.values()), default=0)
+    for number, stream in enumerate(own):
+        if number == 1 and _is_indexer(stream, own[0]):
+            dump.tensors += _tensors(file, stream, sequence, 0, 0, member="1.")
+            continue
+        dump.tensors += _tensors(file, stream, sequence, number, first)
+        first += max(map(len, stream.parts.values()), default=0)
     if not dump.tensors:
         raise CacheOracleError(f"{path} holds an empty cache. Save it after the prompt has been processed.")
-    offset = 1 + max(int(section.positions.max(initial=0)) for section in layout.sections)
+    offset = 1 + max(int(stream.positions[_cells_of(stream, sequence)].max()) for stream in own)
     if any(tensor.role for tensor in dump.tensors):
         dump.state[None] = {"offset": offset}
     # The last token listed may not have been evaluated yet.
-    dump.tokens = _token_ids(layout.tokens)[:offset] or None
+    tokens = _token_ids(layout.tokens)[:offset]
+    if len(sequences) > 1:  # the file lists tokens for just one of them, and does not say which
+        dump.notes.append(f"Sequence {sequence} of {path} was read. Its tokens are not in the file.")
+    else:
+        dump.tokens = tokens or None
     return dump
+
+
+def _picked(sequences: list[int], asked: int | None, path: Path) -> int:
+    if asked in sequences or (len(sequences) <= 1 and not (asked and sequences)):
+        return asked if asked in sequences else min(sequences, default=0)
+    raise CacheOracleError(f"{path} holds the sequences {some(sequences, 8)}. Pick one of them with --sequence.")
+
+
+def _cells_of(stream: Stream, sequence: int) -> Array:
+    return stream.owners.get(sequence, np.arange(stream.positions.size))
+
+
+def _is_indexer(stream: Stream, first: Stream) -> bool:
+    """With sparse attention, as in DeepSeek V3.2, the same layers have a second set of keys of another width."""
+    latent, keys = first.parts.get("keys", []), stream.parts.get("keys", [])
+    if "values" in first.parts or "values" in stream.parts or not np.array_equal(first.positions, stream.positions):
+        return False
+    return len(keys) == len(latent) > 0 and keys[0].row_bytes != latent[0].row_bytes
 
 
 def _token_ids(words: Array) -> list[int]:
@@ -52,30 +84,32 @@ def _token_ids(words: Array) -> list[int]:
     return [] if (words < 0).any() else list(words.tolist())
 
 
-def _tensors(file: TensorFile, section: Section, number: int, first: int) -> list[Tensor]:
-    tensors = []
-    runs = _runs(section.positions, file.path)
-    for part, blocks in section.parts.items():
+def _tensors(
+    file: TensorFile, stream: Stream, sequence: int, number: int, first: int, member: str = ""
+) -> list[Tensor]:
+    tensors, cells = [], _cells_of(stream, sequence)
+    runs = _runs(cells, stream.positions[cells], file.path)
+    for part, blocks in stream.parts.items():
         for index, block in enumerate(blocks):
             if not block.row_bytes:  # a layer may have only one of the two recurrent states
                 continue
-            name = f"layers.{first + index}.{part}"
+            name = f"layers.{first + index}.{member}{part}"
             where = f"{file.path}:{name}"
-            source = _source(file, block, section.positions.size, where)
-            hints = Hints(engine="llama.cpp", layer_group=number)
+            stored = _source(file, block, stream.positions.size, where)
+            source = stored if runs == [(0, stored.shape[0])] else Rows(stored, 0, runs)
+            hints = Hints(engine="llama.cpp", layer_group=number, own_window=True)
             tensor = Tensor(name, source.dtype, source.shape, source, origin=where, hints=hints)
-            if section.recurrent:
+            if stream.recurrent:
                 tensors.append(replace(tensor, axes=("batch", "width"), group="recurrent"))
                 continue
-            quantization = source.quantization if isinstance(source, _Dequantized) else None
-            positions = Positions.starting_at(int(section.positions.min()))
-            source = Rows(source, 0, runs) if len(runs) > 1 else source
-            tensor = tensor.viewed(source, axes=("position", "width"), quantization=quantization, positions=positions)
-            tensors.append(_with_representations(tensor, part, section))
+            quantization = stored.quantization if isinstance(stored, _Dequantized) else None
+            positions = Positions.starting_at(int(stream.positions[cells].min()))
+            tensor = replace(tensor, axes=("position", "width"), quantization=quantization, positions=positions)
+            tensors.append(_with_representations(tensor, part, stream, is_indexer=bool(member)))
     return tensors
 
 
-def _runs(positions: Array, path: Path) -> list[tuple[int, int]]:
+def _runs(cells: Array, positions: Array, path: Path) -> list[tuple[int, int]]:
     """Return the ranges of cells that put them in order of position."""
     order = np.argsort(positions, kind="stable")
     steps = np.diff(positions[order])
@@ -85,16 +119,16 @@ def _runs(positions: Array, path: Path) -> list[tuple[int, int]]:
             f"{path} has a gap or a repeat in its cells' positions after {at}, so its rows cannot be lined up with "
             "another cache's. Save it after a plain text prompt."
         )
-    pieces = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+    pieces = np.split(cells[order], np.flatnonzero(np.diff(cells[order]) != 1) + 1)
     return [(int(piece[0]), int(piece[-1]) + 1) for piece in pieces if piece.size]
 
 
-def _with_representations(tensor: Tensor, role: str, section: Section) -> Tensor:
-    """llama.cpp's converter permutes some models' keys, and it may rotate a quantized cache without saying so."""
-    blocks = _USUAL_BLOCKS[role] if tensor.quantization else (0,)
+def _with_representations(tensor: Tensor, role: str, stream: Stream, is_indexer: bool) -> Tensor:
+    """llama.cpp's converter permutes some models' keys. Quantized caches and an indexer's keys may be rotated."""
+    blocks = _USUAL_BLOCKS[role] if tensor.quantization or is_indexer else (0,)
     return tensor.with_hints(
         rope_layouts=("same", "paired", "split") if role == "keys" else ("same",),
-        hadamard_blocks=blocks if section.rotations is None else (section.rotations[role],),
+        hadamard_blocks=blocks if stream.rotations is None else (stream.rotations[role],),
     )
 
 

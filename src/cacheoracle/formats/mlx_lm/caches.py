@@ -74,7 +74,7 @@ class SavedState:
                 raise MalformedCache(f"{buffer.name} has {size:,} rows, which its offset or cursor does not fit")
             source = buffer.data if ranges == [(0, size)] else Rows(buffer.data, 2, ranges)
             self.parts[part] = buffer.viewed(
-                source, axes=KV_AXES, group="attention", hints=Hints(engine="mlx-lm"), **fields
+                source, axes=KV_AXES, group="attention", hints=Hints(engine="mlx-lm", own_window=True), **fields
             )
             unused = Rows(buffer.data, 2, [(end, size)])
             if any(is_nan(chunk, buffer.dtype).any() for chunk in unused.chunks()):
@@ -114,6 +114,8 @@ def _quantized(entry: Entry) -> SavedState:
 
 def _chunked(entry: Entry) -> SavedState:
     entry.expect_fields(2, 5)
+    if entry.facts and entry.facts.get("0") == "None":  # Swift allows one without chunks
+        return _concatenated(entry)
     state = entry.numbers("chunk_size start_position", "offset chunk_size start_position")
     start, buffers, note = state["start_position"], entry.buffers(), None
     if "offset" in state or not start:

@@ -2,6 +2,7 @@
 
 0.31 keeps numbers as text in the metadata (`0.<layer>`), and the classes under `2.<layer>`.
 0.32 keeps numbers as arrays, the classes under `1.<layer>`, and under `2.<n>` which arrays stand for plain values.
+mlx-swift-lm follows 0.31, with the differences that `swift` lists.
 """
 
 import re
@@ -13,6 +14,7 @@ from typing import Any
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.limits import MOST_AXES
 from cacheoracle.formats.mlx_lm.caches import Entry, MalformedCache, saved_state, whole_numbers
+from cacheoracle.formats.mlx_lm.swift import MODEL_STATE, from_swift
 from cacheoracle.tensors.dump import Dump, State, Tensor
 from cacheoracle.tensors.health import unused_nans
 
@@ -24,8 +26,12 @@ def read_prompt_cache(path: Path, tensors: list[Tensor], metadata: Mapping[str, 
     state: State = {}
     dump = Dump(str(path), [], state={None: state})
     with_nans: list[str] = []
+    cached = [tensor for tensor in tensors if not tensor.name.startswith(MODEL_STATE)]
+    if len(cached) < len(tensors):
+        dump.notes.append(f"{path} also holds state of the model, which is no part of the cache and was not compared.")
     try:
-        for prefix, entry in _entries(tensors, metadata):
+        for entry in _entries(cached, metadata):
+            prefix = entry.name
             found = saved_state(entry)
             dump.tensors += [replace(tensor, name=f"{prefix}.{part}") for part, tensor in found.parts.items()]
             state.update({f"{prefix}.{name}": value for name, value in found.state.items()})
@@ -34,14 +40,14 @@ def read_prompt_cache(path: Path, tensors: list[Tensor], metadata: Mapping[str, 
                 dump.notes.append(f"{path}: {found.note}")
     except MalformedCache as error:
         raise CacheOracleError(
-            f"{path} is no whole prompt cache of mlx-lm 0.31 or 0.32: {error}. Save it again with one of those."
+            f"{path} is no whole prompt cache of mlx-lm 0.31, 0.32 or mlx-swift-lm: {error}. Save it again."
         ) from None
     if with_nans:
         dump.notes.append(f"{path} has {unused_nans(with_nans)}")
     return dump
 
 
-def _entries(tensors: list[Tensor], metadata: Mapping[str, str]) -> Iterator[tuple[str, Entry]]:
+def _entries(tensors: list[Tensor], metadata: Mapping[str, str]) -> Iterator[Entry]:
     old = bool(metadata["2.0"])
     users = "1." if old else "0."  # the caller's own metadata, whose keys may be anything
     meta = _tree({key: value for key, value in metadata.items() if not key.startswith(users)})
@@ -57,12 +63,12 @@ def _entries(tensors: list[Tensor], metadata: Mapping[str, str]) -> Iterator[tup
         yield from _members(f"layers.{_index(layer)}", kind, states.get(layer, {}), facts)
 
 
-def _members(prefix: str, kind: object, state: object, facts: Tree | None) -> Iterator[tuple[str, Entry]]:
+def _members(prefix: str, kind: object, state: object, facts: Tree | None) -> Iterator[Entry]:
     if not isinstance(kind, str):
         raise MalformedCache(f"{prefix} has no class")
     fields = state if isinstance(state, dict) else {"": state}
-    if kind != "CacheList":
-        yield prefix, Entry(prefix, kind, fields, facts)
+    if kind != "CacheList" or isinstance((facts or {}).get("0"), str):  # Swift lists its members in texts
+        yield from from_swift(Entry(prefix, kind, fields, facts))
     elif facts is None:
         for index in fields:
             member = _branch(fields, index)
