@@ -1,8 +1,11 @@
 import ctypes
+import importlib.util
 import json
 import os
 import signal
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -16,6 +19,35 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate-gpu", action="store_true", help="Give MLX's default device a GPU's habits.")
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate-gpu"):
+        folder = Path(__file__).with_name("emulated_gpu")
+        for name in ("PATH", "PYTHONPATH"):
+            os.environ[name] = os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
+        os.environ["CACHEORACLE_DEVICE"] = "cuda"
+        sys.path.insert(0, str(folder))
+        if not any(type(finder).__name__ == "PatchOnImport" for finder in sys.meta_path):
+            spec = importlib.util.spec_from_file_location("emulated_gpu", folder / "sitecustomize.py")
+            spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Choose each test's device before its fixtures run. One that is marked `cpu` runs there, with its children."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("cpu"):
+            patch.setenv("CACHEORACLE_DEVICE", "cpu")
+        if "mlx.core" in sys.modules:
+            from cacheoracle.reference.mlx.arrays import choose_device
+
+            choose_device(None)
+        return (yield)
 
 
 @dataclass

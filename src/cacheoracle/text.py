@@ -11,10 +11,6 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def device_name(device: str) -> str:
-    return {"cpu": "the CPU", "metal": "Metal"}.get(device, device.upper())
-
-
 def some(items: Sequence[object], most: int = 3) -> str:
     """List the first few items, and count the rest."""
     shown = ", ".join(str(item) for item in items[:most])

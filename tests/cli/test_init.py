@@ -1,12 +1,14 @@
 import os
+import re
 import tomllib
 from pathlib import Path
 
 import pytest
-from tiny_models import tiny_model
+from tiny_models import tiny_model, write_tokenizer
 
 from cacheoracle.pin.environment import apply_switches
 
+FACTS = {"digest", "tokenizer", "token_ids", "mlx", "mlx-lm", "chip"}
 PIN = Path("cacheoracle.toml")
 GATES = '''# The engine's keys.
 [[gate]]
@@ -33,7 +35,7 @@ def edit(old, new):
 
 
 def test_the_pin_is_found_from_below_and_moves_with_its_project(cli, pinned, tmp_path, monkeypatch):
-    assert tomllib.loads(PIN.read_text())["pinned"].keys() == {"digest", "tokenizer", "mlx", "mlx-lm", "chip"}
+    assert tomllib.loads(PIN.read_text())["pinned"].keys() - {"macos"} == FACTS
     Path("moved/deep").mkdir(parents=True)
     for name in ("model", PIN):
         Path(name).rename(Path("moved", name))
@@ -112,3 +114,24 @@ def test_a_writer_needs_no_model(cli):
 def test_a_hub_model_is_pinned_to_its_commit(cli, smollm2):
     found = cli("init", "HuggingFaceTB/SmolLM2-135M-Instruct", "--json").json
     assert (found["reference"]["revision"], found["reference"]["dtype"]) == (Path(smollm2).name, "bfloat16")
+
+
+def test_a_template_gets_the_same_date_every_day(cli):
+    write_tokenizer(tiny_model("model"), "{{ strftime_now('%d %b %Y') }}{{ messages[0].content }}")
+    tokens = cli("prefill", "--model", "model", "--prompt", "!", "--json").json["tokens"]
+    assert "".join(map(chr, tokens)) == "26 Jul 2024!"
+
+
+def test_the_token_ids_of_the_pinned_prompt_are_pinned(cli, pinned, monkeypatch):
+    monkeypatch.setattr("cacheoracle.reference.mlx.runtime.encode", lambda *arguments: [1, 2, 3])
+    assert "token ids: pinned" in cli("prefill").err
+    assert cli("prefill", "--prompt", "Another").status == cli("prefill", "--tokens", "1").status == 0
+
+
+def test_the_version_of_macos_is_pinned_and_a_pin_without_it_holds(cli, pinned, monkeypatch):
+    monkeypatch.setattr("platform.mac_ver", lambda: ("26.1", (), "arm64"))
+    PIN.write_text(re.sub("(?m)^macos.*$", "", PIN.read_text()))
+    assert cli("prefill", "--json").json["provenance"]["macos"] == "26.1"
+    assert cli("init", "--force").status == 0
+    monkeypatch.setattr("platform.mac_ver", lambda: ("26.2", (), "arm64"))
+    assert "macos: pinned 26.1, found 26.2" in cli("prefill").err

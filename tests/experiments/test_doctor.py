@@ -36,3 +36,12 @@ def test_an_export_that_alters_bits_fails(cli, monkeypatch):
     monkeypatch.setattr(export, "widen", lambda bits, dtype, target: widen(bits, dtype, target) | 1)
     ran = cli("doctor", "--json")
     assert (ran.status, altered(ran)["--export f32"]["bfloat16"]) == (1, 65536)
+
+
+def test_markdown_names_the_machine_and_has_whole_tables(cli):
+    ran = cli("doctor", "--markdown")
+    verdict, *tables = ran.out.strip().split("\n\n")
+    assert (ran.status, verdict[:10], len(tables)) == (0, "**PASSED**", 3)
+    assert f"mlx {mx.__version__}" in tables[0] and "| system |" in tables[0]
+    assert all(len({line.count("|") for line in table.splitlines()}) == 1 for table in tables)
+    assert cli("doctor", "--markdown", "--json").json["markdown"] == ran.out.strip()

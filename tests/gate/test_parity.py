@@ -150,6 +150,7 @@ def test_the_oracle_is_cached_by_all_that_determines_it(port, monkeypatch):
         lambda: port.parity("reference = { tokens = [1, 2, 3] }"),
         lambda: port.parity('stages = ["verify"]'),
         lambda: monkeypatch.setenv("MLX_SOME_ROUTE", "1"),
+        lambda: monkeypatch.setattr("platform.mac_ver", lambda: ("99.1", (), "arm64")),
     ]
     for loads, change in enumerate(changes, 2):
         change()

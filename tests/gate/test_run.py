@@ -186,7 +186,7 @@ def test_the_reference_runs_in_a_process_of_its_own(project):
 def test_a_failed_experiment_fails_its_gate(project):
     project.use_model("deepseek_v3")
     project.pin(project.REFERENCE + '[[gate]]\nname = "itself"\ninvariance = "decode"\n')
-    assert project.fails("decode failed")["completed"]
+    assert project.fails("decode differs by rounding alone")["completed"]
     project.pin(Path("cacheoracle.toml").read_text() + 'tolerance = { atol = 0.01, reason = "absorbed weights" }')
     assert "absorbed weights" in project.passes()["summary"]
 

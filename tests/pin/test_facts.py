@@ -1,8 +1,10 @@
+import json
 import os
 import subprocess
 import sys
 import threading
 import time
+from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -97,7 +99,7 @@ def test_a_model_that_the_hub_lacks_or_a_hub_out_of_reach(tmp_path, listening, m
 
 
 def test_a_pin_for_metal_drifts_on_a_machine_without_it(monkeypatch):
-    monkeypatch.setattr(environment, "default_device", lambda: "cpu")
+    monkeypatch.setattr("cacheoracle.pin.devices.is_apple_silicon", lambda: False)
     with pytest.raises(CacheOracleError, match="device: pinned metal, found cpu"):
         checked_facts(Settings(device="metal", origin="cacheoracle.toml"))
 
@@ -125,3 +127,64 @@ def test_a_copy_of_a_package_outside_git_is_known_by_its_source(tmp_path, monkey
     before = environment.package_version("some-copy")
     source.write_text("x = 1")
     assert environment.package_version("some-copy") != before
+
+
+@pytest.fixture
+def downloads(model, monkeypatch):
+    """The hub's client is replaced by one that records what it is asked for, and has `consolidated.safetensors`."""
+    asked = []
+
+    def snapshot_download(name, revision, allow_patterns):
+        asked.append(allow_patterns)
+        for file in ("model.safetensors", "consolidated.safetensors"):
+            if any(fnmatch(file, pattern) for pattern in allow_patterns) and not (model / file).exists():
+                (model / file).write_bytes(WEIGHTS)
+        return model
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    return asked
+
+
+@pytest.mark.parametrize("runtime", ["mlx-lm", "mtplx", "transformers"])
+def test_the_digest_does_not_depend_on_who_filled_the_cache(model, runtime):
+    settings = Settings("org/name", runtime=runtime, tokens=(1,))
+    digest = checked_facts(settings)["digest"]
+    (model / "consolidated.safetensors").write_bytes(WEIGHTS)
+    assert checked_facts(settings)["digest"] == digest
+    (model / "model.safetensors").write_bytes(b"other")
+    assert checked_facts(settings)["digest"] != digest
+
+
+def test_a_pin_that_digests_every_file_holds_also_on_a_fresh_machine(model, downloads):
+    files = {"config.json": b"{}", "consolidated.safetensors": WEIGHTS, "model.safetensors": WEIGHTS}
+    early = blake3("".join(f"{blake3(data).hexdigest()}  {name}\n" for name, data in files.items()).encode())
+    settings = Settings("org/name", tokens=(1,), pinned={"digest": early.hexdigest()})
+    assert [checked_facts(settings)["digest"] for _ in range(2)] == [early.hexdigest()] * 2
+    assert len(downloads) == 1
+    (model / "model.safetensors").write_bytes(b"other")
+    with pytest.raises(CacheOracleError, match="weights and config: pinned"):
+        checked_facts(settings)
+
+
+def test_only_the_weights_that_mlx_lm_loads_are_downloaded(model, downloads):
+    (model / "model.safetensors").unlink()
+    model_folder(Settings("org/name", tokens=(1,)))
+    assert [path.name for path in model.glob("*.safetensors")] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("present", "complete"),
+    [
+        (["model"], True),
+        (["model-00001-of-00002", "model-00002-of-00002"], True),
+        (["model-00001-of-00002"], False),
+        (["model-00001-of-00003", "model-00003-of-00003"], False),
+    ],
+)
+def test_a_stale_index_is_no_incomplete_download(model, present, complete):
+    (model / "model.safetensors").unlink()
+    shards = {str(n): f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)}
+    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    for name in present:
+        (model / f"{name}.safetensors").touch()
+    assert is_at_hand(Settings("org/name", tokens=(1,))) == complete

@@ -1,5 +1,6 @@
 """The real mtplx package, on a seeded 36-layer qwen4_exp with its MTP head."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from tiny_models import tiny_model
 from tiny_mtplx import tiny_qwen4
 
 from cacheoracle.align.load import load
+from cacheoracle.pin.environment import apply_switches
 from cacheoracle.pin.plan import Walk
 from cacheoracle.pin.policies import Policies
 from cacheoracle.pin.settings import Settings
@@ -110,3 +112,31 @@ def test_a_model_without_a_head_runs_its_trunk(cli):
     assert "no MTP head" in cli("run", *common, "--runtime", "mtplx", "--policy", "lazy", "--dump", "native").out
     cli("run", *common, "--dump")
     assert cli("diff", "native", "oracle", "--complete").status == 0
+
+
+@pytest.mark.parametrize("policy", ["raw", "deep"])
+def test_a_paged_cache_reads_as_rows(cli, monkeypatch, policy):
+    options = "--model", tiny_model("llama", tokenizer=True), "--runtime", "mtplx", "--policy", policy
+    options += "--tokens", ",".join(map(str, TOKENS))
+    assert cli("run", *options, "--dump", "plain").status == 0
+    monkeypatch.setenv("MTPLX_VLLM_METAL_PAGED_ATTN", "1")
+    monkeypatch.setenv("MTPLX_VLLM_METAL_PAGED_ATTN_IMPL", "exact_gather")  # it needs no Metal kernel
+    monkeypatch.setenv("MTPLX_VLLM_METAL_PAGED_NUM_BLOCKS", "8")
+    paged = cli("run", *options, "--dump", "paged", "--json")
+    assert paged.status == 0 and not any("unknown" in note for note in paged.json["notes"]), paged.err
+    assert cli("diff", "paged", "plain", "--complete").status == 0
+    reference = Reference(Settings(model="llama", runtime="mtplx"))
+    assert type(reference.make_cache()[0]).__name__ == "VllmMetalPagedKVCache"
+
+
+def test_a_profile_is_pinned_and_checked(cli, model, monkeypatch):
+    assert "expected one of" in cli("init", model, "--runtime", "mtplx", "--profile", "fast").err
+    pinned = cli("init", model, "--runtime", "mtplx", "--profile", "sustained", "--json").json
+    assert (pinned["reference"]["profile"], pinned["switches"]) == ("sustained", {})
+    ran = cli("run", "--until", "cold", "--json")
+    assert (ran.status, os.environ["MTPLX_SUSTAINED_PREFILL"]) == (0, "1"), ran.err
+    assert ran.json["provenance"]["profile"] == "sustained"
+    apply_switches({})
+    monkeypatch.setenv("MTPLX_VLLM_METAL_PAGED_BLOCK_SIZE", "64")
+    ran = cli("prefill", "--no-pin", "--model", model, "--runtime", "mtplx", "--profile", "sustained")
+    assert "Unset that switch" in ran.err

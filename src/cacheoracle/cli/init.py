@@ -9,6 +9,7 @@ from cacheoracle.cli.options.model import assignments, setting_options
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_text, write_text
+from cacheoracle.pin import devices
 from cacheoracle.pin.file import PIN_NAME, locate_pin, parse_toml, read_pin
 from cacheoracle.pin.overlay import overlay
 from cacheoracle.pin.settings import DEFAULT_PROMPT, Settings
@@ -48,15 +49,18 @@ def command(
 
 def _pin(path: Path, given: dict[str, Any], switches: tuple[str, ...], force: bool) -> tuple[dict[str, Any], list[int]]:
     from cacheoracle.pin.environment import switches_set
-    from cacheoracle.pin.facts import facts_of
+    from cacheoracle.pin.facts import facts_of, token_ids_fact
     from cacheoracle.pin.writing import pin_tables, pin_text
 
     previous = read_text(path) if path.exists() else ""
     pinned_before = "reference" in parse_toml(previous, path)
     base = read_pin(path).settings if pinned_before else Settings()
     settings = overlay(replace(base, pinned={}, device=None, origin=str(path)), given, "The command line")
-    if base.device == "cpu" and "device" not in given:
-        settings = replace(settings, device="cpu")
+    fits = base.uses_torch == settings.uses_torch or base.device in set(devices.MLX_DEVICES) & set(
+        devices.TORCH_DEVICES
+    )
+    if base.device and fits and "device" not in given and not devices.is_missing(base.device):
+        settings = replace(settings, device=base.device)
     if "model" in given and "revision" not in given:
         settings = replace(settings, revision=None)
     asked = assignments(switches, "--switch")
@@ -69,11 +73,11 @@ def _pin(path: Path, given: dict[str, Any], switches: tuple[str, ...], force: bo
 
     reference = Reference(settings, evaluate=False)  # a pin that cannot run is of no use
     reference.check_tokens(reference.tokens)
-    found: dict[str, Any] = {
-        key: reference.provenance.get(key) for key in ("revision", "dtype", "device", "attention", "tf32")
-    }
+    keys = "revision", "dtype", "device", *(("attention", "tf32") if settings.uses_torch else ())
+    found: dict[str, Any] = {key: reference.provenance.get(key) for key in keys}
     settings = replace(settings, **found, prompt=None if settings.tokens else settings.prompt or DEFAULT_PROMPT)
-    tables = pin_tables(settings, facts_of(settings), path.parent)
+    token_ids = None if settings.tokens else token_ids_fact(settings, reference.tokens)
+    tables = pin_tables(settings, facts_of(settings) | {"token_ids": token_ids}, path.parent)
     text = pin_text(tables, previous, path)
     if pinned_before and not force and parse_toml(text, path) != parse_toml(previous, path):
         raise CacheOracleError(f"{path} already pins a reference, and was left as it is. Pass --force to pin anew.")

@@ -16,6 +16,7 @@ from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.pin.environment import machine_facts
 from cacheoracle.reference.mlx import snapshot_check as trials
 from cacheoracle.reference.mlx.arrays import choose_device
+from cacheoracle.reference.mlx.habits import measure_habits
 from cacheoracle.tensors.bits import convert
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from cacheoracle.tensors.dump import Dump, Tensor
@@ -39,6 +40,7 @@ class Diagnosis:
     machine: dict[str, Any]
     patterns: dict[DType, int]
     checks: list[RouteCheck]
+    habits: dict[str, bool]
 
     @property
     def passed(self) -> bool:
@@ -66,7 +68,7 @@ def diagnose(device: str | None = None) -> Diagnosis:
         )
         for name, must, route in routes
     ]
-    return Diagnosis(machine, {dtype: bits.size for dtype, bits in inputs.items()}, checks)
+    return Diagnosis(machine, {dtype: bits.size for dtype, bits in inputs.items()}, checks, measure_habits())
 
 
 def patterns_of(dtype: DType) -> Array:

@@ -14,7 +14,7 @@ from cacheoracle.pin.environment import machine_facts
 from cacheoracle.pin.policies import POLICIES, Policies
 from cacheoracle.pin.settings import RESTORES
 from cacheoracle.progress import progress
-from cacheoracle.reference.mlx.arrays import choose_device
+from cacheoracle.reference.mlx.arrays import choose_device, stream_for
 from cacheoracle.reference.mlx.snapshot_check import SnapshotCheck, try_policy
 from cacheoracle.tensors.bits import convert, describe
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT32, Array, DType, holds
@@ -103,7 +103,8 @@ def _probed(tensor: Tensor, policies: Policies, probed: ProbeResult) -> Tensor:
     for dtype, bits in _widths(tensor):
         for policy in POLICIES:
             for restore in RESTORES:
-                trial = try_policy(bits, dtype, as_rows, policy, clone=restore == "clone")
+                with stream_for(dtype):
+                    trial = try_policy(bits, dtype, as_rows, policy, clone=restore == "clone")
                 key = dtype, policy, restore
                 probed.combinations.setdefault(key, Combination(*key)).add(tensor, bits, trial)
             if dtype == tensor.dtype:

@@ -123,7 +123,9 @@ def _copied_bits(array: Any) -> tuple[Array, DType]:
     framework, _, dtype_name = str(getattr(array, "dtype", "")).rpartition(".")
     if framework == "mlx.core":
         dtype = dtype_named(dtype_name)
-        integers = array.view(getattr(sys.modules["mlx.core"], f"uint{8 * dtype.size}"))
+        mx = sys.modules["mlx.core"]
+        stream = mx.cpu if dtype.name == "float64" else None  # a GPU refuses even a view of float64
+        integers = array.view(getattr(mx, f"uint{8 * dtype.size}"), stream=stream)
     elif framework == "torch":
         dtype = dtype_named(dtype_name)
         dense = array.detach().to_dense().cpu().resolve_neg()

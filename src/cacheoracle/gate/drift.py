@@ -1,11 +1,12 @@
 """Holding this machine, or a committed oracle, to the pin."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.pin.environment import switches_set
+from cacheoracle.pin.environment import TF32_SWITCH, switches_set
 from cacheoracle.pin.facts import drift, facts_of
 from cacheoracle.pin.settings import BUILT_IN, Settings
 from cacheoracle.tensors.dump import Dump
@@ -42,7 +43,7 @@ def check_recorded(oracle: Dump, settings: Settings, plan: dict[str, Any] | None
         "switches": settings.switches if settings.switches is None else dict(settings.switches),
         "plan": plan,
         "tokens": None if plan or settings.tokens is None else list(settings.tokens),
-        **settings.pinned,
+        **{fact: value for fact, value in settings.pinned.items() if fact != "token_ids"},
     }
     where_recorded = {"bank_policy": str(settings.bank_policy), "restore": settings.restore}
     expected = (
@@ -61,7 +62,7 @@ def check_recorded(oracle: Dump, settings: Settings, plan: dict[str, Any] | None
 def check_weights(oracle: Dump, settings: Settings) -> None:
     """An engine that reads the model's folder must get the weights that a committed oracle stands for."""
     expected = oracle.provenance.get("digest") or settings.pinned.get("digest")
-    if expected and (found := facts_of(settings)["digest"]) != expected:
+    if expected and (found := facts_of(replace(settings, pinned={"digest": expected}))["digest"]) != expected:
         raise CacheOracleError(
             f"The weights and config of {settings.model} are not those of {oracle.label}: their digest is {found:.16}, "
             f"not {expected!s:.16}. Restore them, or record the oracle again with `cacheoracle gate --record`."
@@ -77,6 +78,8 @@ def _unpinned(found: dict[str, Any], settings: Settings, plan: dict[str, Any] | 
         drifted.append(("dtype", None, found.get("dtype")))
     recorded, pinned = found.get("switches"), dict(settings.switches or {})
     now = pinned | switches_set(settings.runtime, pinned)
+    if found.get("tf32") and settings.tf32 is None and TF32_SWITCH not in now:
+        drifted.append(("tf32", None, True))
     if isinstance(recorded, dict):
         odd = [name for name in recorded | now if recorded.get(name) != now.get(name)]
         drifted += [(name, f"or set to {_shown(now.get(name))}", recorded.get(name)) for name in odd]

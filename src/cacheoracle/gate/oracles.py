@@ -24,7 +24,7 @@ from cacheoracle.gate.config import ParityGate
 from cacheoracle.gate.drift import check_recorded, check_weights, pinned_facts
 from cacheoracle.gate.worker import delegate
 from cacheoracle.pin.environment import package_version
-from cacheoracle.pin.facts import packages_of
+from cacheoracle.pin.facts import check_token_ids, packages_of
 from cacheoracle.pin.hub import is_at_hand
 from cacheoracle.pin.plan import read_plan
 from cacheoracle.tensors.dump import Dump
@@ -43,6 +43,8 @@ class Oracles:
             oracle, source = self._computed(gate, attempt)
         else:
             oracle, source = self._committed(gate, attempt, attempt.root / gate.oracle), "committed"
+        if oracle.kind == "model" and oracle.tokens and not gate.plan:
+            check_token_ids(gate.settings, oracle.tokens)
         attempt.facts["oracle"] = {"source": source, "run_id": oracle.run_id, "provenance": oracle.provenance}
         return oracle
 

@@ -24,7 +24,7 @@ from cacheoracle.gate.redaction import Redactor
 from cacheoracle.gate.repository import Checkout, changed_since, outside_hook, read_checkout
 from cacheoracle.gate.shell import shell_arguments
 from cacheoracle.gate.worker import delegate
-from cacheoracle.pin.environment import chip
+from cacheoracle.pin.devices import chip, macos_version
 from cacheoracle.pin.file import PIN_NAME, Pin
 from cacheoracle.progress import progress
 from cacheoracle.text import counted, some
@@ -188,6 +188,11 @@ def _fields(pin: Pin, identity: str, checkout: Checkout, attempts: list[Attempt]
         "tree": checkout.tree,
         "changed": [],
         "pin": {key: value for key, value in pin.settings.to_json().items() if key not in ("origin", "departures")},
-        "device": {"system": platform.system(), "machine": platform.machine(), "chip": chip()},
+        "device": {
+            "system": platform.system(),
+            "machine": platform.machine(),
+            "chip": chip(),
+            "macos": macos_version(),
+        },
         "gates": [attempt.document() for attempt in attempts],
     }

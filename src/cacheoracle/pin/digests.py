@@ -11,11 +11,11 @@ from blake3 import blake3
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import stamp_of, write_text
-from cacheoracle.pin.hub import TOKENIZER_FILES
+from cacheoracle.pin.hub import EVERY_WEIGHT, TOKENIZER_FILES
 from cacheoracle.progress import progress
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
-_MODEL_FILES = ("config.json", "hf_quant_config.json", "mtplx_runtime.json", "*.py", "*.safetensors", "*/*.safetensors")
+_MODEL_FILES = ("config.json", "hf_quant_config.json", "mtplx_runtime.json", "*.py")
 _TEMPLATE_FILES = ("chat_template.*", "special_tokens_map.json", "added_tokens.json")
 _BLOCK_BYTES = 1 << 20  # also the size below which hashing costs less than remembering
 _SETTLED_NS = 50_000_000  # a file changed this recently could change again within one tick of its time stamps
@@ -27,8 +27,8 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cacheoracle")
 
 
-def model_digest(folder: Path, adapter: Path | None = None) -> str:
-    files = _matching(folder, _MODEL_FILES)
+def model_digest(folder: Path, adapter: Path | None = None, weights: Iterable[str] = EVERY_WEIGHT) -> str:
+    files = _matching(folder, (*_MODEL_FILES, *weights))
     if adapter is not None:
         if not (found := _matching(adapter, ("adapter_config.json", "adapters.safetensors", PEFT_WEIGHTS))):
             raise CacheOracleError(

@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import re
-import sys
 from collections.abc import Mapping
 from functools import partial
 from importlib import metadata, util
@@ -14,10 +13,12 @@ from pathlib import Path
 from blake3 import blake3
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.devices import chip, macos_version
 from cacheoracle.pin.digests import digest_of
 from cacheoracle.process import output_of
 
 _SECRET = re.compile("(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$")
+TF32_SWITCH = "MLX_ENABLE_TF32"
 _MLX_SWITCHES = ("MLX_", "MTPLX_")
 # These choose kernels or allow TF32. Others, such as TORCH_HOME and CUDA_VISIBLE_DEVICES, do not change a bit.
 _TORCH_SWITCHES = (
@@ -26,23 +27,6 @@ _TORCH_SWITCHES = (
 )
 _SWITCH_PREFIXES = {"mlx-lm": ("MLX_",), "transformers": _TORCH_SWITCHES}
 _applied: dict[str, str] = {}
-
-
-def default_device() -> str:
-    return "metal" if (sys.platform, platform.machine()) == ("darwin", "arm64") else "cpu"
-
-
-def chip(device: str | None = None) -> str:
-    if device == "cuda":
-        names = (output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader") or "").splitlines()
-        return ", ".join(sorted(set(names))) or "an unknown GPU"
-    if sys.platform == "darwin":
-        return output_of("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
-    try:
-        named = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    except OSError:
-        named = None
-    return named[1].strip() if named else platform.machine()
 
 
 def package_version(name: str) -> str | None:
@@ -62,7 +46,14 @@ def package_version(name: str) -> str | None:
 
 def machine_facts(device: str) -> dict[str, object]:
     """Describe the machine, for a measurement that needs no model."""
-    return {"device": device, "chip": chip(), "versions": {name: package_version(name) for name in ("mlx", "mlx-lm")}}
+    system = f"macOS {macos_version()}" if macos_version() else f"{platform.system()} {platform.release()}"
+    return {
+        "device": device,
+        "chip": chip(device),
+        "system": f"{system} on {platform.machine()}, Python {platform.python_version()}",
+        "versions": {name: package_version(name) for name in ("mlx", "mlx-lm")},
+        "switches": switches_set("mlx-lm", {}),
+    }
 
 
 def runtime_source(runtime: str, folder: Path) -> Path:
@@ -105,6 +96,12 @@ def apply_switches(switches: Mapping[str, str]) -> None:
     _applied.clear()
     _applied.update({name: value for name, value in switches.items() if name not in os.environ})
     os.environ.update(_applied)
+
+
+def default_switch(name: str, value: str) -> None:
+    """Set one more switch for this run, unless the user or the pin has set it."""
+    if name not in os.environ:
+        os.environ[name] = _applied[name] = value
 
 
 def claim_switches(before: Mapping[str, str]) -> None:

@@ -1,7 +1,10 @@
 """From a model's name to its folder. The hub is asked only for what is not on this machine yet."""
 
+import glob
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,8 @@ from cacheoracle.pin.settings import Settings
 from cacheoracle.schema import Table
 
 TOKENIZER_FILES = ("tokenizer*", "*.tiktoken", "tiktoken.model", "vocab.*", "merges.txt")
-_DOWNLOADED = ["*.json", "*.safetensors", "*.py", "tokenizer.model", "*.tiktoken", "tiktoken.model", "*.txt", "*.jinja"]
+EVERY_WEIGHT = ("*.safetensors", "*/*.safetensors")
+_DOWNLOADED = ["*.json", "*.py", "tokenizer.model", "*.tiktoken", "tiktoken.model", "*.txt", "*.jinja"]
 
 
 def model_folder(settings: Settings) -> tuple[Path | None, str | None]:
@@ -29,8 +33,20 @@ def model_folder(settings: Settings) -> tuple[Path | None, str | None]:
                 "Give a folder with config.json and safetensors weights, or a hub id such as org/name."
             )
         return None if name is None else Path(name), None
-    folder = _cached(name, revision or "main", settings.tokens is None) or _download(name, revision)
+    weights = weight_patterns(settings.runtime)
+    folder = _cached(name, revision or "main", settings.tokens is None) or download(name, revision, weights)
     return folder, folder.name
+
+
+def weight_patterns(runtime: str, folder: Path | None = None) -> tuple[str, ...]:
+    """Return globs of the weights that a runtime loads. Many repositories hold them twice, also as `consolidated`."""
+    if runtime == "transformers" and folder:
+        single = (folder / "model.safetensors").is_file()
+        return ("model.safetensors",) if single else tuple(map(glob.escape, _indexed_shards(folder)))
+    if runtime == "mtplx" and folder:  # its heads and tables have many names
+        files = [path for pattern in EVERY_WEIGHT for path in folder.glob(pattern)]
+        return tuple(glob.escape(str(each.relative_to(folder))) for each in files if "consolidated" not in each.name)
+    return ("model*.safetensors",) if runtime == "mlx-lm" else EVERY_WEIGHT
 
 
 def is_at_hand(settings: Settings) -> bool:
@@ -67,17 +83,29 @@ def _cached(name: str, revision: str, needs_tokenizer: bool) -> Path | None:
     folder = repository / "snapshots" / commit
     if not re.fullmatch("[0-9a-f]{40}", commit) or not (folder / "config.json").is_file():
         return None
-    index = folder / "model.safetensors.index.json"
-    shards = set(read_json(index).get("weight_map", {}).values()) if index.is_file() else {"model.safetensors"}
-    complete = all((folder / shard).is_file() for shard in shards) and (has_tokenizer(folder) or not needs_tokenizer)
-    return folder if complete else None
+    return folder if _has_weights(folder) and (has_tokenizer(folder) or not needs_tokenizer) else None
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _has_weights(folder: Path) -> bool:
+    """A converted model often keeps its original's index, so a whole set of shards under other names counts too."""
+    present = {path.name for path in folder.glob("*.safetensors") if path.is_file()}
+    totals = {match[1] for name in present if (match := re.fullmatch(r"model-\d+-of-(\d{1,6})\.safetensors", name))}
+    numbered = [{f"model-{n + 1:0{len(last)}}-of-{last}.safetensors" for n in range(int(last))} for last in totals]
+    return any(shards and shards <= present for shards in ({"model.safetensors"}, _indexed_shards(folder), *numbered))
+
+
+def _indexed_shards(folder: Path) -> set[str]:
+    with suppress(CacheOracleError):
+        index = Table(read_json(folder / "model.safetensors.index.json"), folder).table("weight_map")
+        return {name for name in index.entries.values() if isinstance(name, str) and name and not name.startswith("/")}
+    return set()
+
+
+def download(name: str, revision: str | None, weights: Iterable[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADED))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[*_DOWNLOADED, *weights]))
     except errors.GatedRepoError:
         fault = "is a gated model. Accept its terms on the hub, and sign in with `hf auth login`."
     except errors.RevisionNotFoundError:

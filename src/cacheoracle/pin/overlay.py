@@ -10,31 +10,34 @@ from typing import Any
 
 from cacheoracle import schema
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin import devices
 from cacheoracle.pin.policies import Policies
-from cacheoracle.pin.settings import ATTENTIONS, BUILT_IN, MLX_DEVICES, MODEL_DTYPES, RESTORES, TORCH_DEVICES, Settings
+from cacheoracle.pin.settings import ATTENTIONS, BUILT_IN, GENERATE, MODEL_DTYPES, RESTORES, Settings
 from cacheoracle.pin.tokens import checked_tokens, parse_tokens
 from cacheoracle.schema import FLAG, TABLE, TEXT, Rule, Table
 from cacheoracle.tensors.dtypes import find_dtype
 
 RUNTIMES = ("mlx-lm", "mtplx", "transformers")
 _RUNTIME = "|".join([*RUNTIMES, r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*"])
-MODEL_FACTS = ("digest", "tokenizer")
-FACTS = (*MODEL_FACTS, "mlx", "mlx-lm", "mtplx", "torch", "transformers", "peft", "source", "chip")
+MODEL_FACTS = ("digest", "tokenizer", "token_ids")
+FACTS = (*MODEL_FACTS, "mlx", "mlx-lm", "mtplx", "torch", "transformers", "peft", "source", "chip", "macos")
 
 
 _TOKENS = Rule("a list of token ids, or the path of a file", lambda value: isinstance(value, str | list | tuple))
 _SPECS = schema.list_of(TEXT, least=1)
 _POLICIES = Rule("a policy in quotes, or a list or table of them", lambda value: _SPECS.accepts(_specs(value)))
 _COUNT = 2**31 - 1
+_STEP = schema.integer(1, _COUNT)
 RULES = {
     "model": TEXT,
     "revision": TEXT,
     "adapter": TEXT,
     "runtime": schema.text("mlx-lm, mtplx, transformers, or module:factory for your own", _RUNTIME),
     "dtype": Rule(schema.one_of(*MODEL_DTYPES).wanted, lambda value: str(find_dtype(str(value))) in MODEL_DTYPES),
-    "device": schema.one_of(*dict.fromkeys(MLX_DEVICES + TORCH_DEVICES), "gpu"),
+    "device": schema.one_of(*devices.TITLES, devices.GPU),
     "attention": schema.one_of(*ATTENTIONS),
     "tf32": FLAG,
+    "profile": TEXT,
     "prompt": schema.text(pattern="[^\0]+"),
     "tokens": _TOKENS,
     "chat_template": FLAG,
@@ -43,9 +46,10 @@ RULES = {
     "trust_remote_code": FLAG,
     "template_args": TABLE,
     "restore": schema.one_of(*RESTORES),
-    "prefill_step": schema.integer(1, _COUNT),
+    "prefill_step": Rule(f"{_STEP.wanted}, or {GENERATE}", lambda value: value == GENERATE or _STEP.accepts(value)),
     "kv_bits": schema.one_of(2, 3, 4, 5, 6, 8),
     "kv_group_size": schema.one_of(32, 64, 128),
+    "quantized_kv_start": schema.integer(0, _COUNT),
     "max_kv_size": schema.integer(5, _COUNT),  # mlx-lm's ring keeps the first four tokens
     "switches": TABLE,
     "pinned": TABLE,
@@ -79,6 +83,7 @@ def overlay(settings: Settings, given: Mapping[str, Any], where: str, folder: Pa
         implied |= {"attention": None, "tf32": None}
     changes["pinned"] = pinned | changes.get("pinned", {})
     result = replace(settings, **(implied | changes))
+    result = replace(result, device=result.device and devices.resolved(result.device, result.uses_torch))
     _check_together(result, where)
     return result
 
@@ -93,8 +98,6 @@ def _parsed(key: str, value: Any, settings: Settings, folder: Path) -> Any:
             return None if key == "model" and value == BUILT_IN else _place(value, folder, key == "model")
         case "dtype":
             return str(find_dtype(value))
-        case "device":
-            return "metal" if value == "gpu" else value
         case "template_args":
             try:
                 json.dumps(value, allow_nan=False)
@@ -121,12 +124,17 @@ def _check_together(settings: Settings, where: str) -> None:
         raise CacheOracleError(f"{where}: token ids are used as they are, with no chat template. Give a prompt.")
     if settings.chat_template is False and settings.template_args:
         raise CacheOracleError(f"{where}: template arguments need the chat template, which is turned off.")
-    if settings.device not in (None, *(devices := TORCH_DEVICES if settings.uses_torch else MLX_DEVICES)):
+    known = devices.TORCH_DEVICES if settings.uses_torch else devices.MLX_DEVICES
+    if settings.device not in (None, *known):
         raise CacheOracleError(
-            f"{where}: {settings.runtime} has no device {settings.device}. Use {' or '.join(devices)}."
+            f"{where}: {settings.runtime} has no device {settings.device}. Use {' or '.join(known)}."
         )
-    if (settings.attention or settings.tf32) and not settings.uses_torch:
-        raise CacheOracleError(f"{where}: attention and tf32 are settings of the runtime transformers. Drop them.")
+    if settings.attention and not settings.uses_torch:
+        raise CacheOracleError(f"{where}: attention is a setting of the runtime transformers. Drop it.")
+    if settings.profile and settings.runtime != "mtplx":
+        raise CacheOracleError(f"{where}: profile is a setting of the runtime mtplx. Drop it.")
+    if settings.quantized_kv_start and not settings.kv_bits:
+        raise CacheOracleError(f"{where}: quantized_kv_start applies only to a quantized cache. Give kv_bits too.")
     if (settings.kv_bits or settings.max_kv_size) and settings.uses_torch:
         raise CacheOracleError(
             f"{where}: kv_bits and max_kv_size change mlx-lm's caches, not transformers'. Drop them."

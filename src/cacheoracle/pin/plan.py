@@ -7,12 +7,14 @@ from typing import Any
 from cacheoracle import schema
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json
+from cacheoracle.pin.settings import GENERATE
 from cacheoracle.pin.tokens import checked_tokens
 from cacheoracle.schema import Rule, Table
 from cacheoracle.tensors.names import STAGES
 
 FORMAT = "cacheoracle-plan"
 VERSION = 1
+GENERATE_STEP = 2048
 ROLLBACKS = ("trim", "replay")
 _NEEDS = {
     "cold-prefill": ("tokens",),
@@ -75,8 +77,11 @@ class Plan:
         return {"format": FORMAT, "version": VERSION} | {key: given[key] for key in given if given[key] is not None}
 
 
-def steps_of(length: int, step: int | None) -> Ids:
-    step = step or length
+def steps_of(length: int, step: int | str | None) -> Ids:
+    """Return the length of each forward. `mlx_lm.generate` feeds the last token alone."""
+    if step == GENERATE:
+        return (*steps_of(length - 1, GENERATE_STEP), 1)
+    step = int(step or length)
     return tuple(min(step, length - start) for start in range(0, length, step))
 
 

@@ -9,7 +9,7 @@ from cacheoracle.pin.policies import LAZY, RAW, Policies
 
 BUILT_IN = "built-in"
 DEFAULT_PROMPT = "Count from one to ten."
-MLX_DEVICES, TORCH_DEVICES = ("cpu", "metal"), ("cpu", "mps", "cuda")
+GENERATE = "generate"  # as a prefill step: the forwards of mlx_lm.generate
 ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 MODEL_DTYPES = ("bfloat16", "float16", "float32")
 RESTORES = ("share", "clone")
@@ -29,13 +29,15 @@ class Settings:
     dtype: str | None = None  # None: as the weights are stored
     device: str | None = None  # None: for MLX, Metal where there is one; else the CPU
     attention: str | None = None  # transformers' implementation; None: sdpa where the model has it
-    tf32: bool | None = None  # whether CUDA may round float32 operands; None: no
+    tf32: bool | None = None  # whether a GPU may round float32 operands; None: not in a float32 reference
+    profile: str | None = None  # of MTPLX's server
     policy: Policies = RAW  # of what is dumped
     bank_policy: Policies = LAZY  # of what `warm` restores
     restore: str = "share"
-    prefill_step: int | None = None
+    prefill_step: int | str | None = None
     kv_bits: int | None = None
     kv_group_size: int = 64
+    quantized_kv_start: int = 0
     max_kv_size: int | None = None
     switches: Mapping[str, str] | None = None  # environment variables; None: whichever are set
     pinned: Mapping[str, str] = field(default_factory=dict)  # facts that must hold, such as the digest
@@ -63,9 +65,10 @@ class Settings:
             "kv_bits": self.kv_bits,
             "kv_group_size": self.kv_bits and self.kv_group_size,
             "max_kv_size": self.max_kv_size,
+            "quantized_kv_start": self.quantized_kv_start or None,
             "adapter": self.adapter,
-            "tf32": bool(self.tf32) if self.uses_torch else None,
-        }
+            "profile": self.profile,
+        } | ({"tf32": bool(self.tf32)} if self.uses_torch or self.tf32 is not None else {})
 
     def to_json(self) -> dict[str, Any]:
         def plain(value: object) -> object:

@@ -32,6 +32,7 @@ class Backend:
     cast: Callable[[Any, str], None]  # a model to a dtype
     rope_settings: Callable[[Any, Sequence[Any]], list[dict[str, Any]]]  # what a model's layers really apply
     probing: Callable[..., AbstractContextManager[Any]]  # (named layers, cache, **options) gives running `Probes`
+    allow_tf32: Callable[[bool], None] | None = None  # where that is a setting of the whole process
 
 
 def load_backend(name: str) -> Backend:

@@ -1,11 +1,18 @@
 """Turn text into token ids, with or without the model's chat template."""
 
 import re
+import sys
+from contextlib import nullcontext
+from datetime import datetime
+from types import SimpleNamespace
 from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.calls import patched
 
+# Templates that ask for the date get this one. Llama 3 falls back on it too.
+FROZEN_CLOCK = datetime(2024, 7, 26)
 _REPLY = "cacheoracle-reply"
 
 
@@ -30,10 +37,12 @@ def encode(tokenizer: Any, text: str, settings: Settings, further: bool = False)
 
     _check_arguments(tokenizer, settings)
     earlier = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _REPLY}] if further else []
-    rendered = tokenizer.apply_chat_template(
-        [*earlier, {"role": "user", "content": text}],
-        **{"add_generation_prompt": True, **settings.template_args, "tokenize": False},
-    )
+    templates = sys.modules.get("transformers.utils.chat_template_utils")  # its strftime_now reads the clock
+    with patched(templates, "datetime", SimpleNamespace(now=lambda: FROZEN_CLOCK)) if templates else nullcontext():
+        rendered = tokenizer.apply_chat_template(
+            [*earlier, {"role": "user", "content": text}],
+            **{"add_generation_prompt": True, **settings.template_args, "tokenize": False},
+        )
     # A further turn is what the template puts after a reply. Either way it has written the special tokens itself.
     return list(tokenizer.encode(rendered.split(_REPLY, 1)[-1] if further else rendered, add_special_tokens=False))
 

@@ -26,6 +26,8 @@ def save_cache(cache: list[Any], path: Path) -> None:
         if is_cache_object(value) or (type(value) is dict and all(isinstance(key, str | int) for key in value)):
             fields = value if isinstance(value, dict) else vars(value)
             return {"fields": [(name, describe(item)) for name, item in fields.items()]}
+        if type(value).__name__ == "Dtype":  # MLX's, which a paged cache keeps for its next pages
+            return {"dtype": str(value).rpartition(".")[2]}
         return {}  # a function or a lock: the fresh entry has its own
 
     layout = {name: describe(entry) for name, entry in leaves(cache)}
@@ -40,6 +42,9 @@ def load_cache(path: Path, fresh: list[Any], backend: Backend) -> list[Any]:
     def build(node: dict[str, Any], old: Any) -> Any:
         if "array" in node:
             return backend.from_bits(arrays[node["array"]], dtype_named(node["dtype"]))
+        if "dtype" in node:
+            dtype = dtype_named(node["dtype"])
+            return backend.from_bits(np.zeros(1, dtype.storage), dtype).dtype
         if "items" in node:
             olds = [*(old if isinstance(old, list | tuple) else ()), *[None] * len(node["items"])]
             return (tuple if node["tuple"] else list)(map(build, node["items"], olds))

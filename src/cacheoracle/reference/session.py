@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.pin.environment import apply_switches, claim_switches, users_environment
-from cacheoracle.pin.facts import checked_facts
+from cacheoracle.pin.environment import TF32_SWITCH, apply_switches, claim_switches, default_switch, users_environment
+from cacheoracle.pin.facts import check_token_ids, checked_facts
 from cacheoracle.pin.hub import model_folder
 from cacheoracle.pin.plan import Plan, steps_of
 from cacheoracle.pin.policies import RAW, Policies
@@ -58,6 +58,7 @@ class Reference:
         apply_switches(facts["switches"])
         self.backend = backend_for(settings.runtime)
         facts["device"] = self.backend.choose_device(settings.device)
+        self._choose_tf32(settings.dtype)  # MLX may read it just once, at the first product
         folder, _ = model_folder(settings)
         with progress("Loading the model"), self._guard("load", "Check its files, and that the runtime supports it."):
             self.runtime = load_runtime(folder, settings)
@@ -66,6 +67,7 @@ class Reference:
                 if not self._has_modules:
                     raise CacheOracleError("--dtype casts the runtime's `model`, and this runtime has none. Drop it.")
                 self.backend.cast(self.model, str(settings.dtype))
+        facts["tf32"] = self._choose_tf32(settings.dtype or dtype)
         self._on_disk = self._has_modules
         if evaluate:
             with progress("Loading the model"):
@@ -89,7 +91,9 @@ class Reference:
     @cached_property
     def tokens(self) -> list[int]:
         given = self.settings.tokens
-        return list(given) if given is not None else self.tokenize(self.settings.prompt or DEFAULT_PROMPT)
+        tokens = list(given) if given is not None else self.tokenize(self.settings.prompt or DEFAULT_PROMPT)
+        check_token_ids(self.settings, tokens)
+        return tokens
 
     def tokenize(self, text: str, further: bool = False) -> list[int]:
         with self._guard("tokenize the prompt for", "Check its tokenizer files, or pass --tokens."):
@@ -238,6 +242,19 @@ class Reference:
     @property
     def _has_modules(self) -> bool:
         return hasattr(self.model, "named_modules")
+
+    def _choose_tf32(self, dtype: str | None) -> bool | None:
+        """MLX lets newer GPUs round float32 operands to TF32. Turn that off for a float32 reference, unless asked."""
+        asked = self.settings.tf32
+        if self.backend.allow_tf32 is None:
+            return None
+        if matters := asked is not None or dtype == "float32":
+            default_switch(TF32_SWITCH, "1" if asked else "0")
+        allowed = bool(re.match(r"\s*[-+]?0*[1-9]", os.environ.get(TF32_SWITCH, "1")))  # MLX reads it as C's atoi does
+        if asked not in (None, allowed):
+            raise CacheOracleError(f"The setting tf32 contradicts {TF32_SWITCH}={os.environ[TF32_SWITCH]}. Drop one.")
+        self.backend.allow_tf32(allowed)
+        return allowed if matters else None
 
     def _weights_dtype(self) -> str | None:
         """Return the float dtype that most of the parameters have."""

@@ -7,11 +7,12 @@ from cacheoracle.causes import kinds
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.experiments.invariance.results import Check, Experiment, Factor, Invariance
 from cacheoracle.judge.result import Result
+from cacheoracle.pin import devices
 from cacheoracle.pin.settings import BUILT_IN
 from cacheoracle.report import sentences
 from cacheoracle.report.document import SCHEMA, result_document, tolerance_document
 from cacheoracle.report.terminal import remarks, render_place, verdict_word
-from cacheoracle.text import counted, device_name, safe, some, table, wrapped
+from cacheoracle.text import counted, safe, some, table, wrapped
 
 _STATUS = {"passed": "passed", "failed": "FAILED", "incomplete": "NOT RUN", "not-applicable": "n/a"}
 _HEADLINES = {0: "passed", 1: "failed", 2: "incomplete"}
@@ -30,13 +31,15 @@ def render_invariance(result: Invariance) -> str:
     bounds = ", ".join("noise" if key == "noise" else f"{key} {bound:g}" for key, bound in asked.items())
     headline = f"{result.summary} (tolerance: {bounds})" if bounds else result.summary
     blocks = [
-        f"{verdict_word(_HEADLINES[result.exit_status])}  {safe(headline)}",
-        table([(each.name, _STATUS[each.status], summary_of(each)) for each in result.experiments]),
+        f"{verdict_word('rounding' if result.rounding_only else _HEADLINES[result.exit_status])}  {safe(headline)}",
+        table([(each.name, _word(each), summary_of(each)) for each in result.experiments]),
     ]
+    if any(each.rounding_only for each in result.experiments):
+        blocks.append("Rounding is no fault. To accept it, pass --tolerance noise.")
     if result.provenance:
         blocks.append(wrapped(_origin(result.provenance)))
     # Several failures often have one cause, and the report should fit a screen.
-    failed = [each for each in result.experiments if each.failures]
+    failed = sorted((each for each in result.experiments if each.failures), key=lambda each: each.rounding_only)
     blocks += map(_failure, failed[:1])
     if failed[1:]:
         blocks.append(f"Name one alone for its details, as in `cacheoracle invariance {failed[1].name}`.")
@@ -50,6 +53,10 @@ def render_invariance(result: Invariance) -> str:
     notes = [*result.notes, *(f"{each.name}: {note}" for each in result.experiments for note in each.notes)]
     blocks.append(remarks(list(dict.fromkeys(unjudged)), notes))
     return "\n\n".join(filter(None, blocks))
+
+
+def _word(experiment: Experiment) -> str:
+    return "rounding" if experiment.rounding_only else _STATUS[experiment.status]
 
 
 def summary_of(experiment: Experiment) -> str:
@@ -93,7 +100,7 @@ def _origin(facts: dict[str, Any]) -> str:
     if model == BUILT_IN:  # a runtime of the user's own may bring its model with it
         model = "the built-in model" if facts["runtime"] == "mlx-lm" else "the runtime's default model"
     dtype = f" in {facts['dtype']}" if "dtype" in facts else ""
-    return f"Ran {model}{dtype}, with {facts['runtime']} on {device_name(facts['device'])}."
+    return f"Ran {model}{dtype}, with {facts['runtime']} on {devices.TITLES[facts['device']]}."
 
 
 def _failure(experiment: Experiment) -> str:
@@ -126,8 +133,6 @@ def _difference(check: Check, result: Result) -> list[str]:
         lines.append(wrapped(f"Cause: {sentences.cause_title(cause)}", "  ", "    "))
         if text := f"{cause.summary} {cause.advice}".strip():
             lines.append(wrapped(text, "    "))
-    if [cause.id for cause in result.causes] == [kinds.ROUNDING_NOISE] and not result.criteria.accept_noise:
-        lines.append("  To accept rounding noise, pass --tolerance noise.")
     return lines
 
 
@@ -142,6 +147,7 @@ def invariance_document(result: Invariance) -> dict[str, Any]:
         "verdict": result.verdict,
         "completed": result.completed,
         "passed": result.passed,
+        "rounding_only": result.rounding_only,
         "summary": result.summary,
         "tolerance": tolerance_document(result.criteria) or None,
         "experiments": [_experiment(each) for each in result.experiments],
@@ -159,6 +165,7 @@ def _experiment(experiment: Experiment) -> dict[str, Any]:
         "applicable": experiment.applicable,
         "completed": experiment.completed,
         "passed": experiment.passed,
+        "rounding_only": experiment.rounding_only,
         "bitwise": experiment.bitwise,
         "summary": summary_of(experiment),
         "reason": experiment.reason or None,

@@ -4,11 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cacheoracle._version import __version__
 from cacheoracle.experiments.alterations import KINDS, Alterations
+from cacheoracle.report.markdown import escaped
 from cacheoracle.report.terminal import SHOWN_ELEMENTS, remarks, verdict_word
 from cacheoracle.tensors.bits import describe
 from cacheoracle.tensors.dump import Tensor, Witness
-from cacheoracle.text import counted, safe, table, wrapped
+from cacheoracle.text import counted, flattened, safe, table, wrapped
 
 if TYPE_CHECKING:
     from cacheoracle.experiments.doctor import Diagnosis
@@ -18,6 +20,11 @@ _NOUNS = {
     "negative_zero": ("zero sign", "zero signs"),
     "nan": ("NaN", "NaNs"),
     "subnormal": ("subnormal", "subnormals"),
+}
+_HABITS = {
+    "flushes_subnormals": "reads float32 subnormals as zero",
+    "depends_on_rows": "sums in an order that depends on the number of rows",
+    "uses_tf32": "multiplies float32 matrices in TF32",
 }
 _SHOWN_TENSORS = 3
 
@@ -78,6 +85,7 @@ def doctor_document(diagnosis: "Diagnosis") -> dict[str, Any]:
     return {
         "passed": diagnosis.passed,
         **diagnosis.machine,
+        "habits": diagnosis.habits,
         "patterns": {dtype.name: count for dtype, count in diagnosis.patterns.items()},
         "checks": [
             {
@@ -93,16 +101,41 @@ def doctor_document(diagnosis: "Diagnosis") -> dict[str, Any]:
 
 def render_doctor(diagnosis: "Diagnosis") -> str:
     machine = diagnosis.machine
-    versions = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
-    head = f"measured on {machine['device']} ({machine['chip']}) with {versions}"
-    rows = [("patterns altered by", *(f"{dtype} (of {count:,})" for dtype, count in diagnosis.patterns.items()))]
-    rows += [(check.name, *map(_in_words, check.altered.values())) for check in diagnosis.checks]
-    if failed := [check.name for check in diagnosis.checks if not check.passed]:
-        advice = f"These must keep every bit, and here they do not: {', '.join(failed)}. Please report this table."
-    else:
-        advice = "The raw and lazy policies, dumps and exports keep every bit on this device."
+    head = f"measured on {machine['device']} ({machine['chip']}) with {flattened(machine['versions'])}"
     verdict = verdict_word("passed" if diagnosis.passed else "failed")
-    return f"{verdict}  {safe(head)}\n\n{table(rows)}\n\n{wrapped(advice)}"
+    blocks = [f"{verdict}  {safe(head)}", table(_doctor_rows(diagnosis)), table(_habit_rows(diagnosis))]
+    return "\n\n".join([*blocks, wrapped(_doctor_advice(diagnosis))])
+
+
+def render_doctor_markdown(diagnosis: "Diagnosis") -> str:
+    facts = [(key, flattened(value) or "none") for key, value in diagnosis.machine.items()]
+    machine: list[tuple[str, ...]] = [("machine", ""), *facts, ("cacheoracle", __version__)]
+    tables = machine, _doctor_rows(diagnosis), _habit_rows(diagnosis)
+    verdict = "PASSED" if diagnosis.passed else "FAILED"
+    return "\n\n".join([f"**{verdict}**: {escaped(_doctor_advice(diagnosis))}", *map(_markdown_table, tables)])
+
+
+def _markdown_table(rows: list[tuple[str, ...]]) -> str:
+    head, *body = (f"| {' | '.join(map(escaped, row))} |" for row in rows)
+    return "\n".join([head, "|" + " --- |" * len(rows[0]), *body])
+
+
+def _doctor_rows(diagnosis: "Diagnosis") -> list[tuple[str, ...]]:
+    head = ("patterns altered by", *(f"{dtype} (of {count:,})" for dtype, count in diagnosis.patterns.items()))
+    return [head, *((check.name, *map(_in_words, check.altered.values())) for check in diagnosis.checks)]
+
+
+def _habit_rows(diagnosis: "Diagnosis") -> list[tuple[str, ...]]:
+    return [
+        ("this device", ""),
+        *((_HABITS[name], "yes" if found else "no") for name, found in diagnosis.habits.items()),
+    ]
+
+
+def _doctor_advice(diagnosis: "Diagnosis") -> str:
+    if failed := [check.name for check in diagnosis.checks if not check.passed]:
+        return f"These must keep every bit, and here they do not: {', '.join(failed)}. Please report this table."
+    return "The raw and lazy policies, dumps and exports keep every bit on this device."
 
 
 def _in_words(altered: Alterations) -> str:

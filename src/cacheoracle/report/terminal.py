@@ -14,7 +14,8 @@ LEAST_MAP_ROWS, MOST_MAP_ROWS = 4, 8
 SHOWN_ELEMENTS = 3
 SHOWN_NOTES = 4
 EXPLAINED_CAUSES = 3
-_COLOURS = {"identical": "green", "within-tolerance": "green", "passed": "green", "measurement": "yellow"}
+_COLOURS = {"identical": "green", "within-tolerance": "green", "passed": "green"}
+_COLOURS |= {"measurement": "yellow", "rounding": "yellow"}
 
 
 def verdict_word(verdict: str) -> str:

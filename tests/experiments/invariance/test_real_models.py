@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 import pytest
+from tiny_models import tiny_model
 
 from cacheoracle.experiments.invariance import EXPERIMENTS
 
@@ -101,3 +102,14 @@ def test_a_deep_bank_loses_the_built_in_models_negative_zero(cli):
     (restore,) = cli("invariance", "restore", "--bank-policy", "deep", "--json").json["experiments"]
     assert (restore["first"]["tensor"], restore["first"]["index"]) == ("layers.35.keys", [0, 1, 0, 2])
     assert [cause["id"] for cause in restore["causes"]] == ["signed-zero"]
+
+
+@pytest.mark.cpu
+def test_the_summary_sets_faults_apart_from_rounding(cli):
+    tiny_model("latent", "deepseek_v3")
+    ran = cli("invariance", "decode", "--model", "latent", "--tokens", "3,4,5,6,7,8,9,10")
+    assert ran.status == 1 and ran.out.startswith("ROUNDING  decode differs by rounding alone")
+    assert "--tolerance noise" in ran.out.split("\n\n")[2]
+    tiny_model("recurrent", "mamba")
+    ran = cli("invariance", "pack", "--model", "recurrent", "--tokens", "3,4,5,6,7,8,9,10")
+    assert ran.out.startswith("FAILED  pack failed") and "--tolerance noise" not in ran.out

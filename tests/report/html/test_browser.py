@@ -1,6 +1,5 @@
 import html
 import json
-import os
 import re
 import subprocess
 
@@ -11,9 +10,10 @@ from cacheoracle.report.html import write_html
 
 pytestmark = pytest.mark.browser
 
+# The sandbox cannot start for root, nor where AppArmor bars user namespaces, as on Ubuntu 24.04. The pages are our own.
 FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync", *["--no-sandbox"] * (os.geteuid() == 0)),
+    *("--disable-component-update", "--disable-sync", "--no-sandbox"),
 ]
 DARK = "--blink-settings=preferredColorScheme=0"
 

@@ -9,9 +9,10 @@ import click
 from cacheoracle.cli.output import show
 from cacheoracle.formats.dump.export import EXPORTS
 from cacheoracle.formats.dump.files import check_replaceable, measure, write_dump
+from cacheoracle.pin import devices
 from cacheoracle.report.listing import dump_document, render_origin, render_tensors, summary
 from cacheoracle.tensors.dump import Dump
-from cacheoracle.text import counted, device_name, safe, wrapped
+from cacheoracle.text import counted, safe, wrapped
 
 export_option = click.option(
     "--export",
@@ -42,7 +43,7 @@ def finish(
 def _text(dump: Dump, body: str, path: Path | None, exports: tuple[str, ...]) -> str:
     facts = dump.provenance
     model = "the built-in seeded model" if facts["model"] == "built-in" else facts["model"]
-    device = device_name(facts["device"])
+    device = devices.TITLES[facts["device"]]
     head = wrapped(f"Ran {model} on {device} ({facts['chip']}), with {counted(len(dump.tokens or ()), 'token')}.")
     said = ("model", "device", "chip", "tokenizer", "prompt")
     brief = {key: value[:16] if key == "digest" else value for key, value in facts.items() if key not in said}

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ import click
 
 from cacheoracle.cli.options import PATH, Command, Decorator, with_options
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.devices import GPU, TITLES
 from cacheoracle.pin.file import find_pin
 from cacheoracle.pin.overlay import overlay
 from cacheoracle.pin.settings import BUILT_IN, Settings
@@ -37,15 +39,22 @@ _option("--tokens", "Token ids in place of a prompt. Needs no tokenizer.", metav
 _option("--chat-template/--no-chat-template", "Default: used where the model has one.", "chat_template")
 _option("--template-arg", "Such as reasoning_effort=high.", "template_args", multiple=True, metavar="NAME=VALUE")
 _option("--dtype", "Cast the weights. Default: as stored.", metavar="bfloat16|float16|float32")
-_option("--device", "Default: for MLX, Metal where there is one; else the CPU.", metavar="cpu|metal|mps|cuda")
+_option("--device", "Default: for MLX, Metal where there is one; else the CPU.", metavar="|".join([*TITLES, GPU]))
 _option("--attention", "transformers' attention implementation. Default: its own.", metavar="eager|sdpa|...")
-_option("--tf32/--no-tf32", "Let transformers use TF32 on CUDA. Default: no.", "tf32")
+_option("--tf32/--no-tf32", "Let the GPU multiply float32 in TF32. Default: not for a float32 reference.", "tf32")
 _option("--policy", f"How the cache is snapshot for the dump: raw (the default), lazy or deep. {_GROUPS}", **_POLICY)
 _option("--bank-policy", "How it is snapshot to be restored. Default: lazy.", **_POLICY)
 _option("--restore", "Restore by a view (the default) or by x + zeros.", metavar="share|clone")
-_option("--prefill-step", "Tokens in each forward. Default: one forward.", type=int)
+_option("--profile", "The profile whose switches MTPLX's server applies, such as sustained. Default: none.")
+_option(
+    "--prefill-step",
+    "Tokens in each forward, or `generate` for the steps of mlx_lm.generate. Default: one forward.",
+    metavar="N|generate",
+    callback=lambda context, option, text: int(text) if re.fullmatch("-?[0-9]{1,18}", text or "") else text,
+)
 _option("--kv-bits", "Quantize the cache to this many bits.", type=int)
 _option("--kv-group-size", "Elements that share a scale. Default: 64.", type=int)
+_option("--quantized-kv-start", "Quantize once the cache has N rows. Default: 0; mlx-lm has 5000.", type=int)
 _option("--max-kv-size", "Keep this many rows in a rotating cache.", type=int)
 
 

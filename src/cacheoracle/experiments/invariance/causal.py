@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause, Explanation
-from cacheoracle.experiments.invariance.checks import Checker
+from cacheoracle.experiments.invariance.checks import Checker, is_rounding
 from cacheoracle.experiments.invariance.rows import without_last
 from cacheoracle.experiments.invariance.setup import Setup
 from cacheoracle.experiments.invariance.tokens import changed
 from cacheoracle.judge.result import Result
+from cacheoracle.pin.plan import steps_of
 from cacheoracle.tensors.dump import Dump
 
 _SHORT_FORWARD = 4
@@ -22,7 +23,7 @@ def run(setup: Setup, checker: Checker) -> None:
         trial = setup.trial().prefill(tokens[:-width]) if width < length else setup.trial()
         return trial.forward(tokens[-width:]).capture().dump()
 
-    longest = min(length, max(setup.settings.prefill_step or length, _SHORT_FORWARD))
+    longest = min(length, max(*steps_of(length, setup.settings.prefill_step), _SHORT_FORWARD))
     # A mask can be right for an empty cache and wrong at an offset, so a short forward after a prefill is tried too.
     cases = {longest: [1, longest // 2]}
     cases.setdefault(_SHORT_FORWARD, [2])
@@ -34,7 +35,9 @@ def run(setup: Setup, checker: Checker) -> None:
             name = f"rows before {start} ignore later tokens in a forward of {width}"
             sides = f"other tokens from position {start} on", "the prompt"
             result = checker.judge(without_last(other, count), without_last(original, count))
-            checker.record(name, _as_leak(result) if not result.passed and setup.is_steady else result, sides)
+            # Later tokens decide how many rows each expert gets, and a GPU picks its kernels by that number.
+            excused = result.passed or (result.oracle.model_config.has_router and is_rounding(result))
+            checker.record(name, _as_leak(result) if not excused and setup.is_steady else result, sides)
 
 
 def _as_leak(result: Result) -> Result:

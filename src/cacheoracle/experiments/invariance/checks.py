@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cacheoracle.causes import kinds
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.invariance.results import Check, Experiment
 from cacheoracle.experiments.invariance.rows import in_common_windows
@@ -48,7 +49,17 @@ class Checker:
                 "Find their source with `cacheoracle trace`, or try a wider --dtype."
             )
         kept = None if result.verdict == "identical" else result
-        return self.add(Check(name, result.passed, sides=sides, compared=result.compared, result=kept))
+        return self.add(Check(name, result.passed, "", sides, result.compared, kept, is_rounding(result)))
+
+
+def is_rounding(result: Result) -> bool:
+    """Return whether the result is no pass, and would be one with `--tolerance noise`."""
+    if result.passed or {cause.id for cause in result.causes} != {kinds.ROUNDING_NOISE}:
+        return False
+    try:
+        return judge(result.native, result.oracle, Criteria(complete=True, accept_noise=True)).passed
+    except CacheOracleError:
+        return False
 
 
 def finite(dumps: Mapping[str, Dump]) -> Check:

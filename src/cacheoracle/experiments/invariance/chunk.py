@@ -16,7 +16,11 @@ def run(setup: Setup, checker: Checker) -> None:
     def prefilled(steps: tuple[int, ...]) -> Dump:
         return setup.trial(setup.reference.empty_like_used()).prefill(setup.prompt, steps).capture().dump()
 
-    if setup.settings.kv_bits:
+    if setup.settings.quantized_kv_start:
+        checker.note(
+            "The cache is quantized after the forward that reaches --quantized-kv-start, so the split matters."
+        )
+    elif setup.settings.kv_bits:
         checker.note(
             "The cache was quantized from the start. mlx-lm quantizes it after the first forward, "
             "so in its own runs the size of that forward does change the result."
@@ -28,10 +32,10 @@ def run(setup: Setup, checker: Checker) -> None:
         checker.compare(f"{chunks} equal one forward", prefilled(steps), whole, (chunks, "one forward"))
 
 
-def _splits(length: int, asked: int | None) -> list[tuple[int, ...]]:
+def _splits(length: int, asked: int | str | None) -> list[tuple[int, ...]]:
     """Unless it is asked for, no chunk has a single token: that takes the path of `decode`."""
-    if asked and asked < length:
-        return [steps_of(length, asked)]
+    if len(steps := steps_of(length, asked)) > 1:
+        return [steps]
     small = steps_of(length, max(_SMALL_CHUNK, (length // _MOST_CHUNKS) | 1))
     if small[-1] == 1:
         small = (*small[:-2], small[-2] + 1)

@@ -7,6 +7,12 @@ from cacheoracle.judge.result import Criteria, Result
 from cacheoracle.text import counted
 
 Status = Literal["passed", "failed", "incomplete", "not-applicable"]
+_VERBS = {  # for one experiment, and for several
+    "failed": ("failed", "failed"),
+    "rounding": ("differs by rounding alone", "differ by rounding alone"),
+    "incomplete": ("could not run", "could not run"),
+    "not-applicable": ("does not apply", "do not apply"),
+}
 
 
 class NotApplicableError(Exception):
@@ -23,6 +29,7 @@ class Check:
     sides: tuple[str, str] | None = None  # the runs that stand as the native and as the oracle
     compared: int = 0  # tensors
     result: Result | None = None  # kept only where bits differ, because it holds both runs' arrays
+    rounding: bool = False  # it failed, and `--tolerance noise` would pass it
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,12 @@ class Experiment:
 
     @property
     def failures(self) -> list[Check]:
-        return [check for check in self.checks if check.passed is False]
+        """Return the checks that failed. Those that failed by rounding alone come last."""
+        return sorted((check for check in self.checks if check.passed is False), key=lambda check: check.rounding)
+
+    @property
+    def rounding_only(self) -> bool:
+        return bool(self.failures) and self.completed and all(check.rounding for check in self.failures)
 
     @property
     def passed(self) -> bool:
@@ -109,17 +121,16 @@ class Invariance:
 
     @property
     def summary(self) -> str:
-        names = {
-            status: [each.name for each in self.experiments if each.status == status]
-            for status in ("failed", "incomplete", "not-applicable", "passed")
-        }
-        verbs = {
-            "failed": "failed",
-            "incomplete": "could not run",
-            "not-applicable": "does not apply" if len(names["not-applicable"]) == 1 else "do not apply",
-        }
-        parts = [f"{', '.join(names[status])} {verb}" for status, verb in verbs.items() if names[status]]
+        names: dict[str, list[str]] = {kind: [] for kind in (*_VERBS, "passed")}
+        for each in self.experiments:
+            names["rounding" if each.rounding_only else each.status].append(each.name)
+        parts = [f"{', '.join(names[k])} {verbs[len(names[k]) > 1]}" for k, verbs in _VERBS.items() if names[k]]
         return "; ".join([*parts, f"{len(names['passed'])} of {counted(len(self.experiments), 'experiment')} passed"])
+
+    @property
+    def rounding_only(self) -> bool:
+        """Return whether rounding alone keeps the run from a pass."""
+        return not self.passed and bool(self._due) and all(each.passed or each.rounding_only for each in self._due)
 
     @property
     def _due(self) -> list[Experiment]:

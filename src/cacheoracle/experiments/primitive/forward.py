@@ -5,9 +5,10 @@ import numpy as np
 from cacheoracle.experiments.primitive.cases import Case
 from cacheoracle.experiments.primitive.findings import ContractCheck
 from cacheoracle.experiments.primitive.truth import Formula, Truth, largest, smallest_normal
-from cacheoracle.tensors.dtypes import Array
+from cacheoracle.tensors.dtypes import FLOAT32, Array
 
 _OVERFLOW = "The result is not finite, though the inputs are finite and the true result is representable."
+_FLUSHED_INPUT = "The result is not finite, as it would be if the device read this subnormal input as zero."
 
 
 def check_range(check: ContractCheck, case: Case, formula: Formula, truth: Truth) -> None:
@@ -23,6 +24,9 @@ def check_range(check: ContractCheck, case: Case, formula: Formula, truth: Truth
         overflows |= _beyond_a_cliff(case.arguments[0], found, truth, largest(output.dtype))
     elif not case.elementwise and _scaled_over_a_cliff(formula, case.arguments, truth, largest(output.dtype)):
         overflows |= ~np.isfinite(found)
+    as_zeros = overflows & _not_finite_once_flushed(case, formula)
+    overflows &= ~as_zeros
+    check.flag("flushed-input", _FLUSHED_INPUT, case, output, as_zeros, truth.values, note=True)
     check.flag("overflow", _OVERFLOW, case, output, overflows, np.where(representable, truth.values, np.nan))
 
     tiny = smallest_normal(output.dtype)
@@ -30,7 +34,9 @@ def check_range(check: ContractCheck, case: Case, formula: Formula, truth: Truth
     if case.elementwise:
         sizes = np.abs(case.arguments)
         # In x * sigmoid(x), say, it is the factor beside x that is subnormal.
-        subnormal = (size < 2 * tiny * np.maximum(1, sizes).prod(axis=0)) | ((sizes < tiny) & (sizes > 0)).any(axis=0)
+        # The difference of two small inputs can be subnormal too, but float16's are never that small in float32.
+        least = tiny if len(sizes) == 1 else max(tiny, smallest_normal(FLOAT32) / output.dtype.epsilon)
+        subnormal = (size < 2 * tiny * np.maximum(1, sizes).prod(axis=0)) | ((sizes < least) & (sizes > 0)).any(axis=0)
     else:
         vanished &= size > 4 * case.dtype.epsilon * truth.typical
         subnormal = size < 2 * tiny
@@ -51,6 +57,13 @@ def check_output(check: ContractCheck, case: Case, truth: Truth, reference: Arra
     check.checked += int(judged.sum())
     summary = "The result is further from the true one than rounding explains."
     check.flag("wrong-output", summary, case, output, judged & (np.abs(found - truth.values) > allowed), truth.values)
+
+
+def _not_finite_once_flushed(case: Case, formula: Formula) -> Array:
+    """Mark the results that are not finite when subnormal inputs count as zero, as they do on Metal."""
+    arguments, tiny = case.arguments, smallest_normal(case.dtype)
+    flushed = [np.where(np.abs(each) < tiny, each * 0, each) for each in arguments]
+    return np.asarray(~np.isfinite(formula(flushed)) & np.isfinite(formula(arguments)))
 
 
 def _beyond_a_cliff(x: Array, found: Array, truth: Truth, most: float) -> Array:

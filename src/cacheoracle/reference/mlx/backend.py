@@ -22,4 +22,5 @@ BACKEND = Backend(
     cast=modules.cast,
     rope_settings=modules.rope_settings,
     probing=probing,
+    allow_tf32=arrays.allow_tf32,
 )

@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.plan import steps_of
 from cacheoracle.reference.cache_run import CacheRun
 from cacheoracle.reference.calls import patched
 from cacheoracle.reference.entries import NamedCache, leaves
@@ -22,6 +23,8 @@ OWN_PAD_TOKEN = 0
 
 
 def why_unbatchable(reference: Reference) -> str | None:
+    if reference.settings.quantized_kv_start:
+        return "The batch generator cannot quantize a cache."
     entries = [entry for _, entry in leaves(_request_cache(reference))]
     kinds = sorted({type(entry).__name__ for entry in entries if not hasattr(entry, "merge")})
     return f"The batch generator cannot merge a {' or a '.join(kinds)} with another." if kinds else None
@@ -38,14 +41,17 @@ def run_batch(
     def named(cache: list[Any]) -> list[Any]:
         return cache if names is None else NamedCache(cache, names)
 
-    generator = module.BatchGenerator(
-        lambda ids, cache: reference.forward(ids, named(cache)).logits,
-        max_tokens=len(decoded),
-        prefill_batch_size=len(requests),
-        completion_batch_size=len(requests),
-        prefill_step_size=reference.settings.prefill_step or max(map(len, requests)),
-        stream=mx.default_stream(mx.default_device()),
-    )
+    # With Metal at hand, mlx-lm 0.31 asks the default device for a memory limit that the CPU does not have.
+    on_cpu = mx.default_device() == mx.cpu
+    with patched(mx.metal, "is_available", lambda: False) if on_cpu else nullcontext():
+        generator = module.BatchGenerator(
+            lambda ids, cache: reference.forward(ids, named(cache)).logits,
+            max_tokens=len(decoded),
+            prefill_batch_size=len(requests),
+            completion_batch_size=len(requests),
+            prefill_step_size=max(steps_of(max(map(len, requests)), reference.settings.prefill_step)),
+            stream=mx.default_stream(mx.default_device()),
+        )
     runs = [CacheRun(reference, cache, [*request, *decoded]) for request, cache in zip(requests, caches, strict=True)]
     with closing(generator), nullcontext() if pad_token == OWN_PAD_TOKEN else _padding_with(module, pad_token):
         ids = generator.insert(

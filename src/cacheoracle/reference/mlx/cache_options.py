@@ -20,7 +20,7 @@ def limit_cache(cache: list[Any], max_size: int) -> list[Any]:
 def quantize_cache(cache: list[Any], settings: Settings) -> None:
     """Quantize in place after a forward, as mlx-lm does. So the first forward attends to unquantized keys."""
     for number, entry in enumerate(cache):
-        if not hasattr(entry, "to_quantized"):
+        if not hasattr(entry, "to_quantized") or entry.offset < settings.quantized_kv_start:
             continue
         try:
             cache[number] = entry.to_quantized(group_size=settings.kv_group_size, bits=settings.kv_bits)
@@ -33,7 +33,7 @@ def quantize_cache(cache: list[Any], settings: Settings) -> None:
                 f"The keys and values of layer {number} are {entry.keys.shape[-1]} and {entry.values.shape[-1]} wide, "
                 f"which groups of {settings.kv_group_size} do not divide. Change --kv-group-size, or drop --kv-bits."
             ) from None
-    if not any(hasattr(entry, "bits") for entry in cache):
+    if not any(hasattr(entry, "bits") or hasattr(entry, "to_quantized") for entry in cache):
         raise CacheOracleError(f"--kv-bits quantizes a plain KVCache, and this model has {_kinds(cache)}. Drop it.")
 
 

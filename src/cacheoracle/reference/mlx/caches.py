@@ -118,6 +118,19 @@ def _sparse(entry: Any) -> LogicalState:
     return LogicalState("attention", parts, {"offset": offset, "blocks": blocks, "block_size": entry.ratio})
 
 
+def _paged(entry: Any) -> LogicalState:
+    """Read MTPLX's paged cache. Its pool is [page, slot, head, dim], and one sequence fills the pages in order."""
+    if entry.turboquant or entry.kv_quant:
+        raise CacheOracleError("MTPLX's quantized pages cannot be read. Unset the switch that quantizes the cache.")
+    offset, pools = int(entry.offset), {"keys": entry.key_cache, "values": entry.value_cache}
+    parts = {
+        role: Part(pool.reshape(-1, *pool.shape[2:])[:offset].transpose(1, 0, 2)[None])
+        for role, pool in pools.items()
+        if pool is not None
+    }
+    return LogicalState("attention", parts, {"offset": offset})
+
+
 def _pending(entry: Any) -> LogicalState:
     parts = {} if entry.hidden is None else {"hidden": Part(entry.hidden, ("batch", "position", "dim"))}
     return LogicalState("recurrent", parts, {})
@@ -163,6 +176,9 @@ READERS: dict[str, Callable[[Any], LogicalState]] = {
     "OwnedRecurrentStateCache": _owned,
     "LayerCache": _compressed,
     "QSACache": _sparse,
+    "VllmMetalPagedKVCache": _paged,
+    "TailOwnedKVCache": _plain,
+    "BlockOwnedKVCache": _plain,
     "PendingHidden": _pending,
 }
 _PACKAGES = ("mlx_lm", "mtplx", "cacheoracle")

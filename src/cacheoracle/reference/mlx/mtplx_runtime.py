@@ -1,12 +1,15 @@
 """Run the installed `mtplx` package, with its loader, its MTP head, and its own snapshot and restore."""
 
 import importlib.util
+import os
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.files import read_json
 from cacheoracle.pin.hub import has_tokenizer, read_config
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.entries import NamedCache
@@ -15,6 +18,7 @@ from cacheoracle.reference.mlx.modules import final_norms, last_output
 from cacheoracle.reference.prompts import encode
 from cacheoracle.reference.runtimes.base import Runtime
 
+_CONTIGUOUS = dict.fromkeys(("MTPLX_VLLM_METAL_PAGED_ATTN", "MTPLX_OWNED_ATTN_KV", "MTPLX_BLOCK_OWNED_ATTN_KV"), "0")
 _PHASES = {"prefill": "prefill", "verify": "decode_verify", "decode": "ar_decode"}
 
 
@@ -40,6 +44,7 @@ class Mtplx(Runtime):
             raise CacheOracleError("The runtime mtplx takes no --adapter. Fuse it into the weights first.")
         if not has_tokenizer(folder):
             raise CacheOracleError(f"{folder} has no tokenizer, and MTPLX's loader needs one even for --tokens.")
+        _apply_profile(settings.profile, folder)
         from mtplx import attention_context, cache_state, runtime
 
         self._in_phase = attention_context.attention_phase
@@ -59,7 +64,10 @@ class Mtplx(Runtime):
         return encode(self.engine.tokenizer, text, self.settings, further)
 
     def make_cache(self) -> list[Any]:
-        trunk = list(self.engine.make_cache())
+        # Under these layouts MTPLX's generation loop, which loads only on macOS, keeps a prompt out of pages.
+        layout = os.environ.get("MTPLX_SUSTAINED_PREFILL_LAYOUT", "") if self.settings.profile else ""
+        with patch.dict(os.environ, _CONTIGUOUS if layout.startswith(("auto", "contiguous")) else {}):
+            trunk = list(self.engine.make_cache())
         if not self.engine.mtp_enabled:
             return trunk
         head = list(self.engine.make_mtp_cache())
@@ -95,3 +103,23 @@ class Mtplx(Runtime):
         if paired := rows.shape[1] - 1:
             self.engine.update_mtp_cache(rows[:, :-1], ids[:, -paired:], mtp_cache=head)
         pending.hidden = mx.contiguous(rows[:, -1:])
+
+
+def _apply_profile(name: str | None, folder: Path) -> None:
+    """Set a profile's switches as MTPLX's server does, with the overrides of the model's own runtime contract."""
+    from mtplx import profiles, runtime_options
+
+    if name is not None:
+        contract = folder / "mtplx_runtime.json"
+        overrides = profiles.runtime_env_overrides_from_contract(read_json(contract) if contract.exists() else None)
+        applied = dict(os.environ)
+        try:
+            profiles.apply_profile_env(name, environ=applied, runtime_env_overrides=overrides)
+        except ValueError as error:
+            raise CacheOracleError(f"The profile cannot be applied: {error}.") from None
+        if replaced := [key for key, value in os.environ.items() if applied[key] != value]:
+            raise CacheOracleError(
+                f"The profile {name} sets {replaced[0]} to {applied[replaced[0]]}. Unset that switch."
+            )
+        os.environ.update(applied)
+    runtime_options.refresh_env_flags()
