@@ -53,6 +53,7 @@ CONFIGS = {
     "cohere2": HEADS | TIED | LAYER_NORM | SLIDING | {"sliding_window_pattern": 2, "logit_scale": 0.3},
     "deepseek_v2": LATENT | GROUPED_EXPERTS | {"norm_topk_prob": False, "topk_method": "greedy"} | YARN,
     "deepseek_v3": LATENT | GROUPED_EXPERTS,
+    "deepseek_v32": LATENT | GROUPED_EXPERTS | {"index_head_dim": 16, "index_n_heads": 2, "index_topk": 64},
     "dots1": HEADS | GROUPED_EXPERTS,
     "ernie4_5": HEADS,
     "exaone4": HEADS | SLIDING | {"sliding_window_pattern": "LG"},

@@ -77,9 +77,12 @@ def snapshot(cache: Any, policy: str | Iterable[str] = "raw", *, stage: str | No
 
         cache, backend = entries_of(cache, table), load_backend("torch")
     taken = capture(cache, Policies.parse(_listed(policy)), stage, backend=backend)
+    origin = {} if backend is None else {"cache": "transformers"}  # its sliding layers keep fewer rows than mlx-lm's
     if not taken.has_lazy_snapshot:
-        return replace(taken.dump(), config=table)
-    dump = _Deferred("the live cache", [], "model", {stage: taken.state}, config=table, notes=taken.notes)
+        return replace(taken.dump(), config=table, provenance=origin)
+    dump = _Deferred(
+        "the live cache", [], "model", {stage: taken.state}, config=table, provenance=origin, notes=taken.notes
+    )
     del dump.tensors
     dump.read = lambda: taken.tensors
     return dump

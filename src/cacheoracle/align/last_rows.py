@@ -58,7 +58,8 @@ class LastRows:
 
     def _rows_needed(self, native: Tensor, oracle: Tensor) -> float:
         """Rows from before a sliding window are no part of the state. Any other layer needs all of its rows."""
-        if not (self.any_window or native.hints.own_window or oracle.hints.own_window):
+        live = any(dump.provenance.get("cache") == "transformers" for dump in (self.native, self.oracle))
+        if not (self.any_window or live or native.hints.own_window or oracle.hints.own_window):
             return float("inf")
         layer, sides, dumps = oracle.layer or 0, (native, oracle), (self.native, self.oracle)
         types = "".join(dump.model_config.layer_type(layer) or "" for dump in dumps)
@@ -66,7 +67,7 @@ class LastRows:
             side.hints.layer_group or (side.positions.dropped and not types) for side in sides
         )
         windows = [*(side.hints.window for side in sides), *(window_of(dump, layer, slides) for dump in dumps)]
-        spared = self.any_window or any(side.hints.short_window for side in sides)
+        spared = self.any_window or live or any(side.hints.short_window for side in sides)
         return max(filter(None, windows), default=float("inf")) - (1 if spared else 0)
 
 

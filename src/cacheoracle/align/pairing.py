@@ -18,6 +18,7 @@ from cacheoracle.align.pages import gather_pages
 from cacheoracle.align.pair import Pair
 from cacheoracle.align.representation import RepresentationChooser
 from cacheoracle.align.stacks import unstack_both
+from cacheoracle.align.transformers_layers import as_dump_layers
 from cacheoracle.align.untyped import with_dtypes
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.dump import Dump, Tensor
@@ -48,6 +49,7 @@ def align(native: Dump, oracle: Dump, options: ReadOptions, shared_only: bool = 
     """
     if options.stage is not None and options.stage in oracle.stages:
         oracle = only_stage(oracle, options.stage)
+    native, oracle = as_dump_layers(native, oracle), as_dump_layers(oracle, native)
     native, oracle = match_spellings(native, oracle)
     native, oracle = unstack_both(native, oracle, options)
     native, oracle = select_sequence(native, oracle, options)

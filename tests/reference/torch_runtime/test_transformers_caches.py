@@ -94,14 +94,25 @@ def test_a_saved_cache_continues_with_the_same_bits(saved, name, tmp_path):
     assert cacheoracle.diff(*dumps, complete=True).verdict == "identical"
 
 
-@pytest.mark.parametrize("name", ["llama", "falcon_h1", "qwen3_next", "deepseek_v3"])
-def test_a_snapshot_of_past_key_values_is_the_references_cache(saved, name):
+@pytest.mark.parametrize("name", [*KINDS, "lfm2"])
+def test_a_users_cache_is_the_references_as_a_snapshot_and_as_a_file(saved, name, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(saved(name))
-    cache = model(torch.tensor([TOKENS]), use_cache=True).past_key_values
-    dump, oracle = cacheoracle.snapshot(cache, config=model.config), prefill(settings(saved(name)))
-    assert cacheoracle.diff(dump, oracle).verdict == "identical"
-    assert len(dump.tensors) == len(oracle.tensors) - 2
+    with torch.no_grad():
+        cache = model(torch.tensor([TOKENS]), use_cache=True).cache
+    oracle = prefill(settings(saved(name)))
+    cacheoracle.save(cacheoracle.snapshot(cache, config=model.config), tmp_path / "snapshot")
+    torch.save(cache, tmp_path / "cache.pt")
+    for native in ("snapshot", "cache.pt"):
+        result = cacheoracle.diff(tmp_path / native, oracle)
+        assert (result.verdict, result.compared) == ("identical", len(oracle.tensors) - 2)
     assert bool(cacheoracle.snapshot(cache).notes) == (name in ("falcon_h1", "qwen3_next"))
+
+
+def test_a_users_cache_that_lost_a_row_of_its_window_differs(saved):
+    cache = AutoModelForCausalLM.from_pretrained(saved("gemma3_text"))(torch.tensor([TOKENS])).past_key_values
+    layer = cache.layers[0]
+    layer.keys, layer.values = layer.keys[:, :, 1:], layer.values[:, :, 1:]
+    assert cacheoracle.diff(cacheoracle.snapshot(cache), prefill(settings(saved("gemma3_text")))).verdict == "different"
 
 
 def test_a_snapshot_gives_the_positions_of_a_window_and_the_live_rows_of_a_buffer(saved):

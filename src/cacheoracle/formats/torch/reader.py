@@ -66,10 +66,12 @@ class _Finder:
             children = [(f"layers.{layer}.{role}", each) for layer, pair in enumerate(pairs) for role, each in pair]
         facts = dict(children) if node.maker.startswith("transformers.") and node.maker.endswith("Layer") else {}
         for key, child in children:
-            if not (facts and key == "cumulative_length"):
+            if not (facts and key in ("cumulative_length", "cumulative_length_linear")):
                 self.visit(f"{name}.{key:.200}" if name else key[:200], child, (*parents, node))
         if facts:
-            self.tensors[first:] = [self._live_rows(tensor, facts) for tensor in self.tensors[first:]]
+            self.tensors[first:] = [
+                self._live_rows(tensor, facts).with_hints(engine="transformers") for tensor in self.tensors[first:]
+            ]
 
     def _is_legacy_cache(self, name: str, node: Node) -> bool:
         """transformers' older cache is a tuple with (keys, values) for each layer."""
@@ -96,7 +98,7 @@ class _Finder:
         if length < tensor.shape[2]:
             tensor = tensor.viewed(Rows(tensor.data, 2, [(0, length)]))
         tensor = replace(tensor, axes=KV_AXES, positions=Positions.starting_at(length - tensor.shape[2]))
-        return tensor.with_hints(engine="transformers", window=window if type(window) is int and window > 0 else None)
+        return tensor.with_hints(window=window if type(window) is int and window > 0 else None)
 
 
 def _children(node: Node) -> list[tuple[str, Any]]:

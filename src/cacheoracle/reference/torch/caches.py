@@ -2,15 +2,14 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.formats.torch.layout import StoredLayout
 from cacheoracle.reference.entries import copy_entry
 from cacheoracle.reference.logical import LogicalState, Part, first_rows
-from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dump import State
 from cacheoracle.tensors.positions import Positions
 
@@ -19,20 +18,6 @@ _NO_CONFIG = (
     "Without the model's config, recurrent state keeps transformers' order of axes. If the model has linear attention, "
     "as Qwen3-Next has, pass config=model.config."
 )
-
-
-@dataclass(frozen=True)
-class StoredLayout:
-    """This says where transformers stores a layer's tensors otherwise than a dump does."""
-
-    key_major_state: bool  # a delta rule's state is [batch, head, key, value], and a dump's is [..., value, key]
-    split_rotary_pairs: bool  # latent attention moves the even rotary dims before the odd ones
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "StoredLayout":
-        table = ModelConfig(config).table
-        delta_rule = any(table.get(key) for key in ("linear_key_head_dim", "linear_head_dim", "linear_attn_config"))
-        return cls(delta_rule, bool(table.get("kv_lora_rank") and table.get("rope_interleave")))
 
 
 class LayerHalf:
