@@ -10,6 +10,8 @@ from mlx_lm.models.cache import make_prompt_cache, save_prompt_cache
 from mlx_lm.utils import load_model
 from tiny_models import tiny_model
 
+from cacheoracle import diff, snapshot
+
 pytestmark = pytest.mark.cpu  # mlx-lm fixes its stream when it is imported
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
 
@@ -53,6 +55,22 @@ def test_the_cache_is_quantized_from_the_same_position(generated, start):
     flags = "--prefill-step", "generate", "--kv-bits", 4, "--kv-group-size", 32, "--quantized-kv-start"
     assert verdict(*flags, start) == "identical"
     assert verdict(*flags, 20 if start < 20 else 0) != "identical"
+
+
+def test_a_cache_that_mlx_lm_has_not_quantized_yet_names_the_flag(generated, cli):
+    assert generated("llama", 20, kv_bits=4, kv_group_size=32)("--kv-bits", 4, "--kv-group-size", 32) == "error"
+    assert "--quantized-kv-start 5000" in cli("diff", "own.safetensors", "oracle").err
+
+
+def test_the_saved_cache_of_deepseek_v41_has_the_names_of_a_live_one(tmp_path):
+    module = pytest.importorskip("mlx_lm.models.deepseek_v41")
+    entry = object.__new__(module.LayerCache)
+    arrays = ("window", "compress_kv", "index_k", "pending_kv")
+    vars(entry).update({name: mx.full((1, 2, 4), at + 1.0) for at, name in enumerate(arrays)})
+    vars(entry).update(pending_gate=None, offset=2, window_size=4)
+    save_prompt_cache(str(tmp_path / "own.safetensors"), [entry])
+    result = diff(tmp_path / "own.safetensors", snapshot([entry]))
+    assert (result.verdict, result.compared) == ("identical", len(arrays))
 
 
 @pytest.mark.slow

@@ -202,6 +202,11 @@ def _no_counterpart(extra: list[Tensor], stage: str | None, oracle: Dump) -> Cac
             f"{later} one stage with --stage, or leave the file out with --ignore."
         )
     names = [other.name for other in oracle.ordered() if other.stage == stage]
+    if f"{tensor.name}.codes" in names:
+        return CacheOracleError(
+            f"{subject}: {oracle.label} has {tensor.name} quantized, and this is not. mlx-lm quantizes only from "
+            "position 5,000, so dump the oracle with --quantized-kv-start 5000, or without --kv-bits."
+        )
     sample = ", ".join(names if len(names) <= 4 else [*names[:2], "...", *names[-2:]])
     others = (
         f"\nNor have {len(extra) - 1:,} more. In all: {some(list(_by_kind(extra)), _MOST_LISTED)}.\n"

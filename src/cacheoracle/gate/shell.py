@@ -20,7 +20,7 @@ def _with_checks(command: str) -> str:
     Such a check keeps the status as it is, so it changes nothing in a condition. Bash's own parser says where a
     statement ends: a check must be valid there, and a stray `;` must not be, as it would be in quotes or a comment.
     """
-    overlooked = re.search("&&|!", command)
+    overlooked = re.search(r"&&|!|\(|\[\[", command)  # the bash of macOS also overlooks `(a)` and `[[ a ]]`
     for end in reversed(list(_MAY_END_A_STATEMENT.finditer(command, overlooked.end())) if overlooked else []):
         before, after = command[: end.start()], command[end.start() :]
         if not _parses(f"{before}; ; {after}") and _parses(before + _CHECK + after):

@@ -17,6 +17,10 @@ from cacheoracle.tensors.positions import Positions, ring_order
 from cacheoracle.tensors.sources import boxes
 from cacheoracle.tensors.views import Rows
 
+# The arrays of deepseek_v41's cache, in the order of its `state`, each with the name of its second axis.
+COMPRESSED_AXES = {"window": "position", "compress_kv": "group", "index_k": "group"}
+COMPRESSED_AXES |= {"pending_kv": "row", "pending_gate": "row"}
+
 
 class MalformedCache(Exception):
     """The saved fields are not those of the class."""
@@ -174,6 +178,20 @@ def _arrays(entry: Entry) -> SavedState:
     return found
 
 
+def _compressed(entry: Entry) -> SavedState:
+    """Read the cache of deepseek_v41. Its last field is the offset."""
+    if len(entry.fields) != len(COMPRESSED_AXES) + 1:
+        return _unknown(entry)
+    offset = whole_numbers(entry.fields.get(str(len(COMPRESSED_AXES))))
+    found = SavedState({"offset": offset[0]} if len(offset) == 1 else {})
+    for index, (name, axis) in enumerate(COMPRESSED_AXES.items()):
+        if isinstance(leaf := entry.fields.get(str(index)), Tensor) and len(leaf.shape) == 3:
+            found.parts[name] = replace(leaf, axes=("batch", axis, "dim"), group="attention")
+        elif leaf is not None:
+            raise MalformedCache(f"the {name} of {entry.name} is not [batch, row, dim]")
+    return found
+
+
 def _unknown(entry: Entry) -> SavedState:
     note = f"the cache class {entry.kind} is unknown, so its `state` was read as saved. Some rows may be unused."
     found = SavedState({}, note=note)
@@ -203,6 +221,7 @@ _READERS: dict[str, Callable[[Entry], SavedState]] = {
     "QuantizedKVCache": _quantized,
     "ArraysCache": _arrays,
     "MambaCache": _arrays,
+    "LayerCache": _compressed,
 }
 
 

@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.formats.mlx_lm.caches import COMPRESSED_AXES
 from cacheoracle.reference.logical import LogicalState, Part, buffers, first_rows
 from cacheoracle.reference.mlx.arrays import MxArray
 from cacheoracle.tensors.dump import State
@@ -88,20 +89,11 @@ def _slots(entry: Any, slots: Iterable[Any]) -> LogicalState:
     return LogicalState("recurrent", parts, {name: mark.tolist() for name, mark in marks.items() if mark is not None})
 
 
-_SECOND_AXIS = {
-    "window": "position",
-    "compress_kv": "group",
-    "index_k": "group",
-    "pending_kv": "row",
-    "pending_gate": "row",
-}
-
-
 def _compressed(entry: Any) -> LogicalState:
     """Read the cache of deepseek_v41: a window, closed compressed groups, and the rows of the open group."""
     parts = {
         name: Part(array, ("batch", axis, "dim"))
-        for name, axis in _SECOND_AXIS.items()
+        for name, axis in COMPRESSED_AXES.items()
         if (array := getattr(entry, name)) is not None
     }
     return LogicalState("attention", parts, {"offset": entry.offset, "max_size": entry.window_size})
