@@ -122,9 +122,10 @@ def test_a_full_disk_leaves_the_old_dump(cli):
 
 def test_a_read_only_folder_can_be_compared_but_not_written(cli, obeying_permissions):
     write("locked/oracle")
+    write("native")
     for folder in ("locked/oracle", "locked"):
         Path(folder).chmod(0o555)
-    assert spawn("diff", "locked/oracle", "locked/oracle", preexec_fn=obeying_permissions).returncode == 0
+    assert spawn("diff", "native", "locked/oracle", preexec_fn=obeying_permissions).returncode == 0
     ran = spawn("prefill", "--dump", "locked/oracle", preexec_fn=obeying_permissions)
     assert_clear_error(ran, "locked/oracle cannot be written", "Permission denied")
     assert fills(cli, "locked/oracle") == {1.0}
@@ -191,8 +192,9 @@ def test_a_tensor_of_more_than_two_to_the_31_elements_is_compared_silently_in_bo
 def test_tensors_of_no_elements_are_stored_and_listed_but_pass_nothing(cli):
     write("empty", shape=(1, 2, 0, 8))
     assert cli("inspect", "empty").status == 0
-    ran = cli("diff", "empty", "empty")
-    assert (ran.status, "nothing to judge" in ran.err) == (2, True)
+    write("other", shape=(1, 2, 0, 8))
+    ran = cli("diff", "empty", "other")
+    assert (ran.status, "no element in common" in ran.err) == (2, True)
 
 
 @pytest.mark.parametrize("target", ["../elsewhere/cold.safetensors", "{root}/elsewhere/cold.safetensors", "link"])

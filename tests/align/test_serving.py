@@ -66,7 +66,9 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_flipped_bit_is_found_at_its_logical_place(diff, arrays, layout):
+@pytest.mark.parametrize("kept_bytes", [0, 2200])  # no page, or those of about one tensor
+def test_a_flipped_bit_is_found_at_its_logical_place(diff, arrays, layout, kept_bytes, monkeypatch):
+    monkeypatch.setattr("cacheoracle.tensors.pages._MOST_KEPT_BYTES", kept_bytes)
     for expected in (0, 1):
         pairs = np.array([[paged(arrays[layer, role]) for role in ROLES] for layer in LAYERS])
         save(LAYOUTS[layout](pairs) | {"block_table": np.array([TABLE])})

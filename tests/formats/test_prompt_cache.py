@@ -143,3 +143,12 @@ def test_nan_beyond_the_offset_is_a_note(cli):
 def test_an_offset_outside_the_buffer_is_refused(cli, offset):
     write_padded(offset)
     assert_refused(cli("inspect", "prompt.safetensors"), "prompt.safetensors", "offset")
+
+
+def test_the_compressed_cache_of_deepseek_v41(cli):
+    entry = pytest.importorskip("mlx_lm.models.deepseek_v41").LayerCache(4)
+    entry.update_window(mx.arange(48.0).reshape(1, 6, 8))
+    entry.index_k, entry.pending_kv = mx.ones((1, 3, 8)), mx.zeros((1, 0, 8))
+    caches.save_prompt_cache("cache.safetensors", [entry])
+    write_dump(capture([entry]).dump(), Path("oracle"))
+    assert_identical(cli("diff", "cache.safetensors", "oracle", "--complete", "--json"), 3)

@@ -46,5 +46,5 @@ def test_a_small_diff_imports_no_other_reader(tmp_path):
         write_bare(cache(1), str(tmp_path / side / "{r}{layer}.f32"))
     script = "import sys, cacheoracle.cli as cli; assert cli.execute(['diff', 'a', 'b']) == 0; print(*sys.modules)"
     ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
-    readers = {f"cacheoracle.formats.{name}" for name in ("archive", "llamacpp", "mlx_lm", "torch")}
+    readers = {f"cacheoracle.formats.{name}" for name in ("archive", "llamacpp", "mlx_lm", "torch.reader")}
     assert not {"gguf", "mlx", "ml_dtypes", *readers} & set(ran.stdout.split())

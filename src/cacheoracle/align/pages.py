@@ -138,7 +138,7 @@ class _Gatherer:
         usual = (*KV_AXES, "vector") if "vector" in sizes else KV_AXES
         sizes |= {axis: 1 for axis in usual if axis not in sizes}
         pool = pool.checked()
-        source = Transposed(Reshaped(pool.data, tuple(sizes.values())), [list(sizes).index(axis) for axis in usual])
+        source = Transposed(pool.reshaped(tuple(sizes.values())).data, [list(sizes).index(axis) for axis in usual])
         joined = Reshaped(source, (*source.shape[:3], sizes["dim"] * sizes["vector"])) if "vector" in sizes else source
         return pool.viewed(joined, axes=KV_AXES)
 

@@ -1,12 +1,17 @@
 """One sequence of a paged cache, in logical order."""
 
+import math
+import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.dtypes import Array
-from cacheoracle.tensors.sources import Box, Source, extent
+from cacheoracle.tensors.sources import Box, Source, extent, whole
+
+_MOST_KEPT_BYTES = 64 << 20
 
 
 class Paged(Source):
@@ -20,6 +25,7 @@ class Paged(Source):
         self.blocks, heads, self.slots, dim = pool.shape
         super().__init__(pool.dtype, (1, heads, length, dim))
         self.pool, self.table, self._origin = pool, tuple(table), origin
+        self._fits = math.prod(self.shape) * pool.dtype.size <= _MOST_KEPT_BYTES // 2
 
     def with_table(self, table: Sequence[int]) -> "Paged":
         return Paged(self.pool, table, self.shape[2], self._origin)
@@ -34,6 +40,30 @@ class Paged(Source):
                     f"{self._origin}. Dump the table and the whole pool at the same moment, or correct --sequence."
                 )
             start, stop = max(rows.start, first), min(rows.stop, first + self.slots)
-            piece = self.pool.read((slice(block, block + 1), heads, slice(start - first, stop - first), dims))
+            part = heads, slice(start - first, stop - first), dims
+            piece = (
+                _RECENT.page(self.pool, block)[part] if self._fits else self.pool.read((slice(block, block + 1), *part))
+            )
             gathered[:, :, start - rows.start : stop - rows.start] = piece
         return gathered
+
+
+class _RecentPages:
+    """A tensor is compared head by head, and a page holds all heads. Keeping it saves reading it once for each."""
+
+    def __init__(self) -> None:
+        self._pages: OrderedDict[tuple[Source, int], Array] = OrderedDict()
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def page(self, pool: Source, block: int) -> Array:
+        if (page := self._pages.get((pool, block))) is None:
+            page = pool.read((slice(block, block + 1), *whole(pool.shape[1:])))[0]
+            with self._lock:
+                if self._pages.setdefault((pool, block), page) is page:
+                    self._bytes += page.nbytes
+                while self._bytes > _MOST_KEPT_BYTES:
+                    self._bytes -= self._pages.popitem(last=False)[1].nbytes
+        return page
+
+
+_RECENT = _RecentPages()
