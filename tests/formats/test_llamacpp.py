@@ -192,3 +192,8 @@ def test_sequences_of_a_unified_cache_share_their_first_cells(cli, arrays):
     head = words(1, len(cells)) + b"".join(words(at, len(ids), *ids) for at, ids in cells) + words(0, 4)
     assert_identical(diff(cli, state_file("session", 9, TOKENS, head, body), "--sequence", 3), 8)
     assert diff(cli, state_file("session", 9, TOKENS, head, body), "--sequence", 0).status == 1
+
+
+def test_two_interleaved_sequences_that_llama_cpp_wrote(cli):
+    arguments = "diff", SAMPLES / "llama-two-sequences.session", SAMPLES / "llama-mlx.npz", "--json", "--sequence"
+    assert worst(cli(*arguments, 1).json) < 0.01 < 1 < worst(cli(*arguments, 0).json)
