@@ -35,10 +35,10 @@ def dump(arrays, axes=None, stage=None, **fields):
 
 
 def diff(native, oracle, floor=None, **fields):
-    """Judged with `--tolerance noise`. A NumPy warning is an error."""
+    """Judged with `--tolerance noise --max-hidden 1`. A NumPy warning is an error."""
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        criteria = Criteria(accept_noise=True, floor=floor and dump(floor))
+        criteria = Criteria(accept_noise=True, floor=floor and dump(floor), max_hidden=1)
         return judge(dump(native, fields.get("axes")), dump(oracle, **fields), criteria)
 
 

@@ -42,6 +42,7 @@ def diff(
     atol: float | None = None,
     rtol: float | None = None,
     tolerance: Literal["noise"] | None = None,
+    max_hidden: float | None = None,
     floor: Dump | Location | None = None,
     native_policy: str | Iterable[str] = (),
     **reading: Any,
@@ -56,6 +57,7 @@ def diff(
         atol=atol,
         rtol=rtol,
         tolerance=tolerance,
+        max_hidden=max_hidden,
         native_policy=_listed(native_policy),
         floor=floor if floor is None or isinstance(floor, Dump) else loading.load(Path(floor), options.for_oracle()),
     )

@@ -31,6 +31,11 @@ def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[len(text) - (most - 1) // 2 :]}"
 
 
+def factor(value: float) -> str:
+    """Write a factor with enough digits to show how far it is from 1."""
+    return f"{value:.{min(3 - math.floor(math.log10(min(abs(value - 1) or 1, 1))), 17)}g}"
+
+
 def ranges(noun: str, numbers: Iterable[int], most: int = 5) -> str:
     """List numbers as ranges, as in "layers 0-3, 7"."""
     runs: list[list[int]] = []

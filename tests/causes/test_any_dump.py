@@ -133,7 +133,7 @@ def test_a_later_stage_inherits_the_damage_of_an_earlier_one():
         return Dump("stages", first.tensors + dump(arrays, stage="warm").tensors)
 
     (cause,) = diff(staged(native), staged(oracle)).causes
-    assert (cause.id, cause.stage, cause.params) == ("routing-event", "cold-prefill", {"position": 11})
+    assert (cause.id, cause.stage, cause.params) == ("isolated-rows", "cold-prefill", {"position": 11})
 
 
 def test_recurrent_state_and_integers_are_unknown():

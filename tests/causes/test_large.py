@@ -62,7 +62,7 @@ def test_noise_is_judged_on_a_sample_and_says_so(oracle, honest):
     assert peak < 8 << 20
 
 
-@pytest.mark.parametrize(("where", "name"), [(np.s_[0, 1, 3777, 9], "unknown"), (np.s_[:, :, 3777], "routing-event")])
+@pytest.mark.parametrize(("where", "name"), [(np.s_[0, 1, 3777, 9], "unknown"), (np.s_[:, :, 3777], "isolated-rows")])
 def test_a_defect_outside_the_sample_is_found(oracle, honest, where, name):
     native = copied(honest)
     for role in ("keys", "values"):

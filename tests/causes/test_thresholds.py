@@ -1,7 +1,9 @@
 """Each threshold has a probe whose answer changes at a stated size, and no longer does if the threshold is moved."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from causes_cases import BF16, diff, dump
@@ -12,7 +14,7 @@ from cacheoracle.causes.events import find_events
 from cacheoracle.causes.noise import NoiseLimit
 from cacheoracle.causes.pair import TensorPair
 from cacheoracle.causes.profile import measure_errors
-from cacheoracle.causes.replay import outcome_of
+from cacheoracle.causes.replay import Hypothesis, confirm, outcome_of
 from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.stream import compare
 from cacheoracle.errors import CacheOracleError
@@ -137,7 +139,41 @@ def scattered(share):
     return np.isin(ROWS, np.arange(round(100 * share)) * 3 + 5)
 
 
+def on_a_grid(step):
+    """Whether values that are rounded to this step count as quantized."""
+    numbers = np.random.default_rng(0).standard_normal((1, 2, 128, 16))
+    native, oracle = (np.rint(numbers / step) * step).astype(np.float32), numbers.astype(np.float32)
+    return diff({FIRST: native}, {FIRST: oracle}).causes[0].id == "rounding-noise"
+
+
+def fp8_limit(layer):
+    native, oracle = sides({f"layers.{layer}.values": 0})
+    spread = np.random.default_rng(1).uniform(1, 2, SHAPE).astype(np.float32)
+    native = {name: (x * spread * 1.001).astype(ml_dtypes.float8_e4m3fn) for name, x in native.items()}
+    return max(diff(native, {name: x * spread for name, x in oracle.items()}).explanation.limits.values())
+
+
+def rotated_row(ratio):
+    """Whether a replay is accepted that brings one row of 16 elements this many times closer."""
+    before, after = (analysed(error, 0.001, name=FIRST, shape=(1, 1, 1, 16)) for error in (0.001 * ratio, 0.001))
+    state = SimpleNamespace(pairs={FIRST: before.pair}, settled=())
+    cause = before.pair.cause("rope-offset", "fit", "", "")
+    return confirm(state, [Hypothesis(cause, before, lambda _: after.pair, fitted_numbers=2)]) is not None
+
+
+def advises_a_floor(error):
+    native, oracle = sides({FIRST: error})
+    notes = diff({FIRST: native[FIRST].astype(BF16)}, oracle).explanation.notes
+    return any("--floor" in note for note in notes)
+
+
 PROBES = {
+    "COARSE_GRID": (on_a_grid, 0.03),
+    "QUANTIZED_GROWTH": (lambda x: fp8_limit(20) > x, 0.169),
+    "QUANTIZED_LIMIT": (lambda x: fp8_limit(20) > x, 0.169),
+    "TF32_SPREAD": (lambda x: passes({FIRST: x}), 1.8 * 2**0.25 * 0.21 * 2**-10),
+    "EVIDENCE": (rotated_row, np.exp(20 / 16)),
+    "NEAR_THE_NOISE": (advises_a_floor, 4 * 2**-7),
     "FIRST_LAYER_NOISE": (lambda x: passes({FIRST: x}), 2.5 * F),
     "LONG_SUMS": (lambda x: passes({FIRST: x}), 2.5 * F),
     "FIRST_LAYER_LIMIT": (lambda x: passes({FIRST: x}), 2.5 * F),

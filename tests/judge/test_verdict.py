@@ -158,7 +158,7 @@ def test_scalars_and_empty_tensors_are_judged_beside_others():
 
 
 @pytest.mark.parametrize("layer", [35, 36])
-@pytest.mark.parametrize("asked", [{"atol": 0.1}, {"tolerance": "noise"}])
+@pytest.mark.parametrize("asked", [{"atol": 0.1}, {"tolerance": "noise", "max_hidden": 0.5}])
 def test_a_small_error_does_not_turn_a_measurement_into_a_pass(layer, asked):
     exact = {35: keys(NEGATIVE_ZERO), 36: keys(name="layers.36.keys")}
     bits = exact[layer].bits().copy()

@@ -85,6 +85,8 @@ class ErrorAnalysis:
         limit = max(noise.row_limit, (th.TYPICAL_ROW + min(noise.depth, 14) / 2) * typical)
         if pair.role is None:
             limit = max(limit, 2 * noise.limit)
+        if pair.same_codes:  # a few elements that are one step apart may fall in the same row
+            limit = math.hypot(limit, 2.5 * pair.step / math.sqrt(pair.width))
         limits = np.full(self.profile.rows.size, limit * (1 + 8 / pair.width))  # narrow rows spread more
         if noise.earlier_rows is not None:
             limits = np.maximum(limits, th.EARLIER_ROW * np.interp(self.positions, *noise.earlier_rows))
@@ -157,6 +159,9 @@ class ErrorAnalysis:
 
     def _structure(self) -> Damage | None:
         profile, floor, rows = self.profile, self.noise.floor, self.profile.rows.size
+        # On one very coarse grid, the first element that is a step apart makes a lasting rise by itself.
+        if self.pair.same_codes and self.pair.step > th.GROSS:
+            return None
         if self.pair.width >= _FEW and _has_step(profile.by_row, 1.5 * floor):
             return "step"
         heads, channels = profile.by_head, profile.by_channel
@@ -172,7 +177,7 @@ class ErrorAnalysis:
     def _rows_with_flipped_bits(self) -> list[int]:
         """Where only a few elements differ, one flipped high bit is no rounding, however small the value."""
         found = self.pair.comparison
-        if found is None or found.differing != len(found.elements) or self.pair.quantized_bits:
+        if found is None or found.differing != len(found.elements) or self.pair.step:
             return []
         dtype = found.pair.dtype
         least = 8 << dtype.mantissa - min(each.mantissa for each in self.profile.precisions)
@@ -188,7 +193,7 @@ class ErrorAnalysis:
         row, dims = int(self.profile.rows[at]), self.pair.shape[3]
         head, dim = divmod(int(self.profile.peak_column[at]), dims)
         native, oracle = (side[head, 0] for side in self.pair.numbers((row, row + 1)))
-        if self.pair.quantized_bits:
+        if self.pair.step:
             return float(np.nan_to_num(np.abs(oracle), posinf=0).max()) / 2
         partners = {dim ^ 1, *(dim + sign * dims // part for sign in (1, -1) for part in (2, 4, 5, 8))}
         usable = (d for d in partners if 0 <= d < dims and math.isfinite(native[d] + oracle[d]))

@@ -8,7 +8,7 @@ import numpy as np
 from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.noise import epsilon_of
 from cacheoracle.causes.pair import TensorPair
-from cacheoracle.causes.profile import precision_of
+from cacheoracle.causes.precision import precision_of
 from cacheoracle.causes.reading import finite, median, spread_rows
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.tensors.distance import relative_l2

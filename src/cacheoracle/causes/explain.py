@@ -8,9 +8,11 @@ from cacheoracle.causes import kinds
 from cacheoracle.causes.detectors import hash_only, rows, unknown
 from cacheoracle.causes.detectors.rounding_noise import NoisyTensor, noise_cause
 from cacheoracle.causes.findings import Cause, DiffInputs, Explanation
+from cacheoracle.causes.gaps import better_inputs, unchecked_steps
 from cacheoracle.causes.measured_noise import MeasuredNoise
 from cacheoracle.causes.noise import NoiseModel
 from cacheoracle.causes.pair import TensorPair
+from cacheoracle.causes.precision import with_steps
 from cacheoracle.causes.quantized import joined
 from cacheoracle.causes.search import search_stage
 from cacheoracle.causes.stage import Budget, StageState
@@ -32,13 +34,16 @@ def explain(inputs: DiffInputs) -> Explanation:
         causes.append(rows.metadata(inputs.state, not unequal))
     if downstream and causes:
         verb = "differs" if downstream == 1 else "differ"
-        notes.append(f"{counted(downstream, 'later tensor')} {verb} downstream of that.")
+        notes.append(f"{counted(downstream, 'later tensor')} {verb} as a result.")
     if not causes:
         uneven = [found for found in unequal if found.pair.lengths]  # no rounding adds or drops a row
-        causes += filter(None, [unknown.leftover(uneven) or noise_cause(noise) or unknown.leftover(unequal)])
+        causes += filter(
+            None, [unknown.leftover(uneven) or noise_cause(noise, unchecked_steps(inputs)) or unknown.leftover(unequal)]
+        )
     elif worst := max((each.error for each in noise), default=0):
         count = counted(len(noise), "tensor")
-        notes.append(f"Beside that there is rounding noise, of at most {percent(worst)}, in {count}.")
+        notes.append(f"There is also harmless rounding noise, of at most {percent(worst)}, in {count}.")
+    notes += better_inputs(inputs, causes, explanation.limits)
     first_of: dict[str, Cause] = {}
     for cause in causes:
         first_of.setdefault(cause.id, cause)
@@ -49,7 +54,6 @@ def _search_stages(inputs: DiffInputs, budget: Budget, out: Explanation) -> tupl
     """Return the causes, the tensors with only noise, and the number downstream. Each tensor's limit goes to `out`."""
     depth = 1 + max((tensor.layer for tensor in inputs.oracle.tensors if tensor.layer is not None), default=-1)
     measured = MeasuredNoise(inputs.floor, inputs.oracle, depth) if inputs.floor else None
-    config = (inputs.oracle if inputs.oracle.config else inputs.native).model_config
     causes: list[Cause] = []
     noise: list[NoisyTensor] = []
     tainted: dict[str, int] = {}  # a later stage holds the rows of an earlier one, and their damage
@@ -58,19 +62,19 @@ def _search_stages(inputs: DiffInputs, budget: Budget, out: Explanation) -> tupl
         comparisons = [found for found in group if found.pair.has_bytes]
         if all(found.equal for found in comparisons):
             continue
-        pairs = {pair.name: pair for pair in joined([TensorPair.of(found) for found in comparisons])}
+        whole = joined([TensorPair.of(found) for found in comparisons])
+        stepped = with_steps(whole, probes=inputs.oracle.in_execution_order)
+        pairs = {pair.name: pair for pair in stepped}
         if inputs.tokens:
             tainted = dict.fromkeys(pairs, inputs.tokens.position) | tainted
-        layers: dict[str, list[str]] = {}
+        caches: dict[str, list[str]] = {}
         for pair in pairs.values():
             if pair.role:
-                layers.setdefault(pair.key.prefix, []).append(pair.name)
+                caches.setdefault(pair.cache, []).append(pair.name)
             elif tainted:  # what has no row for each position depends on all of them
                 tainted[pair.name] = 0
         model = NoiseModel.of(pairs.values(), depth)
-        result = search_stage(
-            StageState(inputs, config, budget, measured, model, pairs, layers, tainted, bool(tainted))
-        )
+        result = search_stage(StageState(inputs, budget, measured, model, pairs, caches, tainted, bool(tainted)))
         causes += result.state.causes
         noise += result.noise
         downstream += len(result.downstream - {cause.tensor for cause in result.state.causes})

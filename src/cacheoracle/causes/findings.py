@@ -1,10 +1,12 @@
 """What goes into an explanation, and what comes out."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.context import StateDifference, TokenDifference
+from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dump import Dump
 
 Proof = Literal["exact", "fit", "pattern"]
@@ -18,6 +20,10 @@ class DiffInputs:
     tokens: TokenDifference | None
     state: list[StateDifference]
     floor: Dump | None = None  # the reference run in another precision, which shows the oracle's own noise
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        return (self.oracle if self.oracle.config else self.native).model_config
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,21 @@ from cacheoracle.causes.pair import TensorPair
 from cacheoracle.causes.profile import measure_errors
 from cacheoracle.causes.reading import ROW, Span, folded
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.tensors.dtypes import find_dtype
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES
 from cacheoracle.tensors.views import Rows
+from cacheoracle.text import percent
 
 
 class MeasuredNoise:
     def __init__(self, run: Dump, oracle: Dump, layers: int) -> None:
         self._label, self._layers = run.label, layers
+        self._config = (oracle if oracle.config else run).model_config
         self._tensors = {(tensor.stage, tensor.name): tensor for tensor in run.tensors if tensor.source}
+        # Some models compute in the dtype of their weights, and keep their cache in float32.
+        dtypes = (find_dtype(str(dump.provenance.get("dtype"))) for dump in (run, oracle))
+        self._epsilon = max((epsilon_of(dtype) for dtype in dtypes if dtype), default=0.0)
         if run.tokens and oracle.tokens and run.tokens != oracle.tokens:
             raise self._refusal("it ran other tokens")
         if not {name for _, name in self._tensors} & {tensor.name for tensor in oracle.tensors}:
@@ -31,12 +37,14 @@ class MeasuredNoise:
             return estimated
         source = folded(run.data, pair.stored.position_axis if pair.positional else None)
         own = measure_errors(pair.replaced(native=Rows(source, ROW, [(start, start + pair.rows)])), spans)
-        epsilon = max(map(epsilon_of, own.precisions))
-        if own.error > min(th.UNRELATED_FLOOR * estimate(max(epsilon, estimated.epsilon), self._layers), th.MOST_NOISE):
-            raise self._refusal(f"its {pair.name} is {own.error:.0%} away, which no rounding explains")
+        epsilon = max(self._epsilon, pair.step, *map(epsilon_of, own.precisions))
+        # A near tie in a router sends rows far away in a correct run too, so only tensors before any router count.
+        most = min(th.UNRELATED_FLOOR * estimate(max(epsilon, estimated.epsilon), self._layers), th.MOST_NOISE)
+        if own.error > most and not self._config.routes_before(pair.layer):
+            raise self._refusal(f"its {pair.name} is {percent(own.error)} away, which no rounding explains")
         if own.error == 0 or epsilon < estimated.epsilon:
             return estimated
-        floor = own.error * math.sqrt(2)  # the engine has noise of its own, as large as the oracle's
+        floor = min(own.error * math.sqrt(2), th.MOST_NOISE)  # the engine has as much noise of its own
         limit = min(th.MEASURED_LIMIT * max(floor, estimate(epsilon, 0)), th.MOST_NOISE)
         rows = pair.positions.of_rows(own.rows), own.by_row
         return replace(estimated, epsilon=epsilon, floor=floor, limit=limit, earlier_rows=rows, measured=True)
@@ -44,5 +52,5 @@ class MeasuredNoise:
     def _refusal(self, reason: str) -> CacheOracleError:
         return CacheOracleError(
             f"{self._label} cannot measure the oracle's noise: {reason}. "
-            "Dump the same model and prompt with --dtype float32, and pass that to --floor."
+            "Dump the same model and prompt with another --dtype than the oracle's, and pass that to --floor."
         )

@@ -1,15 +1,16 @@
 """How much rounding noise a correct engine may show in each tensor. docs/noise.md derives the figures."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.pair import TensorPair
+from cacheoracle.causes.precision import tf32_epsilon
 from cacheoracle.causes.profile import Profile
-from cacheoracle.tensors.dtypes import BFLOAT16, Array, DType
+from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, Array, DType
 
 RowErrors = tuple[Array, Array]  # positions, and the error at each
 
@@ -38,7 +39,8 @@ class NoiseLimit:
 
 
 def epsilon_of(dtype: DType) -> float:
-    return dtype.epsilon * (th.LONG_SUMS if dtype.size >= 4 else 1)
+    """Return the epsilon of a computation with results of this dtype. fp8 only stores, and counts as quantization."""
+    return dtype.epsilon * th.LONG_SUMS if dtype.size >= 4 else min(dtype.epsilon, BFLOAT16.epsilon)
 
 
 def estimate(epsilon: float, depth: float) -> float:
@@ -53,30 +55,32 @@ class NoiseModel:
     epsilon: float
     layers: int  # in the model's trunk
     angle_error: float  # at the last position
+    tf32: bool = False  # the matrix products round their inputs to 10 bits
     code_step: float = 0.0  # between the codes of a quantized cache
     same_codes: bool = False  # both sides quantize, and in the same way
+    code_error: float = 0.0  # what quantization did to the first layer
     exact_through: int | None = None  # the last layer up to which every bit is equal
     noisy_tensors: int = 0
     layer_errors: Mapping[int, float] = field(default_factory=dict)  # of the keys and values of the last few layers
     row_errors: Mapping[int, RowErrors] = field(default_factory=dict)  # likewise, by row
 
     @classmethod
-    def of(cls, pairs: Iterable[TensorPair], layers: int) -> "NoiseModel":
+    def of(cls, pairs: Collection[TensorPair], layers: int) -> "NoiseModel":
         """A model computes in its coarsest dtype, whatever its float32 states and logits are stored in."""
         layered = [pair for pair in pairs if pair.layer is not None]
         sides = (side for pair in layered for side in (pair.stored.native, pair.stored.oracle))
         epsilon = min(max((side.dtype.epsilon for side in sides), default=0.0), BFLOAT16.epsilon)
         length = max((pair.positions.of(pair.rows) for pair in layered if pair.role), default=0)
-        return cls(epsilon, layers, length * th.ANGLE_ERROR)
+        tf32 = tf32_epsilon(layered) if epsilon < FLOAT16.epsilon else 0.0
+        return cls(max(epsilon, tf32), layers, length * th.ANGLE_ERROR, tf32 > 0)
 
     def with_precision(self, pair: TensorPair, profile: Profile | None = None) -> "NoiseModel":
         """Take in a tensor's precision. Whatever is computed from a coarsely rounded tensor is as coarse."""
         dtypes = profile.precisions if profile else (pair.native.dtype, pair.oracle.dtype)
         epsilon = max(self.epsilon, *map(epsilon_of, dtypes))
-        if not pair.quantized_bits:
+        if not pair.step:
             return self if epsilon == self.epsilon else replace(self, epsilon=epsilon)
-        step = max(self.code_step, th.CODE_RANGE / 2**pair.quantized_bits)
-        return replace(self, epsilon=epsilon, code_step=step, same_codes=pair.code_bits > 0)
+        return replace(self, epsilon=epsilon, code_step=max(self.code_step, pair.step), same_codes=pair.same_codes)
 
     def with_clean(self, pair: TensorPair, error: float, profile: Profile | None = None) -> "NoiseModel":
         """Take in the error of a tensor that has proven to be clean."""
@@ -93,26 +97,29 @@ class NoiseModel:
             if layer in rows and np.array_equal(rows[layer][0], positions):
                 by_row = np.maximum(by_row, rows[layer][1])
             rows = {at: each for at, each in rows.items() if at == layer - 1} | {layer: (positions, by_row)}
-        return replace(self, noisy_tensors=noisy, exact_through=exact, layer_errors=errors, row_errors=rows)
+        model = replace(self, noisy_tensors=noisy, exact_through=exact, layer_errors=errors, row_errors=rows)
+        return replace(model, code_error=max(self.code_error, error)) if pair.step and layer == 0 else model
 
     def limit_for(self, pair: TensorPair) -> NoiseLimit:
         layer, depth = self._layer_of(pair), self.noisy_tensors // th.PROBES_PER_LAYER + 1
         if layer is not None:
             since_exact = min(layer, max(layer - (self.exact_through or 0), 0))
-            depth = since_exact if pair.role else since_exact + 1
+            # Any other tensor, such as a second cache in the same layer, may come after the layer's attention.
+            depth = since_exact if pair.role and pair.key.part[0] not in "123456789" else since_exact + 1
         noise = self._estimated(depth, rotated=depth > 0 or pair.role == "keys")
         limit, rows = noise.limit, self.row_errors.get(layer - 1) if layer else None
         earlier = [error for at, error in self.layer_errors.items() if layer and layer - 3 <= at < layer]
         is_output = pair.layer is None
+        leaps = self.same_codes and self.code_step > th.GROSS  # one element a step apart moves many in the next layer
         if pair.role and depth == 0:
             limit = th.FIRST_LAYER_LIMIT * noise.floor
-        elif earlier and (pair.role or is_output):
+        elif earlier and (pair.role or is_output) and not leaps:
             limit = min(max(th.LAYER_GROWTH * max(earlier), th.LOWEST_LIMIT * noise.floor), limit)
         # Among few rows, one amplified row weighs on the whole. For an output, the last layer has shown which they are.
         if pair.positional and is_output and rows:
             limit = max(limit, th.LAYER_GROWTH * float(rows[1][-pair.rows :].max()))
         elif pair.positional:
-            limit = max(limit, 1.25 * noise.row_limit / math.sqrt(pair.rows + 1))
+            limit = max(limit, 1.25 * min(noise.row_limit, th.MOST_ROW_NOISE) / math.sqrt(pair.rows + 1))
         return replace(noise, limit=min(limit, th.MOST_NOISE), earlier_rows=rows)
 
     def loosest_limit(self) -> NoiseLimit:
@@ -121,12 +128,14 @@ class NoiseModel:
 
     def _estimated(self, depth: int, *, rotated: bool) -> NoiseLimit:
         # Quantization touches the cache alone and not the residual stream, so its error grows more slowly.
-        quantization = estimate(self.code_step, depth / 4)
+        first = max(estimate(self.code_step, 0), self.code_error if depth else 0)
+        quantization, spread = first * min(math.sqrt(1 + depth / 2), th.QUANTIZED_GROWTH), th.QUANTIZED_LIMIT
         if self.same_codes:  # then the sides differ only where noise carries a value over to the next code
             quantization = min(quantization, 2 * math.sqrt(estimate(BFLOAT16.epsilon, depth) * self.code_step))
+            spread *= math.sqrt(2)
         epsilon = max(self.epsilon, self.angle_error) if rotated else self.epsilon
         floor = min(math.hypot(estimate(epsilon, depth), quantization), th.MOST_NOISE / 2)
-        limit = min(floor * th.HIGHEST_LIMIT, th.MOST_NOISE)
+        limit = min(math.hypot(th.HIGHEST_LIMIT * estimate(epsilon, depth), spread * quantization), th.MOST_NOISE)
         return NoiseLimit(max(epsilon, self.code_step), depth, floor, limit, not self.noisy_tensors)
 
     def _layer_of(self, pair: TensorPair) -> int | None:

@@ -39,6 +39,8 @@ class TensorPair:
     uncut: tuple[Source, Source] | None = None  # both sides with all their rows, where their lengths differ
     parts: tuple[Comparison, ...] = ()  # the codes, scales and biases of a quantized tensor
     code_bits: int = 0
+    step: float = 0.0  # of the coarser side's grid if it is quantized, over the root mean square
+    same_codes: bool = False  # both sides are quantized, and in the same way
 
     @classmethod
     def of(cls, comparison: Comparison) -> "TensorPair":
@@ -65,6 +67,11 @@ class TensorPair:
     def role(self) -> str | None:
         """This is "keys" or "values" for a whole tensor of them with a row for each position."""
         return self.key.role if self.positional and self.key.is_kv else None
+
+    @property
+    def cache(self) -> str:
+        """What the names of keys and values that belong together share. A layer may have several caches."""
+        return self.name.rpartition(".")[0]
 
     @property
     def shape(self) -> Shape:
@@ -97,13 +104,6 @@ class TensorPair:
         """The error as the comparison estimated it, which costs no reading."""
         found = self.comparison
         return relative_l2(found.error_squares, found.scale**2 * self.size) if found else 0.0
-
-    @property
-    def quantized_bits(self) -> int:
-        """The width of the coarser side's codes, or 0 if neither side is quantized."""
-        sides = self.stored.native.quantization, self.stored.oracle.quantization
-        stored = (side.bits for side in sides if side and side.decoded_from)
-        return min((bits for bits in (self.code_bits, *stored) if 0 < bits <= 16), default=0)
 
     def replaced(self, *, native: Source | None = None, oracle: Source | None = None) -> "TensorPair":
         return replace(self, native=native or self.native, oracle=oracle or self.oracle, comparison=None, parts=())

@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from cacheoracle.causes.pair import TensorPair
+from cacheoracle.causes.precision import precision_of
 from cacheoracle.causes.reading import Span, finite, rows_in
 from cacheoracle.tensors.distance import relative_l2
-from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from cacheoracle.tensors.dtypes import Array, DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,18 +98,3 @@ def measure_errors(pair: TensorPair, spans: list[Span]) -> Profile:
     return Profile(
         spans, errors, energies, peak, at_peak, column, by_channel[0], by_channel[1], largest, product, dtypes
     )
-
-
-def precision_of(numbers: Array, stored: DType) -> DType:
-    """Return the dtype in which values were held before they were widened for the dump.
-
-    They must use its last bit, and be many: masks and counts have short mantissas without having been rounded.
-    """
-    sample = numbers.ravel()[:4096]
-    sample = sample[np.isfinite(sample)]
-    used = int(np.bitwise_or.reduce(sample.view(f"<u{sample.itemsize}")))
-    mantissa = np.finfo(sample.dtype).nmant + 1 - (used & -used).bit_length()
-    for dtype in (BFLOAT16, FLOAT16, FLOAT32):
-        if mantissa == dtype.mantissa < stored.mantissa and len(set(sample[:256].tolist())) >= 16:
-            return dtype
-    return stored

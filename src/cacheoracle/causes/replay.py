@@ -35,6 +35,7 @@ class Hypothesis:
     scope: Literal["computed", "misplaced", "rounded", "all rounded"] = "computed"
     tainted: Mapping[str, int] = field(default_factory=dict)  # tensors that it explains from a position on
     settled: Sequence[str] = ()  # tensors that it explains whole
+    fitted_numbers: int = 0  # how many numbers were chosen to make the replay match
     repaired: Sequence[TensorPair] = ()  # once it is confirmed: the tensors with the fault undone
 
 
@@ -61,6 +62,8 @@ def confirm(state: StageState, hypotheses: Iterable[Hypothesis]) -> Hypothesis |
         if replayed.sample_error() >= 0.98 * (error := before.pair.sample_error()) and error > before.noise.limit:
             continue
         after = before.of(replayed)
+        if hypothesis.fitted_numbers and _evidence(before, after) < th.EVIDENCE * hypothesis.fitted_numbers:
+            continue
         if (outcome := outcome_of(before, after)) == "noise":
             return _graded(state, hypothesis, after, outcome)
         if outcome:
@@ -82,6 +85,16 @@ def outcome_of(before: ErrorAnalysis, after: ErrorAnalysis) -> Outcome | None:
     return "smaller" if after.error < th.PARTIAL_GAIN * before.error and not before.noise.inherited else None
 
 
+def _evidence(before: ErrorAnalysis, after: ErrorAnalysis) -> float:
+    """Return how unlikely it is, in nats, that a replay cuts the error this much by chance.
+
+    A guess comes r times closer in n elements with a chance of about r to the power -n.
+    """
+    rows, least = after.profile.rows.size, before.noise.floor / 4
+    closer = np.maximum(before.profile.by_row[:rows], least) / np.maximum(after.profile.by_row, least)
+    return float(np.log(closer).sum()) * after.pair.width
+
+
 def _graded(state: StageState, hypothesis: Hypothesis, after: ErrorAnalysis, outcome: Outcome) -> Hypothesis:
     """A cause is exact only if every bit of every tensor that it explains was replayed."""
     cause, name = replace(hypothesis.cause, residual=after.error), after.pair.name
@@ -90,7 +103,8 @@ def _graded(state: StageState, hypothesis: Hypothesis, after: ErrorAnalysis, out
         pairs = [pair.marked_if_equal() if state.budget.spend("bit tests", pair.size) else pair for pair in pairs]
     proof: Proof = "exact" if cause.proof == "exact" and all(pair.equal for pair in pairs) else "fit"
     if after.noise.inherited or after.error > after.noise.limit or cause.proof == "pattern":
-        cause = replace(cause, proof="pattern", summary=f"{cause.summary} The replay leaves {percent(after.error)}.")
+        left = f"With that undone, an error of {percent(after.error)} is left."
+        cause = replace(cause, proof="pattern", summary=f"{cause.summary} {left}")
     else:
         cause = replace(cause, proof=proof)
     if hypothesis.scope == "misplaced":

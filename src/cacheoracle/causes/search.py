@@ -7,7 +7,18 @@ from typing import NamedTuple
 from cacheoracle.causes import kinds
 from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.analysis import ErrorAnalysis
-from cacheoracle.causes.detectors import bits, layers, layout, quantized, rounding, routing, rows, unknown, upstream
+from cacheoracle.causes.detectors import (
+    bits,
+    layers,
+    layout,
+    pages,
+    quantized,
+    rounding,
+    routing,
+    rows,
+    unknown,
+    upstream,
+)
 from cacheoracle.causes.detectors.rounding_noise import NoisyTensor
 from cacheoracle.causes.noise import NoiseLimit
 from cacheoracle.causes.pair import TensorPair
@@ -23,6 +34,7 @@ ROUNDINGS: tuple[Detector, ...] = rounding.narrowed, rounding.truncation
 REPLAYS: tuple[Detector, ...] = (
     quantized.wrong_scales,
     layers.kv_swap,
+    pages.page_order,
     layout.misplaced,
     layout.rope_layout_at_position_zero,
     layers.other_layers,
@@ -65,13 +77,13 @@ def search_stage(state: StageState) -> StageResult:
             if pair.numeric and not original.equal:
                 result.limits[name] = step.limit or state.noise.limit_for(pair)
             if step.noise:
-                result.noise.append(step.noise)
+                result.noise.append(step.noise._replace(tf32=state.noise.tf32))
             if step.downstream:
                 result.downstream.add(name)
             state = step.state
             if not step.again:
                 break
-    return replace(result, state=state)
+    return replace(result, state=state, noise=[each for each in result.noise if each.pair.name not in state.origins])
 
 
 def _examine(state: StageState, pair: TensorPair) -> _Step:
@@ -176,10 +188,25 @@ def _with_explained(state: StageState, analysis: ErrorAnalysis) -> StageState:
     if found is None:
         shared, worse = state.shared_damage(analysis)
         analysis = shared[0] if worse else analysis  # what the layer's tensors share arose first
+        state, analysis = _at_first_probe(state, analysis)
         found = _first(state, analysis, PATTERNS)
     if found and (found.tainted or not found.repaired):
         state = _with_damage(state, min(analysis.error, 2.0))
     return _with_cause(state, found) if found else state
+
+
+def _at_first_probe(state: StageState, analysis: ErrorAnalysis) -> tuple[StageState, ErrorAnalysis]:
+    """Keys and values have tighter limits than probes. Go back to the layer's first probe that has their error."""
+    pair, pairs = analysis.pair, list(state.pairs.values())
+    for at, probe in enumerate(pairs[: list(state.pairs).index(pair.name)] if pair.role else ()):
+        if probe.key.prefix != pair.key.prefix or probe.key.role or probe.layer is None or not probe.numeric:
+            continue
+        ratio = probe.compared_error / (pair.compared_error or 1)
+        same = ratio > 0.8 if analysis.damage in ("whole", "gain") else probe.size == pair.size and 0.95 < ratio < 1.05
+        if same and state.inputs.oracle.in_execution_order and probe.name not in (*state.tainted_from, *state.settled):
+            state = replace(state, last_clean=pairs[at - 1] if at else None)
+            return state, state.analyse(probe, analysis.noise)
+    return state, analysis
 
 
 def _with_damage(state: StageState, error: float) -> StageState:

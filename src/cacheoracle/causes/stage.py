@@ -1,5 +1,6 @@
 """What is known about one stage at a point in the search."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -17,6 +18,7 @@ from cacheoracle.causes.profile import measure_errors
 from cacheoracle.causes.reading import spread_rows
 from cacheoracle.tensors.config import ModelConfig
 
+_CHOOSES = re.compile(r"pool|rout|expert|moe|top_?k|argmax|gate[._](scores|logits|probs)", re.IGNORECASE)
 MOST_ROWS = 1 << 19  # in one profile, which keeps a few numbers for each
 
 
@@ -39,12 +41,11 @@ class StageState:
     """Only the budget changes in place. The search makes a new state from each thing that it learns."""
 
     inputs: DiffInputs
-    config: ModelConfig
     budget: Budget
     measured: MeasuredNoise | None
     noise: NoiseModel
     pairs: Mapping[str, TensorPair]  # in order of computation, with the layout faults found so far undone
-    layers: Mapping[str, list[str]]  # the names of the keys and values under each layer's prefix
+    caches: Mapping[str, list[str]]  # the names of the keys and values of each `TensorPair.cache`
     tainted_from: Mapping[str, int]  # the position from which a tensor is downstream of a cause
     other_history: bool  # tainted rows may be any distance from the oracle's
     causes: tuple[Cause, ...] = ()
@@ -55,6 +56,10 @@ class StageState:
     largest_damage: float = 0.0  # the largest error that a known cause has left
     last_clean: TensorPair | None = None
     keys_error: float | None = None  # of the last clean keys that were not equal
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.inputs.config
 
     def analyse(self, pair: TensorPair, noise: NoiseLimit | None = None) -> ErrorAnalysis:
         """Read all rows if the budget allows. Otherwise read a sample, with the rows that the comparison lists."""
@@ -72,7 +77,7 @@ class StageState:
 
     def layer_of(self, pair: TensorPair) -> list[TensorPair]:
         """Return the keys and values of the pair's layer. Values come first, since no rotation has touched them."""
-        mates = (self.pairs[name] for name in self.layers[pair.key.prefix]) if pair.role else ()
+        mates = (self.pairs[name] for name in self.caches[pair.cache]) if pair.role else ()
         fitting = [each for each in mates if each.numeric and each.rows == pair.rows]
         return sorted(fitting, key=lambda each: each.role != "values") or [pair]
 
@@ -99,8 +104,16 @@ class StageState:
         return {
             each.name: position if causal and each.positional and not each.key.mtp else 0
             for each in later
-            if not (pair.role and each.role and each.key.prefix == pair.key.prefix)
+            if not (pair.role and each.role and each.cache == pair.cache)
         }
+
+    def may_tie_before(self, pair: TensorPair) -> bool:
+        """Return whether the config, or the name of a probe, shows a router or a pooling before this tensor."""
+        own_layer = pair.layer if pair.role or pair.layer is None else pair.layer + 1  # a probe may follow its MLP
+        if self.config.routes_before(None if pair.key.mtp else own_layer):
+            return True
+        earlier = (x for x in self.inputs.oracle.tensors if own_layer is None or x.layer is None or x.layer < own_layer)
+        return any(_CHOOSES.search(tensor.name) for tensor in earlier)
 
     def clean_prefix_length(self, pair: TensorPair) -> int:
         """Return how many leading rows no known cause has reached."""

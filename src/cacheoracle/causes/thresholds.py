@@ -9,6 +9,9 @@ FIRST_LAYER_NOISE = 0.4  # epsilons; two correct engines differ by this much in 
 LONG_SUMS = 64  # times epsilon; float32 and float64 lose more in their sums than in storing them
 ANGLE_ERROR = 2.0**-23  # radians for each position, since RoPE angles are computed in float32
 CODE_RANGE = 5.0  # the codes of a quantized group span about this many times its root mean square
+COARSE_GRID = 0.03  # of the root mean square; fp8 has steps of 0.06, and bfloat16 of 0.004
+QUANTIZED_GROWTH = 2.5  # times the first layer's quantization error; it levels off there in SmolLM2's 30 layers
+TF32_SPREAD = 1.8  # times what TF32 does to one product; an error further from that has another source
 PROBES_PER_LAYER = 4  # among tensors without a layer, this many add the noise of one layer
 
 # The limit for a whole tensor.
@@ -16,6 +19,7 @@ FIRST_LAYER_LIMIT = 2.5  # floors; nothing has amplified the noise yet
 LAYER_GROWTH = 3.0  # times the error of the layers just before; noise grows gradually, and a defect at once
 LOWEST_LIMIT = 2.0  # floors; earlier layers may have been quiet by chance
 HIGHEST_LIMIT = 5.0  # floors; a defect that grows gradually must not raise its own limit forever
+QUANTIZED_LIMIT = 2.0  # times the expected quantization error, which varies little
 MOST_NOISE = 0.5  # unrelated tensors are 1.4 apart, so no limit may come near that
 SECOND_CAUSE = 1.5  # times the limit; once a cause is known nothing can pass, so a second one needs firmer ground
 MEASURED_LIMIT = 2.5  # measured floors; two draws of the same noise stay within this
@@ -45,12 +49,14 @@ GROSS = 0.1  # data in the wrong place is further off than this
 REPLAY_GAIN = 0.7  # of the error before; a replay that leaves more may only have fitted the noise
 MENDED_ROWS = 0.6  # of the wrong rows; a second fault may keep the others wrong
 PARTIAL_GAIN = 0.125  # of the error before; a replay that leaves less has found the main fault
+EVIDENCE = 10  # nats for each fitted number, which was the best of up to 20,000 tries
 DOWNSTREAM_LEAP = 3  # times the damage so far; the damage of one cause grows more slowly
 
 # Patterns.
+NEAR_THE_NOISE = 4  # times the limit; models that amplify noise more than the estimate allows reach this
 ORDINARY_DIFFERENCES = 64  # among more differences than this, an odd zero is part of the noise
 TRUNCATED_ELEMENTS = 20  # noise errs towards zero this often in a row once in a million tensors
-OWN_FAULT = 3  # times the values' error; keys that are worse than this have a fault of their own
+OWN_FAULT = 3  # times the others' error; keys, or a first row, that are worse than this have a fault of their own
 LEAK_DECAY = 2.5  # the last token has no future to see, so its row is this many times cleaner than the others
 ISOLATED_ROWS = 0.15  # of the rows; more than this are no longer isolated
 BOUNDARY_RISE = 2  # times the rows before; an error that grows from nothing rises less at any one place

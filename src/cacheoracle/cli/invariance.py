@@ -31,6 +31,7 @@ def command(
     atol: float | None,
     rtol: float | None,
     tolerance: str | None,
+    max_hidden: float | None,
     requests: Path | None,
     dump_path: Path | None,
     as_json: bool,
@@ -56,7 +57,7 @@ def command(
     from cacheoracle.report.invariance import invariance_document, render_invariance
 
     options = Options(
-        criteria=make_criteria(atol=atol, rtol=rtol, tolerance=tolerance),
+        criteria=make_criteria(atol=atol, rtol=rtol, tolerance=tolerance, max_hidden=max_hidden),
         requests=read_requests(requests) if requests else None,
         reading=_reading(settings) if rest["engine"] or rest["runs"] else ReadOptions(),
         keep=dump_path,

@@ -10,9 +10,7 @@ from cacheoracle.formats.dump.files import find_manifest
 from cacheoracle.formats.dump.manifest import Manifest
 from cacheoracle.formats.dump.verify import verify_dump
 from cacheoracle.gate.receipts import NOTE, is_record, notes_on, records_in, verify_record
-from cacheoracle.report.listing import dump_concerns, summary
-from cacheoracle.report.sentences import health_warnings
-from cacheoracle.report.terminal import remarks
+from cacheoracle.report.listing import dump_concerns, health_remarks, summary
 from cacheoracle.text import counted, safe, wrapped
 
 _VERIFIED = click.style("VERIFIED", fg="green", bold=True)
@@ -51,7 +49,7 @@ def _dump(path: Path, manifest: Manifest) -> tuple[dict[str, Any], str]:
         "checked": sum(tensor.source is not None for tensor in dump.tensors),
         "health": [vars(concern) for concern in concerns],
     }
-    return document, f"{_VERIFIED}  {safe(path)}: {summary(dump)}\n{remarks(health_warnings(concerns), [])}".rstrip()
+    return document, f"{_VERIFIED}  {safe(path)}: {summary(dump)}\n{health_remarks(dump, [])}".rstrip()
 
 
 def _record(path: Path) -> tuple[dict[str, Any], str]:

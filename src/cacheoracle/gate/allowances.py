@@ -16,6 +16,7 @@ from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.views import Mapped, Patched
 
 _INDEX = schema.list_of(schema.integer()).called("the coordinates of one element, as in [0, 1, 0, 2]")
+_SHARE = schema.Rule("a share above 0 and up to 1, such as 0.3", lambda x: type(x) in (int, float) and 0 < x <= 1)
 _BITS = schema.text("the bits as the report prints them, such as 0x80000000", r"\s*0[xX][0-9a-fA-F]{1,16}\s*")
 
 
@@ -26,17 +27,21 @@ class DeclaredTolerance:
     rtol: float | None
     noise: bool
     envelope: str | None  # the path of a file that `sweep` wrote
+    max_hidden: float | None = None
 
     @classmethod
     def parse(cls, table: Table) -> "DeclaredTolerance":
-        table.allow(("reason", "atol", "rtol", "noise", "envelope"))
+        table.allow(("reason", "atol", "rtol", "noise", "envelope", "max_hidden"))
         found = cls(
             text_of(table, "reason", "the reason why the bits cannot be equal"),
             table.get("atol", schema.number()),
             table.get("rtol", schema.number()),
             table.get("noise", FLAG, False),
             text_of(table, "envelope", "the path of the file that `sweep` wrote") if "envelope" in table else None,
+            table.get("max_hidden", _SHARE),
         )
+        if found.max_hidden and not found.noise:
+            raise table.error("has max_hidden, which limits a pass as noise. Add noise = true, or remove it.")
         if found.numeric + found.noise + bool(found.envelope) != 1:
             raise table.error("must give exactly one of: atol or rtol (or both), noise = true, envelope.")
         return found
@@ -48,7 +53,8 @@ class DeclaredTolerance:
     @property
     def arguments(self) -> dict[str, Any]:
         """These are the arguments for `make_criteria`."""
-        return {"atol": self.atol, "rtol": self.rtol, "tolerance": "noise" if self.noise else None}
+        noise = {"tolerance": "noise", "max_hidden": self.max_hidden} if self.noise else {}
+        return {"atol": self.atol, "rtol": self.rtol, **noise}
 
     def document(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value is not None and value is not False}

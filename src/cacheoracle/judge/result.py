@@ -11,6 +11,7 @@ from cacheoracle.judge.health import Concern
 from cacheoracle.tensors.dump import Dump, Tensor
 
 Verdict = Literal["identical", "within-tolerance", "different", "measurement"]
+MAX_HIDDEN = 0.2
 EXIT_STATUS = {"identical": 0, "within-tolerance": 0, "different": 1, "error": 2, "measurement": 3}
 
 
@@ -29,6 +30,7 @@ class Criteria:
     floor: Dump | None = None  # the reference in float32, for a measured noise floor
     explain: bool = True
     shared_only: bool = False  # what the native holds beyond the oracle is left out with a note, and is no error
+    max_hidden: float = MAX_HIDDEN  # the largest defect that a pass as noise may hide, as a share of a tensor
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Result:
     explanation: Explanation
     concerns: list[Concern]
     notes: list[str] = field(default_factory=list)
+    used_model: bool = False  # mistakes were tried in the reference, as `check` does
 
     @property
     def passed(self) -> bool:

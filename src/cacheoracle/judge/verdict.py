@@ -12,9 +12,11 @@ from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.context import compare_provenance, compare_state, compare_tokens
 from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.stream import compare, compare_all
-from cacheoracle.judge.health import Concern, concerns_of, merged
+from cacheoracle.judge.health import Concern, concerns_of, health_notes, merged
 from cacheoracle.judge.result import Criteria, Outcome, Result, combine_verdicts
+from cacheoracle.judge.weak_pass import refuse_weak_pass
 from cacheoracle.progress import progress
+from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.sources import boxes
 
@@ -26,6 +28,7 @@ def judge(native: Dump, oracle: Dump, criteria: Criteria | None = None, options:
     if result.verdict != "identical" and (criteria.explain or criteria.accept_noise):
         result = replace(result, explanation=_find_causes(result))
     if criteria.accept_noise and result.verdict == "different" and _only_noise(result):
+        refuse_weak_pass(result)
         result = replace(result, verdict="within-tolerance")
     return _with_measurements(result) if result.verdict == "within-tolerance" else result
 
@@ -61,8 +64,8 @@ def _compare(aligned: Alignment, criteria: Criteria, options: ReadOptions) -> Re
         state=compare_state(native, oracle, aligned.stages),
         provenance=compare_provenance(native, oracle),
         explanation=Explanation(),
-        concerns=_concerns(outcomes),
-        notes=aligned.notes,
+        concerns=(concerns := _concerns(outcomes, oracle.model_config)),
+        notes=[*aligned.notes, *health_notes(concerns)],
     )
     return replace(result, verdict="different") if _context_differs(result) else result
 
@@ -122,8 +125,8 @@ def _only_noise(result: Result) -> bool:
     )
 
 
-def _concerns(outcomes: list[Outcome]) -> list[Concern]:
+def _concerns(outcomes: list[Outcome], config: ModelConfig) -> list[Concern]:
     found = [outcome.stored for outcome in outcomes]
     native = ((replace(each.pair.native, stage=each.pair.stage), each.raw_a, each.health_a) for each in found)
     oracle = ((replace(each.pair.oracle, stage=each.pair.stage), each.raw_b, each.health_b) for each in found)
-    return merged(concerns_of(native, "native"), concerns_of(oracle, "oracle"))
+    return merged(concerns_of(native, "native", config), concerns_of(oracle, "oracle", config))

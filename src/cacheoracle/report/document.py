@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from cacheoracle.compare.comparison import Comparison, Element
-from cacheoracle.judge.result import Criteria, Outcome, Result
+from cacheoracle.judge.result import MAX_HIDDEN, Criteria, Outcome, Result
 from cacheoracle.report.probes import probe_boundary
 from cacheoracle.tensors.dump import Dump
 
@@ -31,6 +31,8 @@ def to_json(document: dict[str, Any]) -> str:
 
 def tolerance_document(criteria: Criteria) -> dict[str, Any]:
     bounds = asdict(criteria.tolerance) if criteria.tolerance else {}
+    if criteria.max_hidden != MAX_HIDDEN:
+        bounds["max_hidden"] = criteria.max_hidden
     return bounds | ({"noise": True} if criteria.accept_noise else {})
 
 

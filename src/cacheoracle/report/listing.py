@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import Any
 
 from cacheoracle.formats.dump.manifest import encode_tensor
-from cacheoracle.judge.health import Concern, concerns_of
+from cacheoracle.judge.health import Concern, concerns_of, health_notes
 from cacheoracle.report.document import SCHEMA
 from cacheoracle.report.sentences import health_warnings
 from cacheoracle.report.terminal import remarks
@@ -16,7 +16,13 @@ COMPACT_ROWS = 12
 
 
 def dump_concerns(dump: Dump) -> list[Concern]:
-    return concerns_of((tensor, tensor.raw, tensor.health) for tensor in dump.ordered())
+    config = dump.model_config if dump.kind == "model" else None
+    return concerns_of(((tensor, tensor.raw, tensor.health) for tensor in dump.ordered()), config=config)
+
+
+def health_remarks(dump: Dump, notes: list[str]) -> str:
+    concerns = dump_concerns(dump)
+    return remarks(health_warnings(concerns), [*health_notes(concerns), *notes])
 
 
 def dump_document(dump: Dump) -> dict[str, Any]:
@@ -66,7 +72,7 @@ def render_tensors(dump: Dump, compact: bool = False) -> str:
             lines.append(f"  and {len(tensors) - len(shown):,} more; --json lists them all")
         lines.append(_state_line(dump.state.get(stage, {})))
         blocks.append("\n".join(filter(None, lines)))
-    blocks.append(remarks(health_warnings(dump_concerns(dump)), dump.notes))
+    blocks.append(health_remarks(dump, dump.notes))
     return "\n\n".join(filter(None, blocks))
 
 

@@ -27,12 +27,12 @@ def fenced(text: str) -> str:
 def render_markdown(result: Result) -> str:
     blocks = [f"**{result.verdict.upper()}**: {escaped(sentences.headline(result))}"]
     blocks += map(escaped, [*sentences.context_faults(result), *boundary_lines(result)])
-    if result.first:
-        blocks.append(fenced("\n\n".join(filter(None, (*render_places(result), render_map(result, MAP_ROWS))))))
     for cause in sentences.shown_causes(result):
         title = f"**Cause:** {escaped(sentences.cause_title(cause))}"
         blocks += [title, escaped(sentences.cause_text(cause))]
     blocks += map(escaped, [*sentences.consequences(result), *sentences.next_steps(result)])
+    if result.first:
+        blocks.append(fenced("\n\n".join(filter(None, (*render_places(result), render_map(result, MAP_ROWS))))))
     remarks = [f"Warning: {each}" for each in sentences.warnings(result)] + [f"Note: {each}" for each in result.notes]
     blocks.append("\n".join(f"- {escaped(remark)}" for remark in remarks[:MOST_REMARKS]))
     rows = [f"| {' | '.join(map(escaped, row))} |" for row in sentences.side_by_side(result)]

@@ -1,6 +1,8 @@
 """The sentences about a result that every view shares. They are plain text: each view escapes them."""
 
+import shlex
 from dataclasses import replace
+from pathlib import Path
 
 from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause
@@ -12,11 +14,6 @@ from cacheoracle.tensors.names import STAGES
 from cacheoracle.text import clipped, counted, flattened, percent, some
 
 MOST_FACTS = 40
-_PROOFS = {
-    "exact": "the replay gives equal bits",
-    "fit": "the replay leaves only noise",
-    "pattern": "suggested, not replayed",
-}
 _SNAPSHOTS = {"deep": "deep snapshot (value + zeros)", "lazy": "lazy snapshot (a retained view)"}
 
 
@@ -111,7 +108,7 @@ def consequences(result: Result) -> list[str]:
 
 def cause_params(cause: Cause) -> str:
     return ", ".join(
-        f"{key} {value:.7g}" if isinstance(value, float) else f"{key} {value}" for key, value in cause.params.items()
+        f"{key} {value:.8g}" if isinstance(value, float) else f"{key} {value}" for key, value in cause.params.items()
     )
 
 
@@ -120,11 +117,18 @@ def proof_text(cause: Cause) -> str:
     if cause.id == kinds.UNKNOWN:
         return "no known cause fits"
     if cause.id == kinds.ROUNDING_NOISE:
-        return "no structure above the noise"
+        return "nothing stands out from the noise"
     if cause.id == kinds.METADATA or (cause.id == kinds.TOKEN_MISMATCH and cause.tensor is None):
         return "the dumps record it"
-    residual = f" ({percent(cause.residual)})" if cause.residual and cause.proof == "fit" else ""
-    return _PROOFS[cause.proof] + residual
+    if cause.proof == "exact":
+        seen = cause.id in (*kinds.HARMLESS, kinds.DUPLICATE_LAYERS)
+        return "seen in the bits" if seen else "the replay gives equal bits"
+    if cause.id == kinds.ROUTING_EVENT and cause.proof == "fit":
+        return "the router's scores show a tie"
+    if cause.proof == "fit":
+        return "the replay leaves only noise" + (f" ({percent(cause.residual)})" if cause.residual else "")
+    replayed = cause.residual is not None and cause.id not in (kinds.ROUTING_EVENT, kinds.ISOLATED_ROWS)
+    return "the replay explains only part of the error" if replayed else "suggested, not replayed"
 
 
 def cause_place(cause: Cause) -> str:
@@ -159,14 +163,41 @@ def next_steps(result: Result) -> list[str]:
         stored = " As stored the bits are equal, so the snapshot hid this." if hidden[0].stored.equal else ""
         steps.append(
             f"{hidden[0].comparison.pair.label} is judged by its bits before the snapshot, from the witness.{stored} "
-            "If the engine itself banks it by a deep clone, pass --native-policy GROUP=deep."
+            "If your engine copies these layers with `x + zeros`, pass --native-policy GROUP=deep."
         )
     if unseen := [each.comparison.pair for each in result.unequal if not each.comparison.pair.has_bytes]:
         side = result.oracle if unseen[0].oracle.source is None else result.native
         option = "without --layer" if unseen[0].oracle.layer is None else f"with --layer {unseen[0].oracle.layer}"
         if not any(option in cause.advice for cause in shown_causes(result)):
             steps.append(f"{side.label} has only the hash of {unseen[0].name}. Dump it {option} to see where and why.")
-    return steps
+    return [*steps, *_check_step(result)]
+
+
+def _check_step(result: Result) -> list[str]:
+    """Give the `check` command where two dumps show no cause, or only noise, in a language model's tensors."""
+    ids = {cause.id for cause in shown_causes(result)}
+    unproven = ids & {kinds.UNKNOWN, kinds.ISOLATED_ROWS, kinds.BOUNDARY, kinds.CAUSAL_LEAK}
+    tensors = (outcome.comparison.pair.oracle for outcome in result.outcomes)
+    if result.used_model or not (unproven or kinds.ROUNDING_NOISE in ids):
+        return []
+    if not any(tensor.layer is not None or tensor.name in ("logits", "hidden") for tensor in tensors):
+        return []
+    facts, label = result.oracle.provenance, result.native.label
+    words = [
+        "cacheoracle",
+        "check",
+        label if Path(label).exists() else "NATIVE",
+        "--model",
+        str(facts.get("model", "MODEL")),
+    ]
+    if facts.get("runtime") not in (None, "mlx-lm"):
+        words += ["--runtime", str(facts["runtime"])]
+    if not result.native.tokens:
+        words += ["--tokens", "TOKENS"]
+    if result.criteria.accept_noise:
+        words += ["--tolerance", "noise"]
+    aim = "To name the mistake" if unproven else "To find mistakes that are smaller than the noise"
+    return [f"{aim}, try the usual ones in the model itself: {shlex.join(words)}"]
 
 
 def _measurement(measured: list[Outcome], alone: bool) -> str:
@@ -215,7 +246,7 @@ def warnings(result: Result) -> list[str]:
 def health_warnings(concerns: list[Concern]) -> list[str]:
     """Return one sentence for each kind of concern on each side."""
     grouped: dict[tuple[str, str], list[Concern]] = {}
-    for concern in concerns:
+    for concern in (each for each in concerns if not each.expected):
         grouped.setdefault((concern.kind, concern.side), []).append(concern)
     sentences = []
     for (kind, side), group in grouped.items():

@@ -2,9 +2,7 @@
 
 from blake3 import blake3
 
-from cacheoracle.report.listing import HASH_DIGITS, dump_concerns
-from cacheoracle.report.sentences import health_warnings
-from cacheoracle.report.terminal import remarks
+from cacheoracle.report.listing import HASH_DIGITS, health_remarks
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.text import counted, some, table
 
@@ -22,7 +20,7 @@ def render_stages(dump: Dump) -> str:
     count = counted(sum(tensor.witness.indices.size for tensor in changed if tensor.witness), "element")
     names = some(list(dict.fromkeys(tensor.name for tensor in changed)))
     changes = [f"Over all stages, snapshots changed {count} of {names}."] if changed else []
-    notes = remarks(health_warnings(dump_concerns(dump)), [*changes, *dump.notes])
+    notes = health_remarks(dump, [*changes, *dump.notes])
     return "\n\n".join(filter(None, [table(rows, right=[1]), notes]))
 
 

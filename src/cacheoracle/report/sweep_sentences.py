@@ -116,7 +116,11 @@ def _parting(sweep: Sweep) -> str:
 
 
 def warnings(sweep: Sweep, wrote_envelope: bool = False) -> list[str]:
-    found = [f"First in {name}: {sentences.health_warnings([each])[0]}" for name, each in sweep.concerns.values()]
+    found = [
+        f"First in {name}: {text}"
+        for name, each in sweep.concerns.values()
+        for text in sentences.health_warnings([each])
+    ]
     if wrote_envelope and (faulty := next((each for each in sweep.together if each.fault), None)):
         found.append(f"The envelope takes in more than noise from {faulty.name}, so a gate would pass that too.")
     if sweep.native.resolve() == sweep.oracle.resolve():

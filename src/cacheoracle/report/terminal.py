@@ -26,11 +26,19 @@ def verdict_word(verdict: str) -> str:
 def render(result: Result) -> str:
     above = [f"{verdict_word(result.verdict)}  {safe(sentences.headline(result))}"]
     above.append("\n".join(map(wrapped, [*sentences.context_faults(result), *boundary_lines(result)])))
-    above += render_places(result)
-    below = [_causes(result), "\n".join(map(wrapped, sentences.next_steps(result)))]
-    below.append(remarks(sentences.warnings(result), result.notes))
+    # A defect comes first, with what to do. Where there is none, the differing bits are the news.
+    reasons = [_causes(result), "\n".join(map(_step, sentences.next_steps(result)))]
+    leads = result.verdict != "measurement" and bool(sentences.defects(result))
+    above += [*reasons, *render_places(result)] if leads else render_places(result)
+    below = [*([] if leads else reasons), remarks(sentences.warnings(result), result.notes)]
     used = sum(block.count("\n") + 2 for block in above + below if block)
     return "\n\n".join(filter(None, [*above, _map(result, used), *below]))
+
+
+def _step(text: str) -> str:
+    """A command at the end gets a line of its own, so that it can be copied."""
+    words, found, arguments = text.partition(": cacheoracle ")
+    return f"{wrapped(f'{words}:')}\n  cacheoracle {safe(arguments)}" if found else wrapped(text)
 
 
 def _causes(result: Result) -> str:
@@ -64,14 +72,19 @@ def remarks(warnings: list[str], notes: list[str]) -> str:
 
 
 def render_places(result: Result) -> list[str]:
-    """Show the first difference. If it is harmless and comes before the cause, keep it short."""
+    """Show where the cause arises. An earlier difference that is harmless follows, unless it is only noise."""
     first, origin = result.first, sentences.origin(result)
     if first is None or origin is None:
         return []
-    if origin is first:
-        return [render_place(first)]
-    few = origin.differing is not None and origin.differing <= SHOWN_ELEMENTS
-    return [render_place(first, 1), render_place(origin)] if few else [render_place(first, 1)]
+    named = any(sentences.comparison_of(result, cause) is first for cause in result.causes)
+    # The elements that are listed come first by position, so they may be noise in a tensor that goes wrong later.
+    onset = next((cause.params.get("position", 0) for cause in sentences.defects(result)), 0)
+    axis = origin.pair.position_axis
+    early = (
+        axis is not None and origin.elements and origin.pair.oracle.positions.of(origin.elements[0].index[axis]) < onset
+    )
+    place = render_place(origin, 0 if early else SHOWN_ELEMENTS)
+    return [place, render_place(first, 1)] if named and first is not origin else [place]
 
 
 def render_place(found: Comparison, shown: int = SHOWN_ELEMENTS) -> str:
@@ -83,7 +96,7 @@ def render_place(found: Comparison, shown: int = SHOWN_ELEMENTS) -> str:
         lines.append(f"  The native has {counted(pair.lengths[0], 'position')} and the oracle {pair.lengths[1]:,}.")
     if found.differing is None:
         lines.append(table([("native", found.raw_a), ("oracle", found.raw_b)]))
-    if found.elements:
+    if found.elements and shown:
         axes, dtype = pair.oracle.axis_names, pair.dtype
         rows: list[tuple[object, ...]] = [(*axes, "", "native", "", "", "oracle", "")]
         for element in found.elements[:shown]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _EXPERT_COUNT = re.compile(r"(moe_)?(n|num)_(local_|routed_)?experts?")
+_EXPERT_MODELS = re.compile(r"moe|[mh]ixtral|dbrx")  # their configs may leave the number of experts at its default
 _TOP_K = "num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "top_k_experts", "experts_per_token"
 _ROTARY_FRACTIONS = "partial_rotary_factor", "rotary_pct", "rope_pct"
 
@@ -48,7 +49,9 @@ class ModelConfig:
         """Return whether the model chooses among several experts."""
         counts = (value for key, value in self.table.items() if _EXPERT_COUNT.fullmatch(key))
         listed = (count for value in counts for count in (value if isinstance(value, list) else [value]))
-        return any((positive(count) or 0) > 1 for count in listed)
+        if stated := [positive(count) or 0 for count in listed if count is not None]:
+            return max(stated) > 1
+        return bool(self.experts_per_token or _EXPERT_MODELS.search(str(self.table.get("model_type"))))
 
     @property
     def kv_geometry(self) -> tuple[int, int] | None:
@@ -83,6 +86,20 @@ class ModelConfig:
             linear = {"type": "linear", "factor": 1 / scale} if scale != 1 else {}
             ropes.append(RopeSettings(max(base, 2), recorded | linear))
         return ropes
+
+    def rotates(self, layer: int | None) -> bool:
+        """Return False where the config, or our own dump, says that this layer applies no RoPE."""
+        flags, interval = self.table.get("no_rope_layers"), self.size("no_rope_layer_interval")
+        if layer is None or self.recorded_rope(layer).get("dims"):
+            return True
+        if isinstance(flags, list) and layer < len(flags):
+            return bool(flags[layer])  # despite its name, the list has 1 for the layers that rotate
+        return not (interval and (layer + 1) % interval == 0)
+
+    def routes_before(self, layer: int | None) -> bool:
+        """Return whether a router may come before this layer. Many expert models begin with dense layers."""
+        dense = self.size("first_k_dense_replace", "num_dense_layers") or 0
+        return self.has_router and (layer is None or layer > dense)
 
     def recorded_rope(self, layer: int | None) -> dict[str, Any]:
         """Return the rotation that the loaded model had in this layer. Only our own dumps record it."""

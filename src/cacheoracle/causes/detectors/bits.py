@@ -40,7 +40,9 @@ def special_values(state: StageState, pair: TensorPair) -> tuple[list[Hypothesis
         ordinary = (found.differing or 0) - sum(counts.values())
         unexplained += ordinary + found.non_finite if lone else ordinary
         for kind, count in counts.items():
-            if count and (kind == kinds.NAN_PAYLOAD or ordinary <= max(th.ORDINARY_DIFFERENCES, count)):
+            if count and kind != kinds.NAN_PAYLOAD and _noise_makes_zeros(state, pair):
+                unexplained += count
+            elif count and (kind == kinds.NAN_PAYLOAD or ordinary <= max(th.ORDINARY_DIFFERENCES, count)):
                 how, advice = _SPECIALS[kind]
                 summary = f"{counted(count, 'element')} of {pair.name} {'differs' if count == 1 else 'differ'} {how}."
                 shown.append(
@@ -50,6 +52,11 @@ def special_values(state: StageState, pair: TensorPair) -> tuple[list[Hypothesis
         if kinds.NON_FINITE not in state.known and (lone or one_sided > 0):
             shown.append(_non_finite(state, pair, one_sided, *(lone or (0, "one side"))))
     return shown, bool(shown) and not unexplained
+
+
+def _noise_makes_zeros(state: StageState, pair: TensorPair) -> bool:
+    """A coarse grid rounds small values to a zero with their sign, and noise can change that sign."""
+    return pair.step > 0 and any(each.comparison and each.comparison.max_error for each in state.pairs.values())
 
 
 def _count(state: StageState, found: Comparison) -> tuple[dict[str, int], tuple[int, str] | None]:

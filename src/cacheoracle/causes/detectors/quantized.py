@@ -10,6 +10,7 @@ from cacheoracle.causes.quantized import Dequantized
 from cacheoracle.causes.reading import distance, median
 from cacheoracle.causes.replay import Hypothesis
 from cacheoracle.causes.stage import StageState
+from cacheoracle.text import factor
 
 _ADVICE = (
     "Check the group size, the order of scales and biases, and that a trim, a restore or a growing buffer "
@@ -40,5 +41,5 @@ def _how(pair: TensorPair, native: Dequantized, oracle: Dequantized) -> str:
         return "have changed places"
     ratio = median(ours[theirs != 0] / theirs[theirs != 0])
     if abs(ratio - 1) > 0.01 and distance(ours, ratio * theirs) < 0.05:
-        return f"are wrong: the scales are {ratio:.3g} times the oracle's"
+        return f"are wrong: the scales are {factor(ratio)} times the oracle's"
     return "are wrong"

@@ -8,10 +8,11 @@ import numpy as np
 from cacheoracle.causes import kinds
 from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.analysis import ErrorAnalysis
+from cacheoracle.causes.detectors.unknown import unknown_cause
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.pair import TensorPair
-from cacheoracle.causes.reading import median
-from cacheoracle.text import counted, percent
+from cacheoracle.causes.reading import finite, median
+from cacheoracle.text import counted, factor, percent
 
 
 class NoisyTensor(NamedTuple):
@@ -24,6 +25,7 @@ class NoisyTensor(NamedTuple):
     sampled: bool = True
     measured: bool = False
     gain: float | None = None  # in epsilons, for the large keys and values of early layers
+    tf32: bool = False
 
     @classmethod
     def of(cls, analysis: ErrorAnalysis) -> "NoisyTensor":
@@ -34,26 +36,54 @@ class NoisyTensor(NamedTuple):
         return cls(pair, analysis.error, noise.limit, row_limit, analysis.is_sampled, noise.measured, gain)
 
 
-def noise_cause(noise: list[NoisyTensor]) -> Cause | None:
+def noise_cause(noise: list[NoisyTensor], unchecked: list[str]) -> Cause | None:
     if not noise:
         return None
     first, gains = noise[0], np.array([each.gain for each in noise if each.gain is not None])
     if gains.size >= 4 and gains.max() < -th.TOWARDS_ZERO / 2 and -1 < median(gains) < -th.TOWARDS_ZERO:
-        summary = "The errors are of the size of noise, but they lean towards zero in every early layer."
-        advice = "A conversion probably drops the low bits: round to nearest, ties to even."
-        return first.pair.cause(kinds.TRUNCATION, "pattern", summary, advice)
+        return _leaning([each for each in noise if each.gain is not None])
     error, name = max((each.error, each.pair.name) for each in noise)
     limit, row_limit = max(each.limit for each in noise), max(each.row_limit for each in noise)
+    tf32 = any(each.tf32 for each in noise)
     measured, sampled = sum(each.measured for each in noise), sum(each.sampled for each in noise)
     floor = "measured" if measured == len(noise) else "partly measured" if measured else "estimated"
-    summary = f"The error is at most {percent(error)}, in {name}: within the {floor} noise, with no structure "
-    summary += "in position, head, dim or sign."
+    summary = f"The largest error is {percent(error)}, in {name}. That is within the {floor} noise, and no position, "
+    summary += "head, dim or sign stands out."
+    if tf32:
+        summary += (
+            " It is the noise of matrix products that keep 10 mantissa bits, as in TF32, and not of full float32."
+        )
+    if any(each.pair.step for each in noise):
+        summary += " It includes the rounding of a quantized cache."
     least = f" ({percent(first.limit)} in {first.pair.name})" if percent(first.limit) != percent(limit) else ""
     advice = (
         f"This could hide a defect of up to {percent(limit)} of a tensor{least}, or {percent(row_limit)} of one row."
     )
     if sampled:
-        advice += f" Of {counted(sampled, 'tensor')}, only sampled rows were searched for structure."
+        advice += f" In {counted(sampled, 'tensor')}, only a sample of the rows was searched."
+    if unchecked:
+        advice += f" Nothing that was compared depends on {'; '.join(unchecked)}. Dump the logits to check that too."
+    if tf32:
+        advice += " Turn TF32 off for a sharper test."
     details = {"sensitivity": limit, "row_sensitivity": row_limit, "floor": floor, "sampled_tensors": sampled}
+    details |= {"unchecked": unchecked, "tf32": tf32, "quantized": any(each.pair.step for each in noise)}
     cause = first.pair.cause(kinds.ROUNDING_NOISE, "pattern", summary, advice)
     return replace(cause, residual=error, flag="--tolerance noise", details=details)
+
+
+def _leaning(early: list[NoisyTensor]) -> Cause:
+    """Truncation takes the same amount off all values of one exponent. A wrong factor takes more off larger ones."""
+    sides = [finite(*each.pair.numbers(*each.pair.sample_rows())) for each in early[:8]]
+    native, oracle = (np.concatenate([both[side].ravel() for both in sides]) for side in (0, 1))
+    shapes = np.stack([oracle, np.ldexp(np.sign(oracle), np.frexp(oracle)[1]) / np.sqrt(2)], 1)
+    by_size, by_exponent = np.linalg.lstsq(shapes, native - oracle)[0]
+    pair, summary = (
+        early[0].pair,
+        "The errors are of the size of noise, but they lean towards zero in every early layer",
+    )
+    if by_exponent < by_size:
+        advice = "A conversion probably drops the low bits: round to nearest, ties to even."
+        return pair.cause(kinds.TRUNCATION, "pattern", f"{summary}.", advice)
+    summary += f": the native values are {factor(1 + by_size + by_exponent)} times the oracle's."
+    advice = "Look at the norm's formula and gain, at a constant factor, and at conversions that drop the low bits."
+    return unknown_cause(pair.stored, summary, advice)

@@ -9,6 +9,7 @@ import numpy as np
 from cacheoracle.causes import kinds
 from cacheoracle.causes.analysis import ErrorAnalysis
 from cacheoracle.causes.detectors.unknown import unexplained
+from cacheoracle.causes.detectors.upstream import ISOLATED_ADVICE
 from cacheoracle.causes.events import events_in
 from cacheoracle.causes.pair import TensorPair
 from cacheoracle.causes.reading import finite
@@ -109,12 +110,14 @@ def isolated_events(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypo
     shape = "a +v/-v pair" if first.paired else "a whole row" if first.whole_row else "one element"
     summary = f"{pair.name} has {counted(events.count, 'isolated difference')}, the first {shape} of "
     summary += f"{abs(first.error):.3g} at {list(first.index)}; no other exceeds {events.max_error:.2g}."
-    advice = "A tie in pooling or routing was broken the other way: compare the inputs of that choice at this place."
+    advice = "A tie in pooling or routing may have been broken the other way: compare the inputs of that choice."
+    # In a gradient, a value that went to a neighbour or was gated away shows the choice by itself.
+    kind = kinds.ROUTING_EVENT
+    if not (state.may_tie_before(pair) or ("grad" in pair.name and (events.pairs or gated))):
+        kind, advice = kinds.ISOLATED_ROWS, ISOLATED_ADVICE
     params = {} if first.position is None else {"position": first.position}
     details = {"events": events.count, "index": list(first.index), "error_without_events": rest}
-    cause = replace(
-        pair.cause(kinds.ROUTING_EVENT, "pattern", summary, advice, **params), residual=rest, details=details
-    )
+    cause = replace(pair.cause(kind, "pattern", summary, advice, **params), residual=rest, details=details)
     position = min(each.position or 0 for each in events.listed)
     yield Hypothesis(cause, tainted=state.downstream(pair, position), settled=[pair.name])
 
@@ -122,6 +125,7 @@ def isolated_events(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypo
 def more_than_an_event(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
     """An isolated event can spread, but it cannot make most of a later tensor far worse than it was itself."""
     pair, wrong = analysis.pair, analysis.profile.by_channel > analysis.noise.limit
-    if pair.layer is None and kinds.ROUTING_EVENT in state.known and wrong.mean() >= 0.75 and pair.size >= 64:
-        what = f"is off by {percent(analysis.error)} throughout, which is more than the routing event explains"
+    isolated = state.known & {kinds.ROUTING_EVENT, kinds.ISOLATED_ROWS}
+    if pair.layer is None and isolated and wrong.mean() >= 0.75 and pair.size >= 64:
+        what = f"is off by {percent(analysis.error)} throughout, which is more than the isolated differences explain"
         yield unexplained(state, pair, what)

@@ -16,6 +16,7 @@ from cacheoracle.causes.replay import Hypothesis
 from cacheoracle.causes.stage import StageState
 from cacheoracle.causes.views import Recomputed
 from cacheoracle.compare.context import StateDifference, TokenDifference
+from cacheoracle.tensors.dtypes import FLOAT16
 from cacheoracle.tensors.views import Rows
 from cacheoracle.text import counted, ranges
 
@@ -44,10 +45,14 @@ def unequal_lengths(state: StageState, pair: TensorPair) -> Iterator[Hypothesis]
     (ours, theirs), values = pair.stored.lengths, state.layer_of(pair)[0]
     if values.numeric and not (values.comparison and values.comparison.differing == 0):
         analysis, row = _first_wrong_row(state.analyse(values))
-        if row is not None:
+        if row is not None and values.role:
             yield from _shifted(state, pair, analysis, row, ours - theirs)
+        if row is not None:
             summary = f"The native has {counted(ours, 'row')}, the oracle {theirs:,}; they first differ at row {row}."
-            yield _from_row(state, pair, row, kinds.TOKEN_MISMATCH, summary, _TOKEN_ADVICE)
+            kind, advice = kinds.TOKEN_MISMATCH, _TOKEN_ADVICE
+            if not _may_be_other_tokens(state, pair):
+                kind, advice = kinds.UNKNOWN, "Check which rows the engine dumps, and declare them with --positions."
+            yield _from_row(state, pair, row, kind, summary, advice)
     row, extra, start = values.rows, abs(ours - theirs), pair.stored.start
     if ours < theirs:
         summary = f"The native stops {counted(extra, 'row')} short, at position {pair.positions.of(row)}."
@@ -81,7 +86,9 @@ def other_rows(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesi
         where = ranges("position", analysis.positions[gross].tolist())
         summary = f"At {where} the first layer holds the rows of other tokens."
         advice = "Check that rejected drafts and a restored prefix are overwritten."
-        kind, advice = (kinds.STALE_ROWS, advice) if _tokens_known(state) else (kinds.TOKEN_MISMATCH, _TOKEN_ADVICE)
+        kind, advice = (
+            (kinds.TOKEN_MISMATCH, _TOKEN_ADVICE) if _may_be_other_tokens(state, pair) else (kinds.STALE_ROWS, advice)
+        )
         yield _from_row(state, pair, row, kind, summary, advice)
 
 
@@ -102,9 +109,17 @@ def unwritten_rows(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypot
     where = f"from position {positions[blank][0]}" if analysis.is_sampled else f"at {listed}"
     summary = f"The native's {pair.name} is all zero {where if pair.positional else 'throughout'}."
     advice = "Wait for pending writes before the dump is taken, and check the offset at which rows are stored."
-    shown = _from_row(state, pair, first, kinds.UNWRITTEN_ROWS, summary, advice)
-    zeroed = Recomputed(pair.oracle, lambda x, rows: np.where(((rows >= first) & (rows <= last))[:, None], 0, x))
-    yield _tested(shown, analysis, pair.replaced(oracle=zeroed))
+    # A norm that overflows gives zeros too, but for single tokens, and seldom as early as in the first layer.
+    one_run = blank[blank.argmax() :][: blank.sum()].all() and (last > first or last == pair.rows - 1)
+    kind, first_layer = kinds.UNWRITTEN_ROWS, pair.layer == 0 and not pair.key.mtp
+    if not (one_run and first_layer):
+        unwritten = one_run or (first_layer and profile.precisions[0] != FLOAT16)
+        overflow = "Look for a norm before it whose sum of squares overflows, as it does in float16 from values of 256."
+        kind, advice = (kind, f"{advice} {overflow}") if unwritten else (kinds.ISOLATED_ROWS, overflow)
+    shown = _from_row(state, pair, first, kind, summary, advice)
+    if one_run and first_layer:
+        zeroed = Recomputed(pair.oracle, lambda x, rows: np.where(((rows >= first) & (rows <= last))[:, None], 0, x))
+        yield _tested(shown, analysis, pair.replaced(oracle=zeroed))
     yield shown
 
 
@@ -127,16 +142,16 @@ def _shifted(
     kind, advice = kinds.TOKEN_MISMATCH, _TOKEN_ADVICE
     if shift < 0:
         summary = f"The native lacks {counted(-shift, 'row')} at position {position}; the rest follow, shifted."
-        if _tokens_known(state):
+        if not _may_be_other_tokens(state, pair) or (row == 0 and _keys_line_up(state, pair, -shift)):
             kind, flag = kinds.UNWRITTEN_ROWS, f"--positions {-shift}:{oracle.shape[ROW]}" if row == 0 else None
-            advice = "Both sides ran the same tokens, so look at what the cache evicts or trims."
+            advice = "The rows that it has are right, so look at what the cache evicts or trims."
     else:
         twice = (
             row == position == shift == 1 and distance(*(read_numbers(native, (x, x + 1)) for x in (1, 0))) < th.GROSS
         )
         what = "its first token twice" if twice else f"{counted(shift, 'extra row')} at position {position}"
         summary = f"The native has {what}; without that, the layer's other rows line up."
-        if row > 1 or _tokens_known(state):
+        if row > 1 or not _may_be_other_tokens(state, pair):
             kind, advice = kinds.STALE_ROWS, "Trim rejected draft tokens from every layer before the next step."
     rest = state.analyse(values.cut(row + count, row), replace(analysis.noise, earlier_rows=None))
     sides = Rows(native, ROW, [(ours, ours + count)]), Rows(oracle, ROW, [(theirs, theirs + count)])
@@ -144,8 +159,22 @@ def _shifted(
     yield _tested(shown, rest, rest.pair.replaced(native=sides[0], oracle=sides[1]))
 
 
-def _tokens_known(state: StageState) -> bool:
-    return bool(state.inputs.native.tokens and state.inputs.oracle.tokens)
+def _may_be_other_tokens(state: StageState, pair: TensorPair) -> bool:
+    """Other tokens would show in the token lists, and in the first keys and values that are compared."""
+    known = state.inputs.native.tokens and state.inputs.oracle.tokens
+    return not known and next(iter(state.caches), None) == pair.cache
+
+
+def _keys_line_up(state: StageState, pair: TensorPair, missing: int) -> bool:
+    """Whether the deepest keys of this length match after the shift. Fewer tokens would have changed them."""
+    alike = (each for each in state.pairs.values() if each.stored.lengths == pair.stored.lengths and each.numeric)
+    for keys in [each for each in alike if each.role == "keys" and each.size][-1:]:
+        native, oracle = keys.uncut or (keys.native, keys.oracle)
+        if (count := min(native.shape[ROW], oracle.shape[ROW] - missing, 8)) > 0:
+            return (
+                distance(read_numbers(native, (0, count)), read_numbers(oracle, (missing, missing + count))) < th.GROSS
+            )
+    return False
 
 
 def _first_wrong_row(analysis: ErrorAnalysis) -> tuple[ErrorAnalysis, int | None]:
@@ -172,4 +201,5 @@ def _from_row(
 
 
 def _tested(shown: Hypothesis, before: ErrorAnalysis, replayed: TensorPair) -> Hypothesis:
-    return replace(shown, cause=replace(shown.cause, proof="fit"), tested_on=before, replay=lambda _: replayed)
+    cause = replace(shown.cause, proof="fit")
+    return replace(shown, cause=cause, tested_on=before, replay=lambda _: replayed, fitted_numbers=2)

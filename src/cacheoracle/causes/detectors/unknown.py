@@ -15,7 +15,7 @@ from cacheoracle.causes.stage import StageState
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.pair import Pair
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
-from cacheoracle.text import counted, percent, ranges
+from cacheoracle.text import counted, factor, percent, ranges
 
 
 def unknown(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
@@ -37,9 +37,9 @@ def unexplained(state: StageState, pair: TensorPair, what: str, sibling: TensorP
     """`sibling` is a clean tensor that was computed from the same input."""
     clean = sibling or state.last_clean
     between = _steps_between(state, clean, pair, same_input=sibling is not None)
-    start = f"the last clean tensor is {clean.name}" if clean else "no tensor before it was found clean"
-    advice = f"Look at what lies {'between them' if clean else 'before it'}: {', '.join(between)}."
-    cause = unknown_cause(pair.stored, f"{pair.name} {what}; {start}.", advice, clean.name if clean else None)
+    start = f"The last clean tensor is {clean.name}" if clean else "No tensor before it was found clean"
+    advice = f"The fault is in one of these steps: {'; '.join(between)}." if between[1:] else f"Check {between[0]}."
+    cause = unknown_cause(pair.stored, f"{pair.name} {what}. {start}.", advice, clean.name if clean else None)
     cause = replace(cause, details=cause.details | {"first_bad": pair.name, "between": between})
     return Hypothesis(cause, tainted=state.downstream(pair), settled=[pair.name])
 
@@ -59,14 +59,14 @@ def leftover(unequal: list[Comparison]) -> Cause | None:
 
 def _describe(analysis: ErrorAnalysis) -> str:
     pair, profile, noise = analysis.pair, analysis.profile, analysis.noise
-    text = f"is off by {percent(analysis.error)} where noise would be about {percent(noise.floor)}"
+    text = f"is off by {percent(analysis.error)}, where rounding would give about {percent(noise.floor)}"
     heads, rows = profile.by_head, profile.by_row
     if analysis.damage == "unseen":
         return "has errors far above the noise in rows that are too many to search"
     if profile.gain == -1:
         return "is all zero in the native"
     if abs(profile.gain) > 0.9 * profile.error:
-        return f"is {1 + profile.gain:.4g} times the oracle's"
+        return f"is {factor(1 + profile.gain)} times the oracle's"
     if pair.role and heads.size > 1 and heads.min() < heads.max() / 4:
         return f"{text}, mostly in {ranges('head', np.flatnonzero(heads > heads.max() / 4).tolist())}"
     if analysis.damage == "dim":
@@ -77,7 +77,7 @@ def _describe(analysis: ErrorAnalysis) -> str:
         return f"{text}, except at position 0, where attention scores do not matter"
     for dtype in (FLOAT16, BFLOAT16):
         if noise.epsilon < dtype.epsilon and 0.3 < analysis.error / estimate(dtype.epsilon, noise.depth) < 2:
-            return f"{text}, as if the engine computed in {dtype} (if so, give --floor a {dtype} run of the reference)"
+            return f"{text}, as if the engine computed in {dtype}"
     return text
 
 
@@ -90,7 +90,7 @@ def _steps_between(state: StageState, clean: TensorPair | None, bad: TensorPair,
         names = [each.name for each in oracle.ordered() if each.stage == bad.stored.oracle.stage]
         start = names.index(clean.stored.name) + 1 if clean and clean.stored.name in names else 0
         skipped = names[start : names.index(bad.stored.name) if bad.stored.name in names else 0]
-        return [*(skipped if len(skipped) <= 6 else [*skipped[:6], "..."]), f"the operation that gives {bad.name}"]
+        return [*(skipped if len(skipped) <= 6 else [*skipped[:6], "..."]), f"the operation that computes {bad.name}"]
     own = ["K projection", "its key norm and RoPE"] if bad.role == "keys" else ["V projection"]
     steps = [f"layer {layer}'s {own[0]}", *own[1:], "the write to the cache"]
     if same_input:

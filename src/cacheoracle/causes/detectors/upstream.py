@@ -16,6 +16,11 @@ from cacheoracle.tensors.distance import relative_l2
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.text import percent, ranges
 
+ISOLATED_ADVICE = (
+    "Look at what is special about those tokens in the step before: the edge of a mask, a window or a page, "
+    "rows left over from another request, or an overflow."
+)
+
 
 def by_position(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
     pair, threshold = analysis.pair, analysis.damaged_row
@@ -30,18 +35,22 @@ def by_position(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothes
     # Damage that came through the residual stream is in the keys and in the values.
     shared = all(each.profile.by_row[errors.argmax()] > errors.max() / 8 for each in layer)
     if shared and (pair.layer > 0 or pair.role is None):
-        cause = _causal_leak(analysis, errors, threshold) or _isolated(state, analysis, errors, threshold, onset)
-    if cause := cause or _boundary(analysis, errors, threshold, onset, shared):
+        cause = _causal_leak(state, analysis, errors, threshold) or _isolated(state, analysis, errors, threshold, onset)
+    # A token that goes to another expert spoils the later ones a little, which is no boundary.
+    rerouted = errors[onset] > th.OWN_FAULT * median(errors[onset:]) and state.may_tie_before(pair)
+    if cause := cause or (None if rerouted else _boundary(analysis, errors, threshold, onset, shared)):
         position = min(cause.params.get("position", 0), int(analysis.positions[onset]))
         tainted = state.downstream(pair, position) | dict.fromkeys(worse, position)
         yield Hypothesis(cause, tainted=tainted, settled=[each.pair.name for each in layer])
 
 
-def _causal_leak(analysis: ErrorAnalysis, errors: Array, threshold: float) -> Cause | None:
+def _causal_leak(state: StageState, analysis: ErrorAnalysis, errors: Array, threshold: float) -> Cause | None:
     """The last token has no future to see, so it alone is right, and the first token has the most."""
     pair, wrong = analysis.pair, np.flatnonzero(errors > threshold)
     if pair.positions.of(0) or errors.size < 3 or errors[0] <= threshold:
         return None
+    if errors[0] > th.OWN_FAULT * errors[1:].max() and state.may_tie_before(pair):
+        return None  # if the first token goes to another expert, its error fades along the sequence too
     many = wrong.size >= max(0.3 * (wrong[-1] + 1), 2, min(errors.size // 4, 8))
     if not many or errors[-1] > min(threshold, median(errors[wrong]) / th.LEAK_DECAY):
         return None
@@ -55,24 +64,29 @@ def _isolated(state: StageState, analysis: ErrorAnalysis, errors: Array, thresho
     if errors.size < 4 or not 0 < wrong.size <= max(th.ISOLATED_ROWS * errors.size, 1):
         return None
     at_the_end = wrong[0] >= errors.size - wrong.size
-    if (np.diff(wrong) == 1).sum() >= 2 or (at_the_end and (wrong.size > 1 or not state.config.has_router)):
+    if (np.diff(wrong) == 1).sum() >= 2 or (at_the_end and (wrong.size > 1 or not state.may_tie_before(pair))):
         return None
     before, after = max(median(errors[:onset]) if onset else floor, floor / 2), np.delete(errors, wrong)[wrong[0] :]
     if median(after) > max(2 * before, errors.max() / 50) or np.count_nonzero(after > threshold) > 0.3 * after.size:
         return None
     positions = analysis.positions[wrong].tolist()
-    summary = f"In {pair.name} the damage is at {ranges('position', positions)} alone, up to {percent(errors.max())}, "
-    summary += "as when a token takes another route through the layer before."
-    advice = "Compare the router's scores for that token with `cacheoracle trace`: a near tie is no defect."
+    summary = f"Only {ranges('position', positions)} of {pair.name} {'is' if wrong.size == 1 else 'are'} wrong, "
+    summary += f"by up to {percent(errors.max())}."
+    kind, advice = kinds.ISOLATED_ROWS, ISOLATED_ADVICE
+    if state.may_tie_before(pair):
+        kind, summary = kinds.ROUTING_EVENT, f"{summary} The router may have sent those tokens to other experts."
+        advice = "Compare the router's scores for them with `cacheoracle trace`. If the scores are not nearly tied, "
+        advice += "look for a wrong mask or a stale page."
     rest = relative_l2(float(np.delete(analysis.profile.row_error, wrong).sum()), analysis.profile.energy)
-    cause = pair.cause(kinds.ROUTING_EVENT, "pattern", summary, advice, position=positions[0])
+    cause = pair.cause(kind, "pattern", summary, advice, position=positions[0])
     return replace(cause, details={"events": int(wrong.size), "error_without_events": rest})
 
 
 def _boundary(analysis: ErrorAnalysis, errors: Array, threshold: float, onset: int, shared: bool) -> Cause | None:
     if onset < 2 or np.count_nonzero(errors[onset:] > threshold / 2) < min(errors.size - onset, 2):
         return None
-    before, after = median(errors[:onset]), max(median(errors[onset : onset + 4]), errors[onset])
+    # Position 0 attends only to itself, so it is clean under most faults of attention and proves nothing.
+    before, after = median(errors[1:onset]), max(median(errors[onset : onset + 4]), errors[onset])
     rise = th.BOUNDARY_RISE if shared and onset > 3 else 2 * th.BOUNDARY_RISE  # less evidence needs a steeper rise
     if after < rise * before or (not shared and errors[onset] < threshold):
         return None

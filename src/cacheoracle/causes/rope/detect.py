@@ -15,7 +15,7 @@ from cacheoracle.causes.reading import distance, finite, rows_in, spread_rows
 from cacheoracle.causes.replay import Hypothesis
 from cacheoracle.causes.rope import hypotheses, no_config, positions
 from cacheoracle.causes.rope.config import Pairing, Rope, rotary_spans
-from cacheoracle.causes.rope.fit import KeySample, Phases, RopeFault
+from cacheoracle.causes.rope.fit import FREE, KeySample, Phases, RopeFault
 from cacheoracle.causes.stage import StageState
 from cacheoracle.causes.views import Recomputed
 from cacheoracle.text import ranges
@@ -63,6 +63,9 @@ def _candidates(
     dims, layer, limit = sample.native.shape[2], analysis.pair.layer, analysis.noise.limit
     spans, ropes = rotary_spans(dims, state.config, layer), [Rope(*each) for each in state.config.ropes(layer)]
     every = _fitting_phases(sample, spans, limit)
+    if not state.config.rotates(layer):
+        yield (each for phases in every[:_MOST_PAIRINGS] for each in hypotheses.unwanted_rotation(phases, ropes))
+        return
     stated = state.config.rotary_span(dims, layer) or ((0, dims) if ropes and (0, dims) in spans else None)
     for known in [ropes, []] if ropes else [[]]:
         fitting = ([x for x in every if known and (x.pairing.start, x.pairing.stop) == stated] or every)[
@@ -138,4 +141,8 @@ def _hypothesis(state: StageState, analysis: ErrorAnalysis, fault: RopeFault, sh
     layers = [each.layer for each in (pair, *closer) if each.layer is not None]
     summary = f"In {ranges('layer', layers) if layers else pair.name} the native {fault.summary}."
     cause = pair.cause(fault.kind, "fit", summary, _ADVICE[fault.kind], **fault.params)
-    return Hypothesis(replace(cause, details={"layers": layers}), analysis, replay, tainted=tainted)
+    # Besides its parameters, the rotary dims and their pairing were searched. A free table has a number for each pair.
+    numbers = 1 + fault.fitted_numbers + (pair.shape[3] // 2 if fault.complexity >= FREE else 0)
+    return Hypothesis(
+        replace(cause, details={"layers": layers}), analysis, replay, tainted=tainted, fitted_numbers=numbers
+    )

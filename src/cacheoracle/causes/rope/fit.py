@@ -26,6 +26,7 @@ class RopeFault:
     summary: str  # what the native does, to follow "In layer 3 the native"
     apply: Rotation
     complexity: int = 0  # in fitted digits; of two faults that fit alike, the simpler is taken
+    fitted_numbers: int = 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -56,7 +56,7 @@ def faults_of(phases: Phases, rope: Rope) -> Iterator[RopeFault]:
             yield RopeFault(kinds.ROPE_FREQUENCY, {"base": base}, text, apply, digits + (own is not rope))
         if own.kind != "linear":
             scale, digits = _multiple(phases, own.frequencies(dims), theirs)
-            text = f"multiplies its positions by {scale:g}{unscaled}"
+            text = f"multiplies its positions by {scale:.8g}{unscaled}"
             apply = phases.linear_rotation(scale * own.frequencies(dims) - theirs, gain)
             if scale not in (0, 1):
                 yield RopeFault(kinds.ROPE_FREQUENCY, {"scale": scale}, text, apply, digits + (own is not rope))
@@ -78,6 +78,17 @@ def _multiple(phases: Phases, unit: Array, theirs: Array) -> tuple[float, int]:
     if phases.slope_cost(-theirs) <= phases.slope_cost(best * unit - theirs) + phases.slack:
         return 0.0, 0
     return roundest(best, lambda scales: phases.slope_cost(scales[:, None] * unit - theirs), phases.slack)
+
+
+def unwanted_rotation(phases: Phases, ropes: list[Rope]) -> Iterator[RopeFault]:
+    """The model applies no RoPE in this layer, so the only fault is to apply one."""
+    text, params = "applies RoPE, which the model leaves out there", {"unrotated_layer": True}
+    for rope in ropes:
+        yield RopeFault(
+            kinds.ROPE_FREQUENCY, params, text, phases.linear_rotation(rope.frequencies(phases.pairing.dims))
+        )
+    if phases.is_rotated:
+        yield RopeFault(kinds.ROPE_FREQUENCY, params, text, phases.linear_rotation(phases.slopes), FREE)
 
 
 def free_frequencies(phases: Phases, ropes: list[Rope]) -> Iterator[RopeFault]:

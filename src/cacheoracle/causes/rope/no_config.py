@@ -39,9 +39,13 @@ def frequencies(phases: Phases) -> Iterator[RopeFault]:
         for each in faults_of(phases, Rope(base)):
             if each.kind != kinds.ROPE_MISSING or phases.slopes[0] < -0.9:
                 note = " (inferred without a config.json, for an oracle that does not scale)" if each.params else ""
-                yield replace(
+                fault = replace(
                     each, summary=each.summary + note, complexity=each.complexity + digits + base_penalty(base)
                 )
+                # Models have round bases. Others suggest an oracle with scaling, which makes the parameters false.
+                usual = digits == 1 and f"{base:.0e}"[0] in "15"
+                vague = each.params and (digits > 2 or ("base" in each.params and each.complexity > 2 and not usual))
+                yield replace(fault, params={}, summary="rotates at other frequencies") if vague else fault
 
 
 def frequency_tables(first: Phases, onset: int) -> list[tuple[Array, int]]:

@@ -16,6 +16,7 @@ from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, Array, DType
 
 _Shift = Callable[[Array], Array]  # from positions to what the native adds to them
 _FARTHEST = 1 << 17
+_SEVERAL = ", and by other amounts later"
 _ROUNDED = {  # whether positions, frequencies and their product are rounded
     "positions": (True, False, False),
     "angles": (False, False, True),
@@ -47,16 +48,20 @@ def offsets(phases: Phases, ropes: list[Rope], onset: int) -> Iterator[RopeFault
         by_row = _offsets_of(phases.products, table, min(int(positions[-1]) + abs(offset) + 64, 1024))
         if offset == -1 and onset == 1:  # positions that never advance from 0
             yield RopeFault(kinds.ROPE_MISSING, {}, NOT_ROTATED, phases.linear_rotation(-table), complexity)
-        elif offset == -1:
-            shapes[", and no longer advances them"] = lambda at: np.minimum(onset - 1 - at, 0)
-        if 1 < np.count_nonzero(np.diff(by_row, prepend=0)) <= np.count_nonzero(positions >= onset) // 2:
-            shapes[", and by other amounts later"] = partial(_stepped, positions, by_row)
+        else:
+            stuck = f", and then stays at position {onset + offset}"
+            shapes[stuck] = partial(_stuck, onset, onset + offset)
+        if 1 < (steps := np.count_nonzero(np.diff(by_row, prepend=0))) <= np.count_nonzero(positions >= onset) // 2:
+            shapes[_SEVERAL] = partial(_stepped, positions, by_row)
         for rank, (how, shift) in enumerate(shapes.items()):
             text = f"shifts its positions by {offset:+} from position {onset} on{how}"
             apply = phases.rotation(partial(_shift_angles, shift, table))
-            yield RopeFault(
-                kinds.ROPE_OFFSET, {"offset": offset, "position": onset}, text, apply, complexity + 1 + rank
-            )
+            params, numbers = {"offset": offset, "position": onset}, 2 * int(steps) if how == _SEVERAL else 2
+            yield RopeFault(kinds.ROPE_OFFSET, params, text, apply, complexity + 1 + rank, numbers)
+
+
+def _stuck(onset: int, position: int, at: Array) -> Array:
+    return np.where(at >= onset, position - at, 0)
 
 
 def _stepped(starts: Array, offsets: Array, at: Array) -> Array:

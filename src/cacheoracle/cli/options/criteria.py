@@ -17,6 +17,9 @@ def tolerance_options(command: Command) -> Command:
         click.option("--atol", type=float, help="Accept this absolute error. It never accepts a NaN."),
         click.option("--rtol", type=float, help="Accept this error, relative to the oracle's value."),
         click.option("--tolerance", type=click.Choice(["noise"]), help="Pass where rounding noise is the sole cause."),
+        click.option(
+            "--max-hidden", type=float, help="The share of a tensor that such a pass may hide. [default: 0.2]"
+        ),
     )
 
 

@@ -1,0 +1,61 @@
+"""What two dumps cannot show, and which further input would."""
+
+from collections.abc import Iterator, Mapping
+
+from cacheoracle.causes import kinds
+from cacheoracle.causes import thresholds as th
+from cacheoracle.causes.findings import Cause, DiffInputs
+from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
+from cacheoracle.tensors.names import TensorKey
+from cacheoracle.text import ranges
+
+
+def unchecked_steps(inputs: DiffInputs) -> list[str]:
+    """Return the steps of the model that come after every tensor that was compared."""
+    keys = [found.pair.oracle.key for found in inputs.comparisons]
+    names, trunk = {key.name for key in keys}, [key for key in keys if key.in_trunk]
+    if "logits" in names or not (trunk or "hidden" in names):
+        return []
+    if "hidden" in names:
+        return ["the output head"]
+    last = max(key.layer or 0 for key in trunk)
+    layers = max(inputs.config.layers or 0, *((x.layer or 0) + 1 for x in inputs.oracle.tensors if x.key.in_trunk))
+    finished = any(key.layer == last and key.part == "output" for key in trunk)
+    steps = [] if finished else [f"the attention and MLP of layer {last}"]
+    if last + 1 < layers:
+        steps.append(ranges("layer", (last + 1,)) if last + 2 == layers else f"layers {last + 1}-{layers - 1}")
+    return [*steps, "the final norm", "the output head"]
+
+
+def better_inputs(
+    inputs: DiffInputs, causes: list[Cause], limits: Mapping[tuple[str | None, str], float]
+) -> Iterator[str]:
+    """Yield a sentence for each missing input that could change the first real cause."""
+    cause = next((each for each in causes if each.id not in kinds.SLIGHT and each.tensor), None)
+    if cause is None:
+        return
+    key, family = TensorKey.of(cause.tensor or ""), kinds.KINDS[cause.id].family
+    keys_alone = key.role == "keys" and cause.details.get("last_clean") == key.name.replace(".keys", ".values")
+    coarse = any(2 in (each.pair.native.dtype.size, each.pair.oracle.dtype.size) for each in inputs.comparisons)
+    if not inputs.config.table and (family == "rotation" or keys_alone):
+        yield "With the model's config.json in the oracle's folder, RoPE could be checked against its real settings."
+    elif not inputs.config.table and cause.id == kinds.ISOLATED_ROWS and key.layer is not None:
+        yield "If the model has experts, this may be a tie in a router. Put its config.json in the oracle's folder."
+    elif cause.id in (kinds.UNKNOWN, kinds.BOUNDARY) and inputs.config.routes_before(key.layer) and coarse:
+        yield "In 16 bits, near ties in a router can do this to a correct engine. Run both sides in float32."
+    untold = [side for side, dump in (("native", inputs.native), ("oracle", inputs.oracle)) if not dump.tokens]
+    if untold and cause.id in (kinds.TOKEN_MISMATCH, kinds.STALE_ROWS):
+        where = "each folder" if untold[1:] else f"the {untold[0]}'s folder"
+        yield f"A tokens.json (a list of ids) in {where} would tell other tokens from stale rows."
+    found = next((x for x in inputs.comparisons if (x.pair.stage, x.pair.name) == (cause.stage, cause.tensor)), None)
+    if family != "upstream" or inputs.floor or key.layer is None or found is None or not found.relative_error:
+        return
+    hinted = next((dtype for dtype in (BFLOAT16, FLOAT16) if f"computed in {dtype}" in cause.summary), None)
+    if hinted or found.relative_error < th.NEAR_THE_NOISE * limits.get((cause.stage, key.name), 0):
+        sides = found.pair.native.dtype, found.pair.oracle.dtype
+        narrow = hinted or (sides[0] if sides[0].size == 2 else None)
+        if dtype := "float32" if sides[1].size == 2 else narrow:
+            yield (
+                "This is near the noise, which was only estimated. To measure it, dump the reference again with "
+                f"--dtype {dtype} --dump floor, and add --floor floor."
+            )

@@ -1,0 +1,28 @@
+"""Refuses a pass as noise that could hide a large defect."""
+
+import math
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.judge.result import Result
+from cacheoracle.text import percent
+
+
+def refuse_weak_pass(result: Result) -> None:
+    """Raise if the noise, which must be the only cause, could hide more than the criteria allow."""
+    noise, most = result.causes[0], result.criteria.max_hidden
+    if (hidden := noise.details["sensitivity"]) <= most:
+        return
+    pairs = [outcome.comparison.pair for outcome in result.outcomes]
+    ways = ["dump the cache unquantized" if noise.details["quantized"] else "run both sides in float32"]
+    if not any(pair.oracle.role for pair in pairs):
+        ways.append("dump the keys and values too")
+    elif max(pair.shape[pair.position_axis or 0] for pair in pairs if pair.oracle.role and pair.shape) < 24:
+        ways.append("use a prompt of a few dozen tokens")
+    if result.criteria.floor is None and not noise.details["quantized"]:
+        ways.append("measure the noise with --floor")
+    raise CacheOracleError(
+        f"The difference looks like rounding noise (at most {percent(noise.residual or 0)}), but that noise could hide "
+        f"a defect of {percent(hidden)} of a tensor, and a pass allows {percent(most)}. For a sharper test, "
+        f"{', or '.join(ways)}. To accept it as it is, pass --max-hidden {math.ceil(100 * hidden) / 100:g} "
+        "(in a gate's tolerance, max_hidden)."
+    )
