@@ -22,13 +22,18 @@ class Scenario:
     edits: list[Callable] = field(default_factory=list)  # faults on the way out: they change (native, oracle) in place
     quantized: bool = False
     needs_config: bool = False
+    more_config: dict = field(default_factory=dict)
     native_state: dict = field(default_factory=dict)
 
     def layer(self, spare=0):
         return int(self.rng.integers(self.earliest, len(self.model.layers) - spare))
 
     def position(self):
-        return int(self.rng.integers(4, len(self.tokens) - 4))
+        return int(self.rng.integers(4, len(self.tokens)))
+
+    def first_decoded(self):
+        """The last one to six tokens stand for decode steps."""
+        return len(self.tokens) - int(self.rng.integers(1, 7))
 
     def change(self, step, function, *, spare=0, alone=0.3):
         """In every layer, or with the probability `alone` in a single one."""
@@ -52,7 +57,7 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Answer:
-    ids: tuple[str, ...]  # any one of them is right
+    ids: tuple[str, ...]  # any one of them is right; `unknown`, `boundary` and `isolated-rows` only locate a fault
     params: dict = field(default_factory=dict)
 
 
@@ -333,14 +338,14 @@ def causal_leak(s):
 def chunk_reset(s):
     size = s.position()
     _mask(s, lambda q, k: (k <= q) & (k // size == q // size))
-    return named("boundary", position=size)
+    return named("boundary", "isolated-rows", position=size)
 
 
 @fault(lengths=(12, 48))
 def window(s):
     size = s.position()
     _mask(s, lambda q, k: (k <= q) & (q - k < size))
-    return named("boundary", position=size)
+    return named("boundary", "isolated-rows", position=size)
 
 
 @fault()
@@ -352,7 +357,70 @@ def routing_event(s):
         return output
 
     s.change("mlp", reroute, spare=1, alone=1)
+    s.needs_config, s.more_config = True, {"num_experts": 8}
     return named("routing-event", position=at)
+
+
+@fault()
+def stale_page(s):
+    """One token also attends to a row that is not its own past, in a model that has no router."""
+    at = min(s.position(), len(s.tokens) - 2)
+    _mask(s, lambda q, k: (k <= q) | ((q == at) & (k < at + 9)))
+    return named("isolated-rows", "boundary", position=at)
+
+
+@fault()
+def mask_hides_own_token(s):
+    _mask(s, lambda q, k: (k < q) | (k == 0))
+    return named("unknown")
+
+
+@fault()
+def decode_at_zero(s):
+    first = s.first_decoded()
+    s.change("positions", lambda positions: np.where(positions < first, positions, 0), alone=0)
+    return named("rope-offset", offset=-first, position=first)
+
+
+@fault()
+def decode_offset(s):
+    first, offset = s.first_decoded(), pick(s.rng, [1, -1])
+    s.change("positions", lambda positions: np.where(positions < first, positions, positions + offset), alone=0)
+    return named("rope-offset", offset=offset, position=first)
+
+
+@fault()
+def decode_unwritten(s):
+    first = s.first_decoded()
+    s.each(lambda x: np.where(np.arange(len(s.tokens))[:, None] < first, x, np.zeros_like(x)))
+    return named("unwritten-rows", position=first)
+
+
+@fault()
+def decode_hides_own_token(s):
+    first = s.first_decoded()
+    _mask(s, lambda q, k: np.where(q < first, k <= q, k < q))
+    return named("boundary", "isolated-rows", position=first)
+
+
+@fault()
+def decode_forgets_prompt(s):
+    first = s.first_decoded()
+    _mask(s, lambda q, k: (k <= q) & ((q < first) | (k >= first)))
+    return named("boundary", "isolated-rows", position=first)
+
+
+@fault()
+def activation(s):
+    """The tanh form of GELU for SiLU."""
+    s.change("sigmoid input", lambda x: 1.5958 * (x + 0.044715 * x**3), spare=1, alone=0)
+    return named("unknown")
+
+
+@fault()
+def norm_eps(s):
+    s.change("epsilon", lambda _: 1e-6, alone=0)
+    return named("unknown")
 
 
 @fault()

@@ -24,7 +24,7 @@ class Engine:
         tokens = self._step("tokens", 0, tokens)
         x, cache = self._round(model.embeddings[tokens]), {}
         for index, layer in enumerate(model.layers):
-            normed = self._norm(x, layer["norm1"])
+            normed = self._norm(x, layer["norm1"], index)
             q, k, v = (self._heads(normed, layer, name, model.head_dim) for name in "qkv")
             rope = self._step("rope", index, model.rope)
             positions = self._step("positions", index, np.arange(len(tokens)))
@@ -34,7 +34,7 @@ class Engine:
             if index + 1 < len(model.layers):
                 mixed = self._attend(q, k.astype(np.float32), v.astype(np.float32), index)
                 x = self._round(x + self._product(mixed, layer["o"]))
-                x = self._round(x + self._step("mlp", index, self._mlp(x, layer)))
+                x = self._round(x + self._step("mlp", index, self._mlp(x, layer, index)))
         return cache
 
     def _step(self, name, layer, correct):
@@ -50,8 +50,8 @@ class Engine:
         step = len(weight) // (2 if self.kernels == "fused" else 4)
         return self._round(sum(x[:, at : at + step] @ weight[at : at + step] for at in range(0, len(weight), step)))
 
-    def _norm(self, x, weight):
-        inverse = 1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(1e-5))
+    def _norm(self, x, weight, index):
+        inverse = 1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + np.float32(self._step("epsilon", index, 1e-5)))
         return self._round(x * (inverse * weight) if self.kernels == "tiled" else self._round(x * inverse) * weight)
 
     def _heads(self, x, layer, name, head_dim):
@@ -88,8 +88,8 @@ class Engine:
             mixed = weights / weights.sum(-1, keepdims=True) @ v[owner]
         return self._round(mixed).transpose(1, 0, 2).reshape(length, -1)
 
-    def _mlp(self, x, layer):
-        normed = self._norm(x, layer["norm2"])
+    def _mlp(self, x, layer, index):
+        normed = self._norm(x, layer["norm2"], index)
         gate = self._product(normed, layer["gate"])
-        active = self._round(gate * (0.5 + 0.5 * np.tanh(gate / 2)))
+        active = self._round(gate * (0.5 + 0.5 * np.tanh(self._step("sigmoid input", index, gate) / 2)))
         return self._product(self._round(active * self._product(normed, layer["up"])), layer["down"])

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cacheoracle.judge.result import Criteria, Result
+from cacheoracle.judge.result import MAX_HIDDEN, Criteria, Result
 from cacheoracle.judge.verdict import judge
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.hints import Quantization
+from cacheoracle.tensors.names import TensorKey
 from faults.catalogue import FAINT, FAULTS, Answer, Scenario
 from faults.engine import DTYPES, KERNELS, Engine
 from faults.models import pick, seeded, smollm2
@@ -28,36 +29,66 @@ TWO_FAULTS = [
 ]
 
 
+OUTCOMES = "named", "located only", "wrong", "passed", "no verdict"
+_LOCATING = "unknown", "boundary", "isolated-rows"
+
+
 @dataclass(frozen=True)
 class Trial:
     about: str
     answers: list[Answer]
-    result: Result  # judged with `--tolerance noise`
+    result: Result  # judged with `--tolerance noise`, however much that could hide
     defect: float  # the largest relative L2 error that the faults add to a tensor, over its stated sensitivity
+    layer: int | None  # the first whose cache a single fault changes
+
+    @property
+    def outcome(self):
+        """One of OUTCOMES. Any false statement makes a trial wrong, whatever its grade and whatever else was named."""
+        causes = self.result.causes
+        if self.result.passed:
+            return "no verdict" if causes and causes[0].details["sensitivity"] > MAX_HIDDEN else "passed"
+        if not self.answers or not all(map(self._is_true, causes)):
+            return "wrong"
+        named = [cause for cause in causes if cause.id not in _LOCATING]
+        complete = all(any(_matches(cause, answer) for cause in named) for answer in self.answers)
+        return "named" if complete else "located only"
 
     @property
     def right(self):
-        causes = self.result.causes
+        """Whether `diff` gave the best answer that it has for these faults."""
         if not self.answers:
-            return self.result.passed
-        expected = [next((cause for cause in causes if cause.id in each.ids), None) for each in self.answers]
-        if None in expected or any(cause not in expected for cause in causes):
-            return False
-        return all(
-            isinstance(got := cause.params.get(key), int | float)
-            and math.isclose(got, want, rel_tol=0 if isinstance(want, int) else 0.02)
-            for cause, answer in zip(expected, self.answers, strict=True)
-            for key, want in answer.params.items()
-        )
+            return self.outcome == "passed"
+        found = all(any(_matches(cause, answer) for cause in self.result.causes) for answer in self.answers)
+        return found and self.outcome in ("named", "located only")
 
     @property
     def wrongly_proven(self):
-        allowed = {name for answer in self.answers for name in answer.ids} | {"rounding-noise"}
-        return any(cause.proof != "pattern" and cause.id not in allowed for cause in self.result.causes)
+        return any(cause.proof != "pattern" and not self._is_true(cause) for cause in self.result.causes)
 
-    @property
-    def passed_defect(self):
-        return bool(self.answers) and self.result.passed
+    def _is_true(self, cause):
+        if cause.id in _LOCATING and self.layer not in (None, TensorKey.of(cause.tensor or "").layer):
+            return False
+        return (
+            cause.id == "unknown"
+            or any(_matches(cause, answer, partly=True) for answer in self.answers)
+            or self._starts_right(cause)
+        )
+
+    def _starts_right(self, cause):
+        """A pattern that only says where the damage starts is true of any fault that starts there."""
+        return cause.id in _LOCATING and any(
+            cause.params["position"] == each.params.get("position") for each in self.answers
+        )
+
+
+def _matches(cause, answer, partly=False):
+    """With `partly`, a parameter that the cause does not state is no mismatch."""
+    return cause.id in answer.ids and all(
+        math.isclose(cause.params[key], want, rel_tol=0 if isinstance(want, int) else 0.02)
+        if key in cause.params
+        else partly
+        for key, want in answer.params.items()
+    )
 
 
 def run_trial(names, seed, *, noisy, real=False):
@@ -90,19 +121,20 @@ def run_trial(names, seed, *, noisy, real=False):
     if widened:
         native = {name: array.astype(np.float32) for name, array in native.items()}
 
-    config = model.config if rng.random() < 0.6 or scenario.needs_config else None
+    config = model.config | scenario.more_config if rng.random() < 0.6 or scenario.needs_config else None
     state = {None: {"offset": len(tokens)}} if scenario.native_state else {}
     sides = dump(native, state={None: scenario.native_state}), dump(oracle, tokens=tokens, config=config, state=state)
-    result = judge(*sides, Criteria(accept_noise=True))
+    result = judge(*sides, Criteria(accept_noise=True, max_hidden=1))
     about = (
         f"{own_dtype}{' widened' * widened} {own_kernels} against {dtype} {kernels}, {len(tokens)} tokens, "
         f"head size {model.head_dim}, {model.rope}, {'with' if config else 'no'} config"
     )
-    defect = 0.0
-    if faults and result.passed:
-        correct = Engine(own_dtype, own_kernels).prefill(model, tokens)
-        defect = _largest_defect(native, quantized(correct) if scenario.quantized else correct, result)
-    return Trial(about, answers, result, defect)
+    correct = Engine(own_dtype, own_kernels).prefill(model, tokens) if faults else {}
+    correct = quantized(correct) if scenario.quantized else correct
+    defect = _largest_defect(native, correct, result) if faults and result.passed else 0.0
+    changed = (name for name, array in correct.items() if not np.array_equal(native[name], array))
+    layer = min((TensorKey.of(name).layer for name in changed), default=None) if len(faults) == 1 else None
+    return Trial(about, answers, result, defect, layer)
 
 
 def _largest_defect(native, correct, result):
