@@ -9,9 +9,9 @@ import numpy as np
 import peft
 import pytest
 import torch
-from architectures import save, seeded
+from architectures import DENSE, save, seeded
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, LlamaModel
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaModel
 
 import cacheoracle
 
@@ -215,6 +215,14 @@ def test_what_cannot_run_is_a_clear_error(cli, saved, changes, options, message)
     assert (ran.status, Path("ran").exists()) == (2, False) and message in ran.err
 
 
+def test_a_pad_token_beyond_the_vocabulary_changes_nothing(cli, saved):
+    shutil.copytree(saved("llama"), "model")
+    cli("prefill", "--model", "model", *TORCH, "--dump")
+    edit_config(pad_token_id=32000)
+    cli("prefill", "--model", "model", *TORCH, "--dump", "native")
+    assert cli("diff", "native", "oracle", "--complete").status == 0
+
+
 @pytest.mark.parametrize("device", ["mps", "cuda"])
 def test_an_absent_device_is_named(cli, saved, monkeypatch, device):
     monkeypatch.setattr(getattr(torch, device), "is_available", lambda: False)
@@ -227,3 +235,10 @@ def test_an_absent_device_is_named(cli, saved, monkeypatch, device):
 def test_the_origin_of_an_element_needs_mlx(cli, saved):
     ran = cli("trace", "--model", saved("llama"), *TORCH, "--origin", "logits", "--index", "0,0,0")
     assert ran.status == 2 and "--runtime mlx-lm" in ran.err
+
+
+@pytest.mark.parametrize("name", ["recurrent_gemma", "rwkv", "minimax"])
+def test_a_model_that_keeps_its_state_elsewhere_is_refused(cli, name):
+    config = AutoConfig.for_model(name, **DENSE | {"head_dim": 16, "num_hidden_layers": 3})
+    AutoModelForCausalLM.from_config(config).save_pretrained("model")
+    assert "outside a DynamicCache" in cli("prefill", "--model", "model", *TORCH).err

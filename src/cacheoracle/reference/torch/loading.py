@@ -25,6 +25,9 @@ def load_model(folder: Path, settings: Settings) -> tuple[Any, list[str]]:
     _check_folder(folder, stored, settings)
     trust = {"trust_remote_code": settings.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
+    text = config.get_text_config(decoder=True)
+    if (getattr(text, "pad_token_id", None) or 0) >= getattr(text, "vocab_size", math.inf):
+        text.pad_token_id = None  # a default beyond a small vocabulary stops the loading, and no forward uses it
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
