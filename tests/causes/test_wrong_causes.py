@@ -142,3 +142,11 @@ def test_a_small_factor_is_no_truncation():
         [("unknown", "pattern")],
         [("truncation", "pattern")],
     ]
+
+
+def test_two_quiet_rows_and_a_noisy_one_are_no_boundary():
+    native = noisy(oracle := cache())
+    sizes = np.r_[0.004, 0.006, 0.04, 0.03, 0.03, [0.018] * 19][:, None]
+    for name in list(native)[2:]:
+        native[name] = (oracle[name] + sizes * cache(seed=5, dtype=np.float32)[name]).astype(BF16)
+    assert named(diff(native, oracle)) == [("unknown", "pattern")]

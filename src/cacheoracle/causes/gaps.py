@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from cacheoracle.causes import kinds
 from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.findings import Cause, DiffInputs
-from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
 from cacheoracle.tensors.names import TensorKey
 from cacheoracle.text import ranges
 
@@ -47,15 +46,24 @@ def better_inputs(
     if untold and cause.id in (kinds.TOKEN_MISMATCH, kinds.STALE_ROWS):
         where = "each folder" if untold[1:] else f"the {untold[0]}'s folder"
         yield f"A tokens.json (a list of ids) in {where} would tell other tokens from stale rows."
-    found = next((x for x in inputs.comparisons if (x.pair.stage, x.pair.name) == (cause.stage, cause.tensor)), None)
-    if family != "upstream" or inputs.floor or key.layer is None or found is None or not found.relative_error:
-        return
-    hinted = next((dtype for dtype in (BFLOAT16, FLOAT16) if f"computed in {dtype}" in cause.summary), None)
-    if hinted or found.relative_error < th.NEAR_THE_NOISE * limits.get((cause.stage, key.name), 0):
-        sides = found.pair.native.dtype, found.pair.oracle.dtype
-        narrow = hinted or (sides[0] if sides[0].size == 2 else None)
-        if dtype := "float32" if sides[1].size == 2 else narrow:
-            yield (
-                "This is near the noise, which was only estimated. To measure it, dump the reference again with "
-                f"--dtype {dtype} --dump floor, and add --floor floor."
-            )
+    if family == "upstream" and not inputs.floor and (dtype := _floor_dtype(inputs, cause, limits)):
+        yield (
+            "This may be noise, which was only estimated. To measure it, dump the reference again with "
+            f"--dtype {dtype} --dump floor, and add --floor floor."
+        )
+
+
+def _floor_dtype(inputs: DiffInputs, cause: Cause, limits: Mapping[tuple[str | None, str], float]) -> str | None:
+    """Return the dtype of a run that could show the error to be noise. No run does that for a factor or for codes."""
+    place = cause.stage, cause.tensor or ""
+    found = next((each for each in inputs.comparisons if (each.pair.stage, each.pair.name) == place), None)
+    if found is None or not found.relative_error or found.pair.quantization or cause.details.get("factor") is not None:
+        return None
+    native, oracle = found.pair.native.dtype, found.pair.oracle.dtype
+    if found.pair.oracle.layer is None and found.pair.name not in ("logits", "hidden"):
+        return None
+    if oracle.size > 2 and (hidden := cause.details.get("like_noise_of")):
+        return str(hidden)
+    if native.size == 1 or found.relative_error > th.NEAR_THE_NOISE * limits.get(place, 0):
+        return None
+    return "float32" if oracle.size == 2 else native.name if native.size == 2 else None

@@ -83,7 +83,8 @@ def search_stage(state: StageState) -> StageResult:
             state = step.state
             if not step.again:
                 break
-    return replace(result, state=state, noise=[each for each in result.noise if each.pair.name not in state.origins])
+    blamed = {*state.origins, *state.tainted_from}  # a probe can turn out to hold more than noise
+    return replace(result, state=state, noise=[each for each in result.noise if each.pair.name not in blamed])
 
 
 def _examine(state: StageState, pair: TensorPair) -> _Step:

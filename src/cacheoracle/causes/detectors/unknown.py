@@ -23,6 +23,8 @@ def unknown(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
     sibling = next((each.pair for each in layer if each.damage is None and each.error < analysis.error / 3), None)
     if not analysis.is_sparse:
         found = unexplained(state, pair, _describe(analysis), sibling)
+        facts = {"factor": _factor(analysis), "like_noise_of": _coarser_dtype(analysis)}
+        found = replace(found, cause=replace(found.cause, details=found.cause.details | facts))
         yield replace(found, tainted={**found.tainted, **dict.fromkeys(worse, 0)}, settled=[x.pair.name for x in layer])
         return
     first, count = analysis.peaks[0], counted(len(analysis.peaks), "stray element")
@@ -65,8 +67,8 @@ def _describe(analysis: ErrorAnalysis) -> str:
         return "has errors far above the noise in rows that are too many to search"
     if profile.gain == -1:
         return "is all zero in the native"
-    if abs(profile.gain) > 0.9 * profile.error:
-        return f"is {factor(1 + profile.gain)} times the oracle's"
+    if (ratio := _factor(analysis)) is not None:
+        return f"is {factor(ratio)} times the oracle's"
     if pair.role and heads.size > 1 and heads.min() < heads.max() / 4:
         return f"{text}, mostly in {ranges('head', np.flatnonzero(heads > heads.max() / 4).tolist())}"
     if analysis.damage == "dim":
@@ -75,10 +77,18 @@ def _describe(analysis: ErrorAnalysis) -> str:
         return f"{text}, mostly at {ranges('position', analysis.positions[analysis.bad_rows].tolist())}"
     if pair.positional and pair.positions.of(0) == 0 and rows.size > 2 and rows[0] <= analysis.damaged_row < rows[1]:
         return f"{text}, except at position 0, where attention scores do not matter"
-    for dtype in (FLOAT16, BFLOAT16):
-        if noise.epsilon < dtype.epsilon and 0.3 < analysis.error / estimate(dtype.epsilon, noise.depth) < 2:
-            return f"{text}, as if the engine computed in {dtype}"
-    return text
+    return f"{text}, as if the engine computed in {coarser}" if (coarser := _coarser_dtype(analysis)) else text
+
+
+def _factor(analysis: ErrorAnalysis) -> float | None:
+    """Return the factor between the sides, if it makes up nearly all of the error."""
+    return 1 + analysis.profile.gain if abs(analysis.profile.gain) > 0.9 * analysis.profile.error else None
+
+
+def _coarser_dtype(analysis: ErrorAnalysis) -> str | None:
+    """Return a dtype that the dumps do not show, and whose noise has the size of the error."""
+    coarser = (dtype for dtype in (FLOAT16, BFLOAT16) if dtype.epsilon > analysis.noise.epsilon)
+    return next((x.name for x in coarser if 0.3 < analysis.error / estimate(x.epsilon, analysis.noise.depth) < 2), None)
 
 
 def _steps_between(state: StageState, clean: TensorPair | None, bad: TensorPair, *, same_input: bool) -> list[str]:

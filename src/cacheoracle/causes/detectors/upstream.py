@@ -88,6 +88,8 @@ def _boundary(analysis: ErrorAnalysis, errors: Array, threshold: float, onset: i
     # Position 0 attends only to itself, so it is clean under most faults of attention and proves nothing.
     before, after = median(errors[1:onset]), max(median(errors[onset : onset + 4]), errors[onset])
     rise = th.BOUNDARY_RISE if shared and onset > 3 else 2 * th.BOUNDARY_RISE  # less evidence needs a steeper rise
+    if onset <= 3:  # so few rows may be quiet by chance, so the rise must last
+        after = min(after, median(errors[onset:]))
     if after < rise * before or (not shared and errors[onset] < threshold):
         return None
     position, size = int(analysis.positions[onset]), percent(float(np.sqrt(np.mean(errors[onset:] ** 2))))
