@@ -150,3 +150,11 @@ def test_two_quiet_rows_and_a_noisy_one_are_no_boundary():
     for name in list(native)[2:]:
         native[name] = (oracle[name] + sizes * cache(seed=5, dtype=np.float32)[name]).astype(BF16)
     assert named(diff(native, oracle)) == [("unknown", "pattern")]
+
+
+def test_keys_that_only_just_pass_do_not_clear_the_layer_before():
+    oracle = cache(2)
+    native = noisy(oracle) | noisy({"layers.1.keys": oracle["layers.1.keys"]}, 0.008)
+    (cause,) = diff(native | noisy({"layers.1.values": oracle["layers.1.values"]}, 0.02), oracle).causes
+    assert (cause.tensor, cause.details["last_clean"]) == ("layers.1.values", "layers.0.values")
+    assert "the MLP" in cause.details["between"]

@@ -1,5 +1,6 @@
 """The answer where no cause shows: the last clean tensor, the first bad one, and the steps between them."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -22,6 +23,13 @@ def unknown(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
     pair, profile, (layer, worse) = analysis.pair, analysis.profile, state.shared_damage(analysis)
     sibling = next((each.pair for each in layer if each.damage is None and each.error < analysis.error / 3), None)
     if not analysis.is_sparse:
+        if sibling is None and pair.role and state.last_clean and state.last_clean.cache == pair.cache:
+            # Keys that only just passed do not show that the layer's input was right.
+            earlier = itertools.takewhile(
+                lambda each: not (each.role and each.cache == pair.cache), state.pairs.values()
+            )
+            clean = [each for each in earlier if each.name not in state.settled and state.clean_prefix_length(each)]
+            state = replace(state, last_clean=clean[-1] if clean else None)
         found = unexplained(state, pair, _describe(analysis), sibling)
         facts = {"factor": _factor(analysis), "like_noise_of": _coarser_dtype(analysis)}
         found = replace(found, cause=replace(found.cause, details=found.cause.details | facts))
@@ -40,7 +48,7 @@ def unexplained(state: StageState, pair: TensorPair, what: str, sibling: TensorP
     clean = sibling or state.last_clean
     between = _steps_between(state, clean, pair, same_input=sibling is not None)
     start = f"The last clean tensor is {clean.name}" if clean else "No tensor before it was found clean"
-    advice = f"The fault is in one of these steps: {'; '.join(between)}." if between[1:] else f"Check {between[0]}."
+    advice = f"Look first at these steps: {'; '.join(between)}." if between[1:] else f"Check {between[0]}."
     cause = unknown_cause(pair.stored, f"{pair.name} {what}. {start}.", advice, clean.name if clean else None)
     cause = replace(cause, details=cause.details | {"first_bad": pair.name, "between": between})
     return Hypothesis(cause, tainted=state.downstream(pair), settled=[pair.name])
