@@ -3,12 +3,25 @@
 The names in `__all__` and `cacheoracle.testing` are the public API. Every other module is internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from cacheoracle._version import __version__
 
 if TYPE_CHECKING:
-    from cacheoracle.api import CacheOracleError, Dump, Recorder, Result, Tensor, diff, load, render, save, snapshot
+    from cacheoracle.api import (
+        CacheOracleError,
+        Dump,
+        Recorder,
+        Result,
+        Tensor,
+        check,
+        diff,
+        load,
+        render,
+        save,
+        snapshot,
+    )
 
 __all__ = [
     "CacheOracleError",
@@ -17,6 +30,7 @@ __all__ = [
     "Result",
     "Tensor",
     "__version__",
+    "check",
     "diff",
     "load",
     "render",
@@ -25,6 +39,9 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
+    # The function `check` shares its name with a package, which would take its place when it is first imported.
+    importlib.import_module("cacheoracle.check")
+    del check  # noqa: F821
 
     def __getattr__(name: str) -> object:
         """Imports the API on first use, so that a command pays only for what it needs."""

@@ -14,6 +14,7 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.text import safe
 
 COMMANDS = {
+    "check": "Name the porting mistake in an engine's cache, logits or text.",
     "init": "Pin the reference in cacheoracle.toml.",
     "prefill": "Run the reference on a prompt; hash and dump its cache.",
     "run": "The same through rollback, decoding, restoring and reopening.",

@@ -8,11 +8,10 @@ from cacheoracle.align.options import ReadOptions
 from cacheoracle.cli.options import FILE, PATH
 from cacheoracle.cli.options.criteria import check_outputs, criteria_options, html_option
 from cacheoracle.cli.options.reading import read_options
-from cacheoracle.cli.output import json_option, show
+from cacheoracle.cli.output import json_option
+from cacheoracle.cli.reports import write_reports
 from cacheoracle.judge.criteria import make_criteria
 from cacheoracle.judge.verdict import judge
-from cacheoracle.report.document import result_document
-from cacheoracle.report.terminal import render
 
 
 @click.command()
@@ -43,19 +42,5 @@ def command(
     check_outputs((html, coordinates), (native, oracle, floor))
     criteria = make_criteria(floor=load(floor, reading.for_oracle()) if floor else None, **asked)
     result = judge(read(native, reading), read(oracle, reading.for_oracle()), criteria, reading)
-    if coordinates:
-        from cacheoracle.report.coordinates import write_coordinates
-
-        write_coordinates(result, coordinates)
-    if html:
-        from cacheoracle.report.html import write_html
-
-        write_html(result, html)
-    if markdown:
-        from cacheoracle.report.markdown import render_markdown
-
-        block = render_markdown(result)
-        show(as_json, lambda: result_document(result) | {"markdown": block}, lambda: block)
-    else:
-        show(as_json, lambda: result_document(result), lambda: render(result))
+    write_reports(result, html, coordinates, markdown, as_json)
     return result.exit_status

@@ -20,7 +20,7 @@ class Call:
     def __call__(self) -> Any:
         return self.function(*self.arguments, **self.options)
 
-    @property
+    @functools.cached_property
     def arrays(self) -> list[DeviceArray]:
         return [each for each in (*self.arguments, *self.options.values()) if is_array(each)]
 

@@ -60,7 +60,7 @@ class Reference:
         facts["device"] = self.backend.choose_device(settings.device)
         self._choose_tf32(settings.dtype)  # MLX may read it just once, at the first product
         folder, _ = model_folder(settings)
-        with progress("Loading the model"), self._guard("load", "Check its files, and that the runtime supports it."):
+        with progress("Loading the model"), self.guard("load", "Check its files, and that the runtime supports it."):
             self.runtime = load_runtime(folder, settings)
             dtype = self._weights_dtype()
             if settings.dtype not in (None, dtype):
@@ -96,7 +96,7 @@ class Reference:
         return tokens
 
     def tokenize(self, text: str, further: bool = False) -> list[int]:
-        with self._guard("tokenize the prompt for", "Check its tokenizer files, or pass --tokens."):
+        with self.guard("tokenize the prompt for", "Check its tokenizer files, or pass --tokens."):
             tokens = [int(token) for token in self.runtime.tokenize(text, further)]
         if not tokens:
             raise CacheOracleError(f"The text {text!r:.60} gives no token. Give a longer one.")
@@ -118,7 +118,7 @@ class Reference:
         return steps_of(len(ids), step or self.settings.prefill_step)
 
     def make_cache(self) -> list[Any]:
-        with self._guard("make a cache for"):
+        with self.guard("make a cache for"):
             cache = self.runtime.make_cache()
         if not isinstance(cache, list) or not cache:
             raise CacheOracleError(f"The runtime's make_cache gave {cache!r:.60}. Return a list with an entry a layer.")
@@ -158,7 +158,7 @@ class Reference:
         before = fork(cache)
         output = self.forward(drafts, cache, every_row=True, phase="verify")
         rejected = len(drafts) - accepted
-        with self._guard("trim the cache of"):
+        with self.guard("trim the cache of"):
             trimmed = not rejected or (rollback != "replay" and self.runtime.trim(cache, rejected))
         if not trimmed:
             if rollback == "trim":
@@ -170,7 +170,7 @@ class Reference:
 
     def bank(self, cache: list[Any], policies: Policies | None = None) -> Bank:
         policies = policies or self.settings.bank_policy
-        with self._guard("snapshot the cache of"):
+        with self.guard("snapshot the cache of"):
             return {
                 name: self.runtime.snapshot(entry, policies.of(groups_of(name, live)))
                 for name, entry in leaves(cache)
@@ -179,7 +179,7 @@ class Reference:
 
     def restore(self, bank: Bank, clone: bool | None = None) -> list[Any]:
         cloning = self.settings.restore == "clone" if clone is None else clone
-        with self._guard("restore the cache of"):
+        with self.guard("restore the cache of"):
             return map_leaves(
                 self.empty_like_used(),
                 lambda name, fresh: self.runtime.restore(bank[name], fresh, cloning) if name in bank else fresh,
@@ -207,7 +207,7 @@ class Reference:
         def hold(name: str, entry: Any, policy: str) -> Any:
             return self.runtime.restore(self.runtime.snapshot(entry, policy), fresh.get(name), False)
 
-        with self._guard("snapshot the cache of"):
+        with self.guard("snapshot the cache of"):
             taken = capture(cache, policies, stage, layers, hold, final, self.backend)
         if output is not None:
             taken.add("logits", Part(output.logits))
@@ -274,7 +274,7 @@ class Reference:
 
     def _read_weights(self) -> None:
         if self._on_disk:
-            with self._guard("load", "Check its files."):
+            with self.guard("load", "Check its files."):
                 self.backend.evaluate(list(self.backend.parameters(self.model).values()))
             self._on_disk = False
 
@@ -286,7 +286,7 @@ class Reference:
         self._read_weights()
         self.memory.check(batch.shape[1], batch.shape[1])
         self.runtime.phase = phase or ("decode" if batch.shape[1] == 1 else "prefill")
-        with self._guard("run"):
+        with self.guard("run"):
             result = self.runtime.forward(batch, cache)
         logits, hidden = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         if not is_array(logits) or logits.ndim != 3 or logits.shape[:2] != batch.shape:
@@ -300,11 +300,11 @@ class Reference:
         return logits, hidden
 
     def _evaluate(self, cache: list[Any], *outputs: DeviceArray | None) -> None:
-        with self._guard("run"):
+        with self.guard("run"):
             self.backend.evaluate(list(arrays_in([outputs, cache])))
 
     @contextmanager
-    def _guard(self, action: str, advice: str = "CACHEORACLE_DEBUG=1 shows the traceback.") -> Iterator[None]:
+    def guard(self, action: str, advice: str = "CACHEORACLE_DEBUG=1 shows the traceback.") -> Iterator[None]:
         """Turn the failures of a runtime's code into our errors, and keep what it prints out of our stdout."""
         environment = users_environment()
         try:

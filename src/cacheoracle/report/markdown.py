@@ -2,7 +2,11 @@
 
 import re
 
+import click
+
 from cacheoracle._version import __version__
+from cacheoracle.check.result import CheckResult
+from cacheoracle.report.check import render_check
 from cacheoracle.judge.result import Result
 from cacheoracle.report import sentences
 from cacheoracle.report.probes import boundary_lines
@@ -35,7 +39,14 @@ def render_markdown(result: Result) -> str:
         blocks.append(fenced("\n\n".join(filter(None, (*render_places(result), render_map(result, MAP_ROWS))))))
     remarks = [f"Warning: {each}" for each in sentences.warnings(result)] + [f"Note: {each}" for each in result.notes]
     blocks.append("\n".join(f"- {escaped(remark)}" for remark in remarks[:MOST_REMARKS]))
+    return "\n\n".join(filter(None, [*blocks, _origins(result)]))
+
+
+def render_check_markdown(result: CheckResult) -> str:
+    return f"{fenced(click.unstyle(render_check(result)))}\n\n{_origins(result)}"
+
+
+def _origins(result: Result) -> str:
     rows = [f"| {' | '.join(map(escaped, row))} |" for row in sentences.side_by_side(result)]
-    blocks.append("\n".join(["| | native | oracle |", "| --- | --- | --- |", *rows]))
-    blocks.append(f"Compared by cacheoracle {__version__}.")
-    return "\n\n".join(filter(None, blocks))
+    table = "\n".join(["| | native | oracle |", "| --- | --- | --- |", *rows])
+    return f"{table}\n\nCompared by cacheoracle {__version__}."

@@ -1,0 +1,169 @@
+"""Name a mistake from nothing but the tokens that the engine generated greedily.
+
+The reference reads those tokens too. If it makes the engine's mistake, each is its own first choice, or nearly so.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from cacheoracle.check import thresholds
+from cacheoracle.check.noise import noise_edits
+from cacheoracle.check.parameters import best_whole_number, round_value
+from cacheoracle.mistakes.mistake import Mistake
+from cacheoracle.progress import progress
+from cacheoracle.reference.editing.editor import Editor
+from cacheoracle.reference.editing.forward import Recording, Run
+from cacheoracle.reference.editing.structure import LOGITS
+from cacheoracle.tensors.dtypes import Array, DType
+
+_NOISE_RUNS = 2
+_LEADING_TOKENS = 16  # the noise that matters is that of the likeliest tokens
+_REFINED = 4  # so many of the best mistakes get their parameter and their layer searched
+_BUDGET = 1500  # runs of one layer, in the search for mistakes in single layers
+_RETOKENIZED = 0.2  # text may be cut into other tokens than were generated, which spoils up to this share of them
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    mistake: Mistake | None
+    gaps: Array  # how far each generated token's logit lies under the largest, at the correct model's scale
+
+    @property
+    def total(self) -> float:
+        return float(self.gaps.sum())
+
+
+@dataclass(eq=False)
+class GeneratedSearch:
+    editor: Editor  # on the prompt, and all generated tokens but the last
+    generated: Sequence[int]
+    dtype: DType
+    from_text: bool
+    scores: dict[Mistake, Score] = field(default_factory=dict)  # the best of each mistake in the catalogue
+
+    def __post_init__(self) -> None:
+        self._run = Run(logit_rows=len(self.generated))
+        self._baseline = self.editor.run(self._run)
+        self._spread = self._baseline.arrays["logits"][0].std(-1)
+        self.plain = self._score(None)
+        self.refused = self.refusals(self.plain)
+
+    def run(self, templates: Sequence[Mistake]) -> Score | None:
+        """Return the mistake that gives these tokens, if one does and no other comes near."""
+        pairs = set(
+            zip(np.array([-1, *self.generated[:-1]])[self.refused], np.array(self.generated)[self.refused], strict=True)
+        )
+        if len(pairs) < thresholds.CONVICTING_TOKENS:
+            return None
+        templates = [each for each in templates if list(each.sites) != [LOGITS]]  # these keep the order of the logits
+        with progress("Trying each mistake", len(templates)) as advance:
+            for template in templates:
+                self.scores[template] = self._score(template)
+                advance(1)
+        if not self._fits(self.ranked[0]) or self.ranked[0].mistake.parameter:  # type: ignore[union-attr]
+            self._search_parameters()
+        if not self._fits(self.ranked[0]):
+            self._search_layers()
+        best = self.ranked[0]
+        return best if self._fits(best) and not self.rivals(best) else None
+
+    @property
+    def ranked(self) -> list[Score]:
+        """Among mistakes that fit about as well, one with no parameter goes first, and then the catalogue's order."""
+        least = min(score.total for score in self.scores.values())
+        return sorted(
+            self.scores.values(),
+            key=lambda score: (max(score.total, least + 0.1), bool(score.mistake and score.mistake.parameter)),
+        )
+
+    def is_far_behind(self, score: Score, best: Score) -> bool:
+        return score.total >= max(thresholds.LEAD_FACTOR * best.total, best.total + thresholds.LEAD_LOGITS)
+
+    def rivals(self, best: Score) -> list[Score]:
+        """Return the explanations of another kind that are not far enough behind."""
+        others = [
+            score for score in self.ranked if score.mistake and best.mistake and score.mistake.id != best.mistake.id
+        ]
+        return [score for score in (self.plain, *others) if not self.is_far_behind(score, best)]
+
+    def refusals(self, score: Score) -> Array:
+        """Return which tokens lie further under the first choice than rounding can explain."""
+        plain = self._logits(score.mistake)
+        leading = np.argpartition(plain, -min(_LEADING_TOKENS, plain.shape[-1]), -1)[:, -_LEADING_TOKENS:]
+        noise = np.zeros(len(plain))
+        for seed in range(_NOISE_RUNS):
+            noise += np.take_along_axis(self._logits(score.mistake, seed) - plain, leading, -1).var(-1) / _NOISE_RUNS
+        return np.asarray(score.gaps > thresholds.TOKEN_GAP * np.sqrt(np.maximum(noise, np.median(noise))))
+
+    def _fits(self, score: Score) -> bool:
+        allowed = min(_RETOKENIZED * len(self.generated), self.refused.sum() / 3) if self.from_text else 0
+        return self.is_far_behind(self.plain, score) and self.refusals(score).sum() <= allowed
+
+    def _search_parameters(self) -> None:
+        fitted = [template for template in self.scores if template.parameter]
+        with progress("Trying other parameters", len(fitted)) as advance:
+            for template in fitted:
+                for value in template.parameter.guesses[1:4]:  # type: ignore[union-attr]
+                    self._offer(template, template.with_value(value))
+                advance(1)
+            for template in sorted(fitted, key=lambda each: self.scores[each].total)[:_REFINED]:
+                self._refine(template)
+
+    def _refine(self, template: Mistake) -> None:
+        parameter, start = template.parameter, self.scores[template].mistake
+        assert parameter and start and start.value is not None
+        for value in parameter.guesses[4:]:
+            self._offer(template, start.with_value(value))
+        first = float(self.scores[template].mistake.value)  # type: ignore[union-attr,arg-type]
+        totals: dict[int, float] = {}
+
+        def total(place: int) -> float:
+            if place not in totals:
+                value = place if parameter.bounds else round_value(parameter, first * 1.01**place, 0, 0.02)
+                totals[place] = self._offer(template, start.with_value(value)).total
+            return totals[place]
+
+        best_whole_number(total, round(first) if parameter.bounds else 0, parameter.bounds or (-500, 500))
+
+    def _search_layers(self) -> None:
+        steps, budget = self.editor.structure.steps, _BUDGET
+        templates = [each for each in self.scores if each.by_layer and len(each.layers) > 1 and not each.parameter]
+        with progress("Trying mistakes in single layers", _BUDGET) as advance:
+            for template in sorted(templates, key=lambda each: self.scores[each].total):
+                for layer in template.layers if budget > 0 else ():
+                    self._offer(template, template.in_layers([layer]))
+                    budget -= len(steps) - steps.index(layer)
+                    advance(len(steps) - steps.index(layer))
+
+    def _offer(self, template: Mistake, mistake: Mistake) -> Score:
+        score = self._score(mistake)
+        self.scores[template] = min(self.scores[template], score, key=lambda each: each.total)
+        return score
+
+    def _score(self, mistake: Mistake | None) -> Score:
+        try:
+            logits = self._logits(mistake)
+        except (ValueError, KeyError, IndexError, TypeError, AttributeError, RuntimeError, ArithmeticError):
+            return Score(mistake, np.full(len(self.generated), np.inf))
+        gaps = logits.max(-1) - logits[np.arange(len(logits)), self.generated]
+        return Score(mistake, np.where(np.isfinite(gaps), gaps, np.inf))
+
+    def _logits(self, mistake: Mistake | None, noise_seed: int | None = None) -> Array:
+        """Each row is scaled to the correct model's spread, or a mistake that flattens it would fit any token."""
+        run, structure = self._run, self.editor.structure
+        if mistake:
+            run = replace(
+                run, edits=mistake.edits(noise_seed is not None), changes=[mistake.config] if mistake.config else []
+            )
+        if noise_seed is not None:
+            run = replace(
+                run, edits=[*run.edits, *noise_edits(structure, [], self.dtype, noise_seed)], dtype=self.dtype
+            )
+        elif mistake:
+            run = replace(run, resume=self._baseline, start=mistake.first_step(structure))
+        recording: Recording = self._baseline if run is self._run else self.editor.run(run)
+        logits = recording.arrays["logits"][0]
+        with np.errstate(all="ignore"):
+            return np.asarray(logits * (self._spread / logits.std(-1))[:, None])

@@ -1,0 +1,78 @@
+"""The rounding noise of a correct engine, measured by running the reference at that engine's precision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cacheoracle.check.observations import Observation
+from cacheoracle.reference.editing.forward import Edit
+from cacheoracle.reference.editing.operations import Attention, Linear, Operation, Rope
+from cacheoracle.reference.editing.structure import Structure
+from cacheoracle.tensors.dtypes import FLOAT32, Array, DType
+from cacheoracle.tensors.names import TensorKey
+
+_FLOAT32_SUMS = 6.0  # epsilons that a long sum loses when it is added up in order
+_NUDGE = 0.15  # epsilons, which is enough to make a fresh choice of each rounding and adds little noise
+_PRIOR_ROWS = 12  # a channel's noise is taken as average until this many rows have shown otherwise
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """The noise of one tensor."""
+
+    weights: Array  # one over the standard deviation of each element
+    samples: Array  # [run, row, channel], already multiplied by the weights
+    size: float  # the relative L2 error
+
+    @classmethod
+    def measure(cls, observation: Observation, plain: Array, noisy: Sequence[Array]) -> "Noise":
+        """The variance is modelled as a row's times a channel's, plus the rounding of the element itself."""
+        errors = np.stack([each - plain for each in noisy]).astype(np.float64)
+        numbers = np.where(np.abs(plain) < 1e9, plain, 0).astype(np.float64)
+        squares, typical = np.mean(errors**2, 0), float(np.mean(numbers**2)) or 1.0
+        least = 1e-4 * FLOAT32.epsilon**2 * typical
+        by_row = squares.mean(1, keepdims=True) + least
+        by_channel = ((squares / by_row).sum(0) + _PRIOR_ROWS / len(noisy)) / (len(squares) + _PRIOR_ROWS / len(noisy))
+        by_row = (squares / by_channel).mean(1, keepdims=True)
+        by_row = np.maximum(by_row, np.median(by_row) / 2) + least
+        rounding = (min(observation.precision.epsilon, 2**-7) * numbers) ** 2 / 48
+        weights = 1 / np.sqrt(by_row * by_channel + rounding)
+        return cls(
+            weights.astype(np.float32), (errors * weights).astype(np.float32), float(np.sqrt(squares.mean() / typical))
+        )
+
+
+def noise_edits(structure: Structure, observations: Sequence[Observation], dtype: DType, seed: int) -> list[Edit]:
+    """Return edits that make a run round differently for each seed, and attend to a cache as coarse as the engine's."""
+    random = np.random.default_rng(seed)
+
+    def nudged(operation: Operation) -> Operation:
+        def nudge(result: Array) -> Array:
+            noise = random.standard_normal(result.shape, np.float32) * np.float32(dtype.epsilon)
+            if dtype != FLOAT32:
+                return np.asarray(result * (1 + _NUDGE * noise))
+            return np.asarray(result + _FLOAT32_SUMS * noise * np.sqrt(np.mean(result**2, -1, keepdims=True)))
+
+        return operation.then(nudge)
+
+    errors: dict[int, Array] = {}
+
+    def other_angles(rope: Rope) -> Rope:
+        """Each library rounds its float32 frequencies and angles in its own way."""
+        error = errors.setdefault(rope.dims, random.standard_normal(rope.dims // 2) * 2 * FLOAT32.epsilon)
+        return replace(rope, frequencies=rope.frequencies * (1 + error))
+
+    edits = [Edit(structure.find(Linear), nudged), Edit(structure.find(Rope), other_angles)]
+    coarse = {
+        TensorKey.of(each.name).role: each
+        for each in observations
+        if TensorKey.of(each.name).is_kv and (each.quantization or each.precision.epsilon > dtype.epsilon)
+    }
+
+    def coarse_cache(attention: Attention) -> Attention:
+        arrays = {role: getattr(attention, str(role)) for role in coarse}
+        stored = {str(role): replace(coarse[role], width=each.shape[-1]).stored(each) for role, each in arrays.items()}
+        return replace(attention, **stored)  # type: ignore[arg-type]
+
+    return [*edits, Edit(structure.find(Attention), coarse_cache)] if coarse else edits

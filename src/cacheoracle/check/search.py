@@ -1,0 +1,232 @@
+"""Find the mistakes that account for the engine's error, one after another."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cacheoracle.check import thresholds
+from cacheoracle.check.fit import Estimate, Fit, Setup, is_bad, loss, ratio
+from cacheoracle.check.parameters import Trial, fitted, run_trial
+from cacheoracle.check.scan import Lead, Scan
+from cacheoracle.mistakes.mistake import Mistake
+from cacheoracle.progress import progress
+from cacheoracle.reference.editing.operations import Attention, ExpertWeights
+from cacheoracle.reference.editing.structure import Structure
+
+_MOST_MISTAKES = 4
+_CLOSER_LOOKS = 6
+_BUDGET, _SECOND_BUDGET = 5000, 600  # runs of one layer, in the search for mistakes in single layers
+_FAR_BEHIND = 36  # log odds against a mistake, by which it is not worth a run to the last layer
+_PRIOR = 3.0  # the log odds for a mistake with no parameter, and again for one that is not confined to a layer
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    template: Mistake
+    mistake: Mistake
+    estimate: Estimate
+    alternatives: list[Mistake]  # they fit as well
+    first_seen: str  # the first tensor in which it shows
+
+
+@dataclass(eq=False)
+class Search:
+    """Its fields hold what has been found so far, also if `run` is interrupted."""
+
+    setup: Setup
+    catalogue: Callable[[Fit], list[Mistake]]
+    plain: Fit
+    fit: Fit = field(init=False)  # with the confirmed mistakes
+    findings: list[Finding] = field(default_factory=list)
+    scan: Scan | None = None  # the last look at the catalogue, with the confirmed mistakes
+    closest: Finding | None = None  # it explains a part of an error that nothing explains in full
+
+    def __post_init__(self) -> None:
+        self.fit = self.plain
+
+    def run(self) -> None:
+        """A mistake that only lowers the error is kept on trial, since a second one may explain the rest."""
+        fit, pending = self.fit, list[Finding]()
+        while len(fit.mistakes) < _MOST_MISTAKES and len(pending) < 2:
+            scan = Scan(fit, self.catalogue(fit))
+            if not pending:
+                self.scan = scan
+            if (finding := self._best_of(scan)) is None:
+                break
+            pending.append(finding)
+            if len(pending) == 2:
+                pending = self._revised(pending)
+            fit = Fit(self.setup, [each.mistake for each in (*self.findings, *pending)])
+            if self._confirms(fit):
+                self.findings, self.fit, pending, self.scan = [*self.findings, *pending], fit, [], None
+        self.closest = pending[0] if pending else None
+
+    def _best_of(self, scan: Scan) -> Finding | None:
+        """Widen the search until a mistake explains every tensor, or there is nothing left to try."""
+        finding = None
+        for wide, local in self._rounds(scan):
+            finding = self._choose(scan, wide, local)
+            if finding and self._explains(scan, finding):
+                break
+        return finding
+
+    def _rounds(self, scan: Scan) -> Iterator[tuple[list[Lead], list[Lead]]]:
+        fit, steps = scan.fit, self.setup.editor.structure.steps
+        wide = scan.in_all_layers()
+        if fit.first_bad is None:
+            yield wide, scan.in_single_layers(steps, _SECOND_BUDGET if fit.mistakes else _BUDGET)
+            return
+        bad_step = fit.first_bad.moment[0]
+        clean_step = max((each.moment[0] for each in fit.observations if each.moment[0] < bad_step), default=0)
+        suspects = set(steps[clean_step : bad_step + 1])
+        if clean_step == 0:
+            yield wide, []
+        local = scan.in_single_layers(suspects, _BUDGET)
+        yield wide, local
+        wide += scan.in_all_layers(far=True)
+        local += scan.in_single_layers(suspects, _BUDGET, far=True)
+        yield wide, local
+        if others := scan.in_single_layers(set(steps) - suspects, _BUDGET):
+            yield wide, local + others
+
+    def _choose(self, scan: Scan, wide: list[Lead], local: list[Lead]) -> Finding | None:
+        """Fit the most promising leads in each set of layers, and return the likeliest if the engine shows it."""
+        fit, trials = scan.fit, dict[Trial, Mistake]()
+        leads = [*_strongest(wide), *_strongest(local)]
+        with progress("Fitting the likeliest mistakes", len(leads)) as advance:
+            for lead in leads:
+                if lead not in scan.fitted:
+                    scan.fitted[lead] = [each for each in self._in_each_scope(scan, lead) if self._shows(fit, each)]
+                trials |= dict.fromkeys(scan.fitted[lead], lead.template)
+                advance(1)
+        if trials and scan.horizon < fit.end:
+            best = min(trials, key=lambda trial: trial.loss)
+            close = [each for each in trials if fit.estimate(each.errors, best.errors).log_odds > -_FAR_BEHIND]
+            distinct = {
+                (trials[each], tuple(each.mistake.layers)): each for each in sorted(close, key=lambda each: -each.loss)
+            }
+            trials = {whole: trials[each] for each in distinct.values() if (whole := self._to_the_end(fit, each))}
+        return _likeliest(fit, trials, list(scan.templates)) if trials else None
+
+    def _in_each_scope(self, scan: Scan, lead: Lead) -> Iterator[Trial]:
+        """Yield the lead's mistake in its own layers, in all layers, and in each kind of layer."""
+        template, own = lead.template, fitted(scan.fit, lead.mistake, scan.horizon)
+        if own is None:
+            return
+        yield own
+        if not template.by_layer or len(template.layers) < 2:
+            return
+        kinds = [
+            layers for layers in _kinds_of_layers(self.setup.editor.structure) if set(layers) & set(own.mistake.layers)
+        ]
+        alone = [[layer] for layer in template.layers[:2]] if own.mistake.layers == template.layers else []
+        whole = template if own.mistake.value is None else template.with_value(own.mistake.value)
+        scopes = {tuple(each.layers): each for each in (*map(whole.in_layers, kinds + alone), whole)}
+        refit = run_trial if template.parameter and template.parameter.bounds else fitted
+        for layers, mistake in scopes.items():
+            if list(layers) != own.mistake.layers and (trial := refit(scan.fit, mistake, scan.horizon)):
+                yield trial
+
+    def _to_the_end(self, fit: Fit, trial: Trial) -> Trial | None:
+        """Where it explains the later tensors too, they sharpen its parameter."""
+        whole = run_trial(fit, trial.mistake)
+        if (
+            whole
+            and trial.mistake.parameter
+            and all(ratio(error) < 2 * thresholds.BAD_TENSOR for error in whole.errors.values())
+        ):
+            return fitted(fit, trial.mistake)
+        return whole
+
+    def _shows(self, fit: Fit, trial: Trial) -> bool:
+        mistake, before = trial.mistake, loss({each: fit.errors[each] for each in trial.errors})
+        if (parameter := mistake.parameter) and not parameter.bounds and parameter.name != "base":
+            if abs(float(mistake.value or 0) / parameter.correct - 1) < thresholds.SMALLEST_FACTOR * max(
+                self.setup.dtype.epsilon, 1e-4
+            ):
+                return False
+        estimate = fit.estimate(trial.errors)
+        needed = thresholds.SHOWS_WHEN_FITTED if mistake.parameter or len(mistake.layers) == 1 else thresholds.SHOWS
+        if fit.first_bad is not None:
+            return trial.loss < before and estimate.value > 0.5 and estimate.from_absent > thresholds.PROMISING
+        whole = abs(estimate.from_present) < thresholds.RULED_OUT or abs(estimate.value - 1) < 0.2
+        return estimate.value > 0.5 and estimate.from_absent >= needed and whole
+
+    def _explains(self, scan: Scan, finding: Finding) -> bool:
+        errors = scan.fit.trial(finding.mistake) or {}
+        return bool(errors) and all(_typical(error) < thresholds.CONFIRMED_TENSOR for error in errors.values())
+
+    def _revised(self, pending: list[Finding]) -> list[Finding]:
+        """The first of two mistakes was chosen while the second still hid it, so it is chosen again."""
+        scan = Scan(
+            fit := Fit(self.setup, [each.mistake for each in (*self.findings, pending[1])]), self.catalogue(fit)
+        )
+        again = self._best_of(scan)
+        return [again, pending[1]] if again else pending[1:]
+
+    def _confirms(self, fit: Fit) -> bool:
+        """Return whether the new mistakes leave only noise, in all tensors or at least in the first bad layer."""
+        clean = {each: not is_bad(error, thresholds.CONFIRMED_TENSOR) for each, error in fit.errors.items()}
+        if all(clean.values()):
+            return True
+        bad = self.fit.first_bad
+        if bad is None:
+            return False
+        own = [each for each in clean if each.moment[0] <= bad.moment[0]]
+        drop = ratio(self.fit.errors[bad]) / max(ratio(fit.errors[bad]), 1e-9)
+        return all(clean[each] for each in own) and drop >= thresholds.CLEAR_DROP
+
+
+def _strongest(leads: Sequence[Lead]) -> list[Lead]:
+    """Return the leads with the largest gains. Those that are as good as the best all get their turn."""
+    ranked = sorted(leads, key=lambda lead: -lead.gain)
+    return [
+        lead
+        for at, lead in enumerate(ranked[: 4 * _CLOSER_LOOKS])
+        if lead.gain > (0.1 if at < _CLOSER_LOOKS else 0.9) * ranked[0].gain
+    ]
+
+
+def _likeliest(fit: Fit, templates: dict[Trial, Mistake], order: list[Mistake]) -> Finding:
+    best = min(templates, key=lambda trial: trial.loss)
+
+    def odds(trial: Trial) -> float:
+        mistake, against = trial.mistake, fit.estimate(trial.errors, best.errors)
+        evidence = against.log_odds if against.size > 1e-4 else 0.0
+        confined = mistake.layers != templates[trial].layers
+        return evidence + _PRIOR * (
+            2 - bool(mistake.parameter) - confined - (len(mistake.layers) == 1 and confined) / 2
+        )
+
+    scores = {trial: round(odds(trial), 1) for trial in templates}
+    ranked = sorted(templates, key=lambda trial: (-scores[trial], order.index(templates[trial])))
+    chosen, rivals = ranked[0], list[Mistake]()
+    for other in ranked[1:]:
+        against = fit.estimate(other.errors, chosen.errors)
+        same = against.size <= 1e-4
+        if (same or against.log_odds > -(thresholds.TOLD_APART**2) / 2) and not (
+            same and other.mistake.id == chosen.mistake.id
+        ):
+            rivals.append(other.mistake)
+    shown = (each.name for each, error in chosen.errors.items() if np.mean(np.square(fit.errors[each] - error)) > 1e-4)
+    return Finding(
+        templates[chosen], chosen.mistake, fit.estimate(chosen.errors), rivals, next(shown, fit.observations[-1].name)
+    )
+
+
+def _kinds_of_layers(structure: Structure) -> list[list[int]]:
+    """Return the sets of layers that are alike in their attention or in their MLP, where there are several kinds."""
+    windows = {site.layer: each.window or 0 for site, each in structure.find(Attention).items()}
+    routed = {site.layer for site in structure.find(ExpertWeights)}
+    kinds: dict[tuple[str, object], list[int]] = {}
+    for layer in dict.fromkeys(structure.steps):
+        for kind in ("window", windows.get(layer)), ("experts", layer in routed):
+            kinds.setdefault(kind, []).append(layer)
+    return [list(layers) for layers in dict.fromkeys(map(tuple, kinds.values()))]
+
+
+def _typical(error: np.ndarray) -> float:
+    """Return the ratio of the median row. A router's ties, which a trial does not resolve, spoil only a few."""
+    return math.sqrt(float(np.median(np.square(error).mean(1)))) / (1 if len(error) > 4 else 2)

@@ -1,0 +1,59 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cacheoracle.align.options import ReadOptions
+from cacheoracle.cli.options import FILE, PATH
+from cacheoracle.cli.options.criteria import check_outputs, criteria_options, html_option
+from cacheoracle.cli.options.model import model_options_without
+from cacheoracle.cli.options.reading import read_options
+from cacheoracle.cli.output import json_option
+from cacheoracle.judge.criteria import make_criteria
+from cacheoracle.pin.overlay import overlay
+from cacheoracle.pin.settings import MODEL_DTYPES, Settings
+
+
+@click.command()
+@click.argument("native", type=PATH, required=False)
+@click.option("--generated", metavar="TEXT", help="What the engine wrote after the prompt, with greedy sampling.")
+@model_options_without("dtype", "policy", "bank_policy", "restore")
+@criteria_options
+@read_options
+@html_option
+@click.option("--markdown", is_flag=True, help="Print the report as a block to paste into a bug report.")
+@click.option("--coordinates", type=FILE, help="Write every differing element to this CSV file.")
+@json_option
+def command(
+    native: Path | None,
+    generated: str | None,
+    settings: Settings,
+    reading: ReadOptions,
+    html: Path | None,
+    markdown: bool,
+    coordinates: Path | None,
+    as_json: bool,
+    **asked: Any,
+) -> int:
+    """Name an engine's porting mistake, by making each known one in the reference.
+
+    NATIVE holds the engine's KV cache, hidden states, logits or generated.json, and the prompt's ids in tokens.json.
+    The engine's precision is read from its values. If it computes in a narrower dtype than it dumps, pass --dtype.
+    """
+    from cacheoracle.check.inputs import open_native
+    from cacheoracle.check.result import CheckInterrupted
+    from cacheoracle.check.run import check
+    from cacheoracle.cli import INTERRUPTED_STATUS
+    from cacheoracle.cli.reports import write_reports
+
+    check_outputs((html, coordinates), (native,))
+    criteria = make_criteria(**asked)
+    if reading.dtype and reading.dtype.name in MODEL_DTYPES:
+        settings = overlay(settings, {"dtype": reading.dtype.name}, "The command line")
+    try:
+        result = check(open_native(native, generated, reading), settings, criteria, reading)
+    except CheckInterrupted as interrupted:
+        write_reports(interrupted.result, None, None, markdown, as_json)
+        return INTERRUPTED_STATUS
+    write_reports(result, html, coordinates, markdown, as_json)
+    return result.exit_status

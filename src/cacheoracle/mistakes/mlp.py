@@ -1,0 +1,75 @@
+"""Mistakes in an MLP's activation, and in the weighting of experts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from cacheoracle.mistakes.mistake import Mistake, Model, Parameter, by_path, distinct_groups
+from cacheoracle.reference.editing.operations import Activation, ExpertWeights
+
+_TITLES = {
+    "silu": "SiLU",
+    "gelu": "exact GELU",
+    "gelu_tanh": "tanh GELU",
+    "quick_gelu": "quick GELU",
+    "relu": "ReLU",
+    "relu2": "squared ReLU",
+    "sigmoid": "a sigmoid",
+    "identity": "no activation",
+}
+
+
+def mistakes(model: Model) -> Iterator[Mistake]:
+    activations = model.structure.find(Activation)
+    groups = {"": list(activations)} | {f" before {path}": sites for path, sites in by_path(activations).items()}
+    groups[" outside the routed experts"] = [
+        site for site, each in activations.items() if each.x.ndim == 3 and each.x.shape[1] == model.tokens
+    ]
+    for place, sites in distinct_groups(groups):
+        own = {activations[site].function for site in sites}
+        theirs = " and ".join(sorted(_TITLES.get(str(name), "an activation of its own") for name in own))
+        for name, title in _TITLES.items():
+            if own != {name}:
+                text = f"uses {title}{place} where the model has {theirs}"
+                yield Mistake("activation", text, sites, partial(replace, function=name), {"activation": name})
+    yield from _expert_mistakes(model)
+
+
+def _expert_mistakes(model: Model) -> Iterator[Mistake]:
+    routers = model.structure.find(ExpertWeights)
+    if not routers:
+        return
+    own = next(iter(routers.values()))
+    text = "does not renormalise" if own.normalized else "renormalises"
+    yield Mistake(
+        "expert-weights",
+        f"{text} the chosen experts' weights",
+        routers,
+        partial(replace, normalized=not own.normalized),
+    )
+    for scoring in sorted({"softmax", "sigmoid", "logits"} - {own.scoring}):
+        for normalized in (own.normalized, not own.normalized):
+            how = "their raw logits" if scoring == "logits" else f"a {scoring}"
+            text = f"weights the experts by {how}, {'' if normalized else 'not '}renormalised, where the model has a {own.scoring}"
+            yield Mistake("expert-weights", text, routers, partial(replace, scoring=scoring, normalized=normalized))
+    equally = partial(replace, scoring="equal", normalized=True)
+    yield Mistake("expert-weights", "gives the chosen experts equal weights", routers, equally)
+    if own.chosen.shape[-1] > 1:
+        yield Mistake("expert-weights", "uses one expert too few for each token", routers, _without_weakest)
+    yield Mistake(
+        "expert-weights",
+        "multiplies the routed experts' weights by {}",
+        routers,
+        lambda weights, value: replace(weights, factor=weights.factor * value),
+        parameter=Parameter("factor", 1, (1.05, 1 / own.factor, 0.5, 2), power=1),
+    )
+
+
+def _without_weakest(weights: ExpertWeights) -> ExpertWeights:
+    def drop(shares: np.ndarray) -> np.ndarray:
+        kept = np.where(shares == shares.min(-1, keepdims=True), 0, shares)
+        return kept * (shares.sum(-1, keepdims=True) / kept.sum(-1, keepdims=True)) if weights.normalized else kept
+
+    return weights.then(drop)

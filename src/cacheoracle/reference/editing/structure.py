@@ -1,0 +1,67 @@
+"""What a model is made of: its modules, and the operations that one forward pass was seen to call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from cacheoracle.reference.calls import Call
+from cacheoracle.reference.editing.adapter import Adapter
+from cacheoracle.reference.editing.operations import ModuleOutput, Operation, Site, Weight
+
+ENTERING, AT_ATTENTION, FINISHED = range(3)
+Moment = tuple[int, int]  # a step, and one of the three phases above
+LOGITS = Site(None, "logits", ModuleOutput)
+
+_Kind = TypeVar("_Kind", bound=Operation)
+
+
+class Branch(NamedTuple):
+    """A part of a layer whose output is added to the residual stream."""
+
+    label: str  # "attention", "MLP", or the module's name
+    module: Site
+    norm: Site | None  # the norm that gives its input
+    end: Site  # the module itself, or the norm after it
+
+
+@dataclass(eq=False)
+class Structure:
+    layer_numbers: dict[int, int]  # by the id of each layer's module
+    paths: dict[int | None, dict[int, str]]  # by layer, and then by the id of each module
+    modules: dict[int | None, list[Any]]
+    linears: dict[int, Weight]  # by the id of the module
+    embeddings: dict[int, Weight]
+    # A survey of one forward pass fills in the rest.
+    operations: dict[Site, Operation] = field(default_factory=dict)  # in order of execution, without their data
+    recipes: dict[Site, Callable[[Any, Call], Operation]] = field(default_factory=dict)  # they rebuild a module's
+    branches: list[Branch] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)  # the layer that each step calls
+    moments: dict[str, Moment] = field(default_factory=dict)  # when each array of a recording is complete
+    site_moments: dict[Site, Moment] = field(default_factory=dict)  # the last moment before each operation
+    before_layers: set[Site] = field(default_factory=set)
+    head: Site | None = None
+    tied: bool = False  # the head is the embedding
+
+    @classmethod
+    def of(cls, adapter: Adapter, flat: bool = False) -> "Structure":
+        """With `flat`, no module belongs to a layer. That is for a model that calls the parts of its layers itself."""
+        runtime = adapter.reference.runtime
+        named: dict[int | None, list[tuple[str, Any]]] = {
+            number: list(layer.named_modules()) for number, layer in enumerate(runtime.layers) if layer is not None
+        }
+        numbers = {id(layer): number for number, layer in enumerate(runtime.layers) if layer is not None}
+        inside = {id(module) for members in named.values() for _, module in members}
+        named[None] = [(path, module) for path, module in runtime.model.named_modules() if id(module) not in inside]
+        if flat:
+            named, numbers = {None: [each for members in named.values() for each in members]}, {}
+        everything = [module for members in named.values() for _, module in members]
+        return cls(
+            numbers,
+            {layer: {id(module): path for path, module in members} for layer, members in named.items()},
+            {layer: [module for _, module in members] for layer, members in named.items()},
+            {id(module): weight for module in everything if (weight := adapter.linear_weight(module))},
+            {id(module): weight for module in everything if (weight := adapter.embedding_weight(module))},
+        )
+
+    def find(self, kind: type[_Kind]) -> dict[Site, _Kind]:
+        return {site: each for site, each in self.operations.items() if isinstance(each, kind)}
