@@ -82,7 +82,7 @@ class Engine:
     def weight(self, module):
         if module not in self.loaded:
             weight = self.at("weight", self.stored(self.at("module", module)), module=module)
-            self.loaded[module] = weight if self.style.dtype == "float64" else self.round(weight)
+            self.loaded[module] = self.round(weight)
         return self.loaded[module]
 
     def add_bias(self, x, module):
@@ -99,7 +99,7 @@ class Engine:
             x = x - x.mean(-1, keepdims=True)
         mean_square, eps = self.at("mean-square", (x * x).mean(-1, keepdims=True), x=x), self.at("eps", self.arch.eps)
         x = x / self.at("root", np.sqrt(mean_square + eps), mean_square=mean_square, eps=eps)
-        gain = self.weight(module).astype(self.wide)
+        gain = self.weight(module)
         gain = self.at("gain", 1 + gain if self.arch.gemma else gain, module=module)
         return self.add_bias(self.round((self.round(x) if self.style.rounds_before_gain else x) * gain), module)
 
@@ -195,7 +195,7 @@ class Engine:
         """Append the tokens to the cache, and return their logits."""
         arch, positions = self.arch, np.arange(self.length, self.length + len(tokens))
         self.decoding, self.length = decoding, self.length + len(tokens)
-        x = self.weight("model.embed_tokens")[tokens].astype(self.wide)
+        x = self.weight("model.embed_tokens")[tokens]
         if arch.gemma:
             # mlx-lm's Gemma 3 keeps this factor in bfloat16 at any precision.
             factor = np.array(arch.width**0.5, DTYPES["bfloat16" if arch.windowed else self.style.dtype])

@@ -158,7 +158,7 @@ def activation_patches(replace):
     written_out = {
         "relu_squared": replace["relu2"],
         "xielu": lambda x, *_: replace["relu2"](x),
-        "swiglu_oai": lambda gate, up, *_: replace["gelu"](gate) * up,
+        "swiglu_oai": lambda gate, up, *_, **limits: replace["gelu"](gate) * up,
         "_situ": lambda up, gate, *_: replace["silu"](gate) * up,
         "gegelu": lambda x, _: replace["gelu"](x[..., ::2]) * x[..., 1::2],
     }

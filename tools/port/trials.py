@@ -84,6 +84,10 @@ def relative_error(array, exact):
     return float(error) if np.isfinite(error) else np.inf
 
 
+def differ(tensors, others):
+    return any(relative_error(tensors[name], array) > NO_EFFECT for name, array in others.items())
+
+
 @dataclass(frozen=True)
 class Trial:
     model: Model
@@ -94,12 +98,12 @@ class Trial:
     decoded: int  # how many of the tokens follow the prefill; or how many are generated
     plants: tuple[Plant, ...]
 
-    def generate(self, plants, dtype):
-        return Engine(self.model, replace(self.style, dtype=dtype), plants).generate(self.tokens, self.decoded)
+    def generate(self, plants):
+        return Engine(self.model, self.style, plants).generate(self.tokens, self.decoded)
 
     @functools.cached_property
     def generated(self):
-        return self.generate(self.plants, self.style.dtype)
+        return self.generate(self.plants)
 
     def tensors(self, plants, dtype):
         """Return the dump's tensors. For generated tokens, return the logits that chose them."""
@@ -121,12 +125,10 @@ class Trial:
 
     def shows_beside(self, plants):
         """Tell whether the dump would be another with these plants in place of its own."""
-        if self.form == "generated":
-            dtypes = (self.style.dtype, "float64")  # a token that rounding alone flips shows nothing
-            return all(self.generate(plants, dtype) != self.generate(self.plants, dtype) for dtype in dtypes)
-        others = self.tensors(plants, "float64")
-        if not any(relative_error(self.exact[name], others[name]) > NO_EFFECT for name in others):
+        if not differ(self.exact, self.tensors(plants, "float64")):
             return False
+        if self.form == "generated":
+            return self.generate(plants) != self.generated
         ours, others = (self.tensors(each, self.style.dtype) for each in (self.plants, plants))
         return any(not np.array_equal(ours[name], others[name], equal_nan=True) for name in ours)
 
@@ -147,12 +149,9 @@ class Trial:
             return Answer(causes, plant.params | {"layer": layers[0]}, layers)
         # A mistake in several layers can show in just one, so that naming that layer is right too.
         others = tuple(each for each in self.plants if each is not plant)
-        shown = (n for n in layers if self.shows_in(replace(plant, layers=(n,)), others))
+        without = self.tensors(others, "float64")
+        shown = (n for n in layers if differ(self.tensors((*others, replace(plant, layers=(n,))), "float64"), without))
         return Answer(causes, plant.params, tuple(itertools.islice(shown, 2)))
-
-    def shows_in(self, plant, others):
-        without, with_it = self.tensors(others, "float64"), self.tensors((*others, plant), "float64")
-        return any(relative_error(with_it[name], without[name]) > NO_EFFECT for name in without)
 
     @functools.cached_property
     def answers(self):
