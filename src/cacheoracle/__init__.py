@@ -41,7 +41,7 @@ __all__ = [
 if not TYPE_CHECKING:
     # The function `check` shares its name with a package, which would take its place when it is first imported.
     importlib.import_module("cacheoracle.check")
-    del check  # noqa: F821
+    del check
 
     def __getattr__(name: str) -> object:
         """Imports the API on first use, so that a command pays only for what it needs."""

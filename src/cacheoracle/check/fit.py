@@ -12,6 +12,7 @@ from cacheoracle.check.noise import Noise, noise_edits
 from cacheoracle.check.observations import Observation
 from cacheoracle.check.routing import Routing
 from cacheoracle.mistakes.mistake import Mistake
+from cacheoracle.reference.editing.adapter import Change
 from cacheoracle.reference.editing.editor import Editor
 from cacheoracle.reference.editing.forward import Edit, Recording, Run
 from cacheoracle.reference.editing.operations import Selection, Site
@@ -135,11 +136,11 @@ class Fit:
     def _run(
         self,
         edits: Sequence[Edit],
-        changes: Sequence = (),
+        changes: Sequence[Change] = (),
         start: int = 0,
         stop: Moment | None = None,
         noisy: bool = False,
-    ) -> Recording:  # type: ignore[type-arg]
+    ) -> Recording:
         run = replace(
             self.setup.run,
             edits=[*(edit for mistake in self.mistakes for edit in mistake.edits(noisy)), *edits],

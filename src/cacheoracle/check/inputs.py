@@ -7,8 +7,8 @@ from cacheoracle.align.load import read
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.check.observations import narrowest_dtype
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.pin.tokens import read_tokens
 from cacheoracle.pin.settings import Settings
+from cacheoracle.pin.tokens import read_tokens
 from cacheoracle.reference.session import Reference
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, dtype_named

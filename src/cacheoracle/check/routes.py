@@ -71,7 +71,7 @@ def _first_unequal(observations: Sequence[Observation], dump: Dump) -> tuple[Obs
 
 
 def _splits(count: int, first_unequal: int) -> dict[tuple[int, ...], str]:
-    splits = {(count,): "prefills the prompt in one forward"}
+    splits: dict[tuple[int, ...], str] = {(count,): "prefills the prompt in one forward"}
     for size in (2048, 512, 256, 128, 64, 32, 16, 8, *[first_unequal] * (first_unequal > 1), 1):
         splits.setdefault(
             steps_of(count, size), f"prefills in steps of {size} tokens" if size > 1 else "feeds one token at a time"

@@ -51,7 +51,7 @@ def check(engine: EngineOutput, settings: Settings, criteria: Criteria, options:
         assert generated is not None
         return check_generated(reference, native, tokens, generated, dtype, criteria)
     result = _Check(reference, native, tokens, dtype, criteria, options).run()
-    if generated is None or result.causes and [cause.id for cause in result.causes] != [kinds.ROUNDING_NOISE]:
+    if generated is None or (result.causes and [cause.id for cause in result.causes] != [kinds.ROUNDING_NOISE]):
         return result
     try:
         found = check_generated(reference, native, tokens, generated, dtype, criteria)
@@ -82,6 +82,8 @@ class _Check:
         )
 
     def run(self) -> CheckResult:
+        if self.dtype == FLOAT32:
+            self.adapter.use_true_float32()
         with progress("Running the reference"):
             oracle = self._prefill(self.steps, (), None)
         compared = self._judge(oracle, self.criteria)
@@ -164,8 +166,8 @@ class _Check:
             "route",
             "exact",
             {"steps": list(route.steps)} if route.steps != self.steps else {},
-            first and first.pair.stage,
-            first and first.pair.name,
+            first.pair.stage if first else None,
+            first.pair.name if first else None,
             f"The engine is right, and takes another route: it {' and '.join(route.texts)}.",
             "When the reference does the same, every bit is equal. Change that step to get the reference's bits.",
             0.0,
@@ -213,11 +215,12 @@ class _Check:
         )
 
     def _require_sharp(self, noise: Cause) -> None:
-        if (hidden := noise.details["sensitivity"]) > 0.2:
+        if (hidden := noise.details["sensitivity"]) > self.criteria.max_hidden:
             raise CacheOracleError(
-                f"No mistake shows in {self.native.label}, but the noise is so large that a fault of {percent(hidden)} of "
-                f"a tensor could hide in it, so that is no pass. Dump each layer's input too, run the engine in a finer "
-                f"dtype with a cache that is not quantized, or accept the bound with --max-hidden {hidden + 0.005:.2f}."
+                f"No mistake shows in {self.native.label}, but the noise is so large that a fault of "
+                f"{percent(hidden)} of a tensor could hide in it, so that is no pass. Dump each layer's input too, "
+                "run the engine in a finer dtype with a cache that is not quantized, or accept the bound with "
+                f"--max-hidden {hidden + 0.005:.2f}."
             )
 
     def _trace_command(self) -> str:

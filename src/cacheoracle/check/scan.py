@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cacheoracle.check import thresholds
-from cacheoracle.check.parameters import Trial
 from cacheoracle.check.fit import Estimate, Fit, loss, ratio
+from cacheoracle.check.parameters import Trial
 from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.progress import progress
 from cacheoracle.reference.editing.structure import Moment

@@ -142,11 +142,10 @@ class Search:
 
     def _shows(self, fit: Fit, trial: Trial) -> bool:
         mistake, before = trial.mistake, loss({each: fit.errors[each] for each in trial.errors})
-        if (parameter := mistake.parameter) and not parameter.bounds and parameter.name != "base":
-            if abs(float(mistake.value or 0) / parameter.correct - 1) < thresholds.SMALLEST_FACTOR * max(
-                self.setup.dtype.epsilon, 1e-4
-            ):
-                return False
+        parameter, least = mistake.parameter, thresholds.SMALLEST_FACTOR * max(self.setup.dtype.epsilon, 1e-4)
+        is_factor = parameter and not parameter.bounds and parameter.name != "base"
+        if parameter and is_factor and abs(float(mistake.value or 0) / parameter.correct - 1) < least:
+            return False
         estimate = fit.estimate(trial.errors)
         needed = thresholds.SHOWS_WHEN_FITTED if mistake.parameter or len(mistake.layers) == 1 else thresholds.SHOWS
         if fit.first_bad is not None:

@@ -43,7 +43,7 @@ _ADVICE = {
 def sentence(mistake: Mistake, structure: Structure) -> str:
     """Return what follows "The engine", with the layers in which it does so."""
     layers, count = mistake.layers, len(set(structure.steps))
-    if not layers or not mistake.by_layer and len(layers) == count or count == 1:
+    if not layers or (not mistake.by_layer and len(layers) == count) or count == 1:
         return mistake.description
     if len(layers) == count:
         return mistake.description + ("" if "every" in mistake.text else ", in every layer")
@@ -65,7 +65,8 @@ def mistake_cause(mistake: Mistake, structure: Structure, config: Mapping[str, A
     if mistake.config_key:
         params["key"] = mistake.config_key
     stated = "; ".join(f"{key} is {json.dumps(settings[key]):.60}" for key in keys[:3])
-    advice = f"Check {_ADVICE.get(mistake.id, 'the rotary embedding' if 'rope' in mistake.id else 'that the engine reads this key')}."
+    usual = "the rotary embedding" if "rope" in mistake.id else "that the engine reads this key"
+    advice = f"Check {_ADVICE.get(mistake.id, usual)}."
     return Cause(
         mistake.id,
         "fit",
@@ -125,7 +126,10 @@ def _tell_apart(search: Search, finding: Finding) -> str:
         dict.fromkeys(filter(None, (_place(each, structure) for each in (finding.mistake, *finding.alternatives))))
     )
     finer = "" if search.setup.dtype == FLOAT32 else "a dump in float32, or "
-    return f"To tell them apart, give {finer}the output of {some([each.partition(',')[0] for each in places], 2) or 'each module'} to `cacheoracle diff`, beside a `cacheoracle trace`."
+    return (
+        f"To tell them apart, give {finer}the output of {some([each.partition(',')[0] for each in places], 2) or 'each module'} "
+        f"to `cacheoracle diff`, beside a `cacheoracle trace`."
+    )
 
 
 def tensor_errors(search: Search) -> list[TensorError]:
@@ -164,7 +168,10 @@ def unknown_cause(search: Search, command: str, patterns: Sequence[Cause]) -> Ca
         STAGES[0],
         bad.name,
         summary,
-        f"Run `{command}{span} --dump trace`, dump the same tensors from your engine, and compare them with `cacheoracle diff`.",
+        (
+            f"Run `{command}{span} --dump trace`, dump the same tensors from your engine, "
+            f"and compare them with `cacheoracle diff`."
+        ),
         error,
         details={
             "last_clean": earlier[-1].name if earlier else None,
@@ -181,7 +188,10 @@ def _precision_hints(fit: Fit) -> list[str]:
     for dtype in (FLOAT16, BFLOAT16):
         if dtype.epsilon > own.epsilon and dtype.epsilon / 8 < max(errors.values()) < 5 * dtype.epsilon:
             return [
-                f"The dump's values look like {own}, but the error has the size of {dtype}'s rounding. If the engine computes in {dtype}, pass --dtype {dtype}."
+                (
+                    f"The dump's values look like {own}, but the error has the size of {dtype}'s rounding. "
+                    f"If the engine computes in {dtype}, pass --dtype {dtype}."
+                )
             ]
     return []
 
@@ -200,7 +210,10 @@ def noise_cause(search: Search) -> Cause:
         "pattern",
         stage=STAGES[0],
         tensor=worst.tensor,
-        summary=f"The error is at most {percent(worst.plain)}, in {worst.tensor}, where a correct {search.setup.dtype} run has {percent(worst.noise)}. No mistake shows.",
+        summary=(
+            f"The error is at most {percent(worst.plain)}, in {worst.tensor}, "
+            f"where a correct {search.setup.dtype} run has {percent(worst.noise)}. No mistake shows."
+        ),
         advice=f"A fault that the catalogue lacks could hide if it changes no tensor by more than {percent(hidden)}.",
         residual=worst.plain,
         flag="--tolerance noise",

@@ -52,7 +52,10 @@ def _expert_mistakes(model: Model) -> Iterator[Mistake]:
     for scoring in sorted({"softmax", "sigmoid", "logits"} - {own.scoring}):
         for normalized in (own.normalized, not own.normalized):
             how = "their raw logits" if scoring == "logits" else f"a {scoring}"
-            text = f"weights the experts by {how}, {'' if normalized else 'not '}renormalised, where the model has a {own.scoring}"
+            text = (
+                f"weights the experts by {how}, {'' if normalized else 'not '}renormalised, "
+                f"where the model has a {own.scoring}"
+            )
             yield Mistake("expert-weights", text, routers, partial(replace, scoring=scoring, normalized=normalized))
     equally = partial(replace, scoring="equal", normalized=True)
     yield Mistake("expert-weights", "gives the chosen experts equal weights", routers, equally)

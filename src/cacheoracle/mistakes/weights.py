@@ -126,11 +126,8 @@ def _fused_layouts(model: Model, linears: dict[Site, Linear]) -> Iterator[Mistak
 
 def _code_orders(model: Model, linears: dict[Site, Linear]) -> Iterator[Mistake]:
     """Codes that share a word share a scale, so unpacking them in another order only moves the weight's columns."""
-    packed = {
-        site: each
-        for site, each in {**linears, **model.structure.find(Embedding)}.items()
-        if each.weight.bits in (2, 4, 8)
-    }  # type: ignore[attr-defined]
+    tables: dict[Site, Linear | Embedding] = {**linears, **model.structure.find(Embedding)}
+    packed = [site for site, each in tables.items() if each.weight.bits in (2, 4, 8)]
     orders: dict[str, Callable[[Array, int], Array]] = {
         "from the top of each word": lambda places, bits: places.reshape(-1, 32 // bits)[:, ::-1],
         "from the top of each byte": lambda places, bits: places.reshape(-1, 8 // bits)[:, ::-1],

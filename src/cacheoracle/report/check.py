@@ -82,7 +82,10 @@ def _proof(result: CheckResult, cause: Cause) -> str:
         )
         text = f"With {these} the reference comes within {with_it} of the engine (noise: {noise}); without, {without}."
         if details["error_without"] < 2.5 * details["noise"]:
-            text += f" The engine's error follows the mistake's effect by {details['estimate']:.2f} +/- {details['standard_error']:.2f}, where a correct engine has 0."
+            text += (
+                f" The engine's error follows the mistake's effect by "
+                f"{details['estimate']:.2f} +/- {details['standard_error']:.2f}, where a correct engine has 0."
+            )
         return text
     if cause.id == "unknown":
         return "No replay accounts for the error."

@@ -6,9 +6,9 @@ import click
 
 from cacheoracle._version import __version__
 from cacheoracle.check.result import CheckResult
-from cacheoracle.report.check import render_check
 from cacheoracle.judge.result import Result
 from cacheoracle.report import sentences
+from cacheoracle.report.check import render_check
 from cacheoracle.report.probes import boundary_lines
 from cacheoracle.report.terminal import render_places
 from cacheoracle.report.textmap import render_map

@@ -84,6 +84,11 @@ class Adapter(ABC):
         """Emulate the kernels that the device lacks for some dtype."""
         return nullcontext()
 
+    def use_true_float32(self) -> None:
+        """Keep a GPU from rounding float32 operands to TF32, unless the pin asks for that."""
+        if allow := self.reference.backend.allow_tf32:
+            allow(bool(self.reference.settings.tf32))
+
     def make_cache(self) -> list[Any]:
         """Return an empty cache that keeps every row of one forward."""
         cache, size = self.reference.runtime.make_cache(), self.reference.settings.max_kv_size

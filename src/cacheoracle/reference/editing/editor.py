@@ -42,6 +42,7 @@ def adapter_for(reference: Reference) -> Adapter:
 class Editor:
     def __init__(self, adapter: Adapter, tokens: Sequence[int]) -> None:
         self.adapter, self.tokens = adapter, list(tokens)
+        adapter.use_true_float32()
         self.structure = Structure.of(adapter)
         weights = [*self.structure.linears.values(), *self.structure.embeddings.values()]
         parameters = sum(math.prod(weight.shape) for weight in weights)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
+from cacheoracle.pin.policies import RAW
 from cacheoracle.reference.calls import Call, around_modules
 from cacheoracle.reference.editing.adapter import Adapter, Change
 from cacheoracle.reference.editing.forward import Stopped, first_array
 from cacheoracle.reference.editing.structure import Structure
 from cacheoracle.reference.logical import DeviceArray, Part
-from cacheoracle.pin.policies import RAW
 from cacheoracle.tensors.dtypes import DType
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES
