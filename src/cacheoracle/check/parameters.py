@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -62,6 +63,18 @@ def fitted(fit: Fit, mistake: Mistake, stop: Moment | None = None) -> Trial | No
         round_value(parameter, _value(best), 3 * spread if math.isfinite(spread) else 0, fit.setup.dtype.epsilon)
     )
     return rounded if math.isfinite(rounded.loss) and fit.estimate(best.errors, rounded.errors).log_odds < 12 else best
+
+
+def with_best_start(fit: Fit, trial: Trial, stop: Moment) -> Trial:
+    """Move the first position of a mistake that only the last tokens have. Its first rows may be too faint to see."""
+    positions = trial.mistake.positions
+    assert positions is not None
+
+    @cache
+    def at(start: int) -> Trial:
+        return run_trial(fit, trial.mistake.from_position(start, positions.stop), stop) or trial
+
+    return at(best_whole_number(lambda start: at(start).loss, positions.start, (1, positions.stop - 1)))
 
 
 def best_whole_number(score: Callable[[int], float], start: int, bounds: tuple[int, int]) -> int:

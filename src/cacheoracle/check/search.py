@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from cacheoracle.check import thresholds
 from cacheoracle.check.fit import Estimate, Fit, Setup, is_bad, loss, ratio
-from cacheoracle.check.parameters import Trial, fitted, run_trial
+from cacheoracle.check.parameters import Trial, fitted, run_trial, with_best_start
 from cacheoracle.check.scan import Lead, Scan
 from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.progress import progress
@@ -65,31 +65,46 @@ class Search:
 
     def _best_of(self, scan: Scan) -> Finding | None:
         """Widen the search until a mistake explains every tensor, or there is nothing left to try."""
-        finding = None
-        for wide, local in self._rounds(scan):
-            finding = self._choose(scan, wide, local)
-            if finding and self._explains(scan, finding):
-                break
-        return finding
+        found = []
+        for each, wide, local in self._rounds(scan):
+            if finding := self._choose(each, wide, local):
+                errors = scan.fit.trial(finding.mistake) or scan.fit.errors
+                if all(_typical(error) < thresholds.CONFIRMED_TENSOR for error in errors.values()) and (
+                    scan.fit.routing.sites or not any(map(is_bad, errors.values()))
+                ):
+                    return finding
+                found.append((loss(errors, scan.horizon), -len(found), finding))
+        return min(found)[2] if found else None
 
-    def _rounds(self, scan: Scan) -> Iterator[tuple[list[Lead], list[Lead]]]:
+    def _rounds(self, scan: Scan) -> Iterator[tuple[Scan, list[Lead], list[Lead]]]:
+        """Yield ever more leads: those in all layers, and those in one."""
         fit, steps = scan.fit, self.setup.editor.structure.steps
         wide = scan.in_all_layers()
         if fit.first_bad is None:
-            yield wide, scan.in_single_layers(steps, _SECOND_BUDGET if fit.mistakes else _BUDGET)
+            yield scan, wide, scan.in_single_layers(steps, _SECOND_BUDGET if fit.mistakes else _BUDGET)
             return
         bad_step = fit.first_bad.moment[0]
         clean_step = max((each.moment[0] for each in fit.observations if each.moment[0] < bad_step), default=0)
         suspects = set(steps[clean_step : bad_step + 1])
         if clean_step == 0:
-            yield wide, []
+            yield scan, wide, []
         local = scan.in_single_layers(suspects, _BUDGET)
-        yield wide, local
+        yield scan, wide, local
         wide += scan.in_all_layers(far=True)
         local += scan.in_single_layers(suspects, _BUDGET, far=True)
-        yield wide, local
+        yield scan, wide, local
+        if (start := fit.first_bad_position or 0) > 1 and len(fit.first_bad.native) > 1:
+            usable = (
+                each
+                for each in scan.templates
+                if each.change and not (each.parameter and each.parameter.name == "position")
+            )
+            late = Scan(fit, [each.from_position(start, len(self.setup.editor.tokens)) for each in usable])
+            leads = late.in_all_layers() + late.in_all_layers(far=True)
+            yield late, leads, []
+            yield late, leads, late.in_single_layers(suspects, _BUDGET)
         if others := scan.in_single_layers(set(steps) - suspects, _BUDGET):
-            yield wide, local + others
+            yield scan, wide, local + others
 
     def _choose(self, scan: Scan, wide: list[Lead], local: list[Lead]) -> Finding | None:
         """Fit the most promising leads in each set of layers, and return the likeliest if the engine shows it."""
@@ -115,6 +130,8 @@ class Search:
         template, own = lead.template, fitted(scan.fit, lead.mistake, scan.horizon)
         if own is None:
             return
+        if own.mistake.positions:
+            own = with_best_start(scan.fit, own, scan.horizon)
         yield own
         if not template.by_layer or len(template.layers) < 2:
             return
@@ -122,7 +139,7 @@ class Search:
             layers for layers in _kinds_of_layers(self.setup.editor.structure) if set(layers) & set(own.mistake.layers)
         ]
         alone = [[layer] for layer in template.layers[:2]] if own.mistake.layers == template.layers else []
-        whole = template if own.mistake.value is None else template.with_value(own.mistake.value)
+        whole = replace(own.mistake, sites=template.sites)
         scopes = {tuple(each.layers): each for each in (*map(whole.in_layers, kinds + alone), whole)}
         refit = run_trial if template.parameter and template.parameter.bounds else fitted
         for layers, mistake in scopes.items():
@@ -152,10 +169,6 @@ class Search:
             return trial.loss < before and estimate.value > 0.5 and estimate.from_absent > thresholds.PROMISING
         whole = abs(estimate.from_present) < thresholds.RULED_OUT or abs(estimate.value - 1) < 0.2
         return estimate.value > 0.5 and estimate.from_absent >= needed and whole
-
-    def _explains(self, scan: Scan, finding: Finding) -> bool:
-        errors = scan.fit.trial(finding.mistake) or {}
-        return bool(errors) and all(_typical(error) < thresholds.CONFIRMED_TENSOR for error in errors.values())
 
     def _revised(self, pending: list[Finding]) -> list[Finding]:
         """The first of two mistakes was chosen while the second still hid it, so it is chosen again."""

@@ -54,6 +54,8 @@ def mistake_cause(mistake: Mistake, structure: Structure, config: Mapping[str, A
     params = dict(mistake.params)
     if mistake.parameter and mistake.value is not None:
         params[mistake.parameter.name] = round(mistake.value) if mistake.parameter.bounds else mistake.value
+    if mistake.positions:
+        params["position"] = mistake.positions.start
     if len(mistake.layers) == 1 and len(set(structure.steps)) > 1:
         params["layer"] = mistake.layers[0]
     settings = keys_of(config)
@@ -121,15 +123,10 @@ def finding_causes(search: Search, config: Mapping[str, Any]) -> list[Cause]:
 
 
 def _tell_apart(search: Search, finding: Finding) -> str:
-    structure = search.setup.editor.structure
-    places = list(
-        dict.fromkeys(filter(None, (_place(each, structure) for each in (finding.mistake, *finding.alternatives))))
-    )
-    finer = "" if search.setup.dtype == FLOAT32 else "a dump in float32, or "
-    return (
-        f"To tell them apart, give {finer}the output of {some([each.partition(',')[0] for each in places], 2) or 'each module'} "
-        f"to `cacheoracle diff`, beside a `cacheoracle trace`."
-    )
+    places = (_place(each, search.setup.editor.structure) for each in (finding.mistake, *finding.alternatives))
+    modules = some(list(dict.fromkeys(place.partition(",")[0] for place in places if place)), 2) or "each module"
+    finer = "" if search.setup.dtype == FLOAT32 else "run the engine in float32, or "
+    return f"To tell them apart, {finer}dump the output of {modules} and compare it with `cacheoracle trace`."
 
 
 def tensor_errors(search: Search) -> list[TensorError]:

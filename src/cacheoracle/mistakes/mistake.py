@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from cacheoracle.reference.editing.adapter import Change
 from cacheoracle.reference.editing.forward import Edit
-from cacheoracle.reference.editing.operations import Operation, Site
+from cacheoracle.reference.editing.operations import Attention, Operation, Rope, Site
 from cacheoracle.reference.editing.structure import Structure
 from cacheoracle.tensors.config import ModelConfig
-from cacheoracle.tensors.dtypes import DType
+from cacheoracle.tensors.dtypes import Array, DType
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Mistake:
     config_key: str | None = None
     rounding: Callable[[Any], Operation] | None = None  # an edit that stands for further rounding noise of this engine
     by_layer: bool = True  # a port can make it in some layers alone
+    positions: range | None = None  # set where only the last tokens have it, as those of the decode steps do
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sites", tuple(self.sites))
@@ -56,7 +59,8 @@ class Mistake:
 
     @property
     def description(self) -> str:
-        return self.text.replace("{}", f"{self.value:,.6g}") if self.parameter else self.text
+        text = self.text.replace("{}", f"{self.value:,.7g}") if self.parameter else self.text
+        return f"{text}, from position {self.positions.start} on" if self.positions else text
 
     def first_step(self, structure: Structure) -> int:
         """Return the first step whose result the mistake can change."""
@@ -71,12 +75,36 @@ class Mistake:
         wanted = set(layers)
         return replace(self, sites=[site for site in self.sites if site.layer in wanted])
 
+    def from_position(self, start: int, tokens: int) -> "Mistake":
+        return replace(self, positions=range(start, tokens))
+
     def edits(self, noisy: bool = False) -> list[Edit]:
-        change, value = self.change, self.value
-        if change is None:
+        if self.change is None:
             return []
-        edit = Edit(tuple(self.sites), (lambda operation: change(operation, value)) if self.parameter else change)
+        edit = Edit(tuple(self.sites), self._apply)
         return [edit, Edit(edit.sites, self.rounding)] if noisy and self.rounding else [edit]
+
+    def _apply(self, operation: Operation) -> Operation:
+        assert self.change is not None
+        changed, positions = (
+            self.change(operation, self.value) if self.parameter else self.change(operation),
+            self.positions,
+        )
+        if positions is None:
+            return changed
+
+        def in_last_rows(result: Array) -> Array:
+            axis = (
+                result.ndim - 2 if isinstance(operation, Attention | Rope) or result.shape[-2] == positions.stop else 1
+            )
+            rows = np.arange(positions.stop - result.shape[axis], positions.stop)
+            if result.ndim < 3 or rows[0] < 0:
+                raise ValueError("The rows of this operation are not in the order of the tokens.")
+            return np.where(
+                (rows >= positions.start).reshape(-1, *[1] * (result.ndim - axis - 1)), result, operation.run()
+            )
+
+        return changed.then(in_last_rows)
 
 
 @dataclass(frozen=True)

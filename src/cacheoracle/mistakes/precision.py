@@ -92,6 +92,13 @@ def _symmetric(bits: int, blocks: Array) -> Array:
     return np.asarray((codes - middle) * _half(scale))
 
 
+def _from_minimum(bits: int, blocks: Array) -> Array:
+    """In ggml's Q4_1 and Q5_1, the codes count up from the smallest element."""
+    low = blocks.min(-1, keepdims=True)
+    scale = (blocks.max(-1, keepdims=True) - low) / np.float32((1 << bits) - 1)
+    return np.asarray(np.trunc((blocks - low) * _inverse(scale) + np.float32(0.5)) * _half(scale) + _half(low))
+
+
 def _affine(bits: int, blocks: Array) -> Array:
     """MLX's affine mode gives an exact code to the end of the range that is farther from zero, and to zero."""
     low, high, top = blocks.min(-1, keepdims=True), blocks.max(-1, keepdims=True), (1 << bits) - 1
@@ -106,6 +113,8 @@ FORMATS: dict[str, tuple[int, Callable[[Array], Array]]] = {
     "Q8_0": (32, _q8_0),
     "Q5_0": (32, partial(_symmetric, 5)),
     "Q4_0": (32, partial(_symmetric, 4)),
+    "Q5_1": (32, partial(_from_minimum, 5)),
+    "Q4_1": (32, partial(_from_minimum, 4)),
     "8 bits in affine groups of 64": (64, partial(_affine, 8)),
     "4 bits in affine groups of 64": (64, partial(_affine, 4)),
     "4 bits in affine groups of 32": (32, partial(_affine, 4)),

@@ -9,7 +9,7 @@ import numpy as np
 from cacheoracle.mistakes.mistake import Mistake, Model, Parameter, distinct_groups
 from cacheoracle.reference.editing.operations import Rope, Site
 from cacheoracle.tensors.bits import round_to, values
-from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, Array
+from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, Array, DType
 
 
 def mistakes(model: Model) -> Iterator[Mistake]:
@@ -21,6 +21,7 @@ def mistakes(model: Model) -> Iterator[Mistake]:
         yield from _pairings(which, {site: ropes[site] for site in sites})
         yield from _frequencies(model, which, {site: ropes[site] for site in sites})
         yield from _positions(model, which, sites)
+    yield from _precisions(model, list(ropes))
 
 
 def _queries(ropes: dict[Site, Rope]) -> list[Site]:
@@ -109,9 +110,6 @@ def _positions(model: Model, which: str, sites: list[Site]) -> Iterator[Mistake]
     if bad is not None:
         starts = [min(max(each, 1), count - 1) for each in (bad, bad - 1, count // 2, count - 4)]
         start = Parameter("position", count, (*starts, *model.guess("position")), bounds=(1, count))
-        for step in dict.fromkeys((1, -1, *map(round, model.guess("offset")))):
-            text = f"adds {step} to the positions in RoPE{which}, from position {{}} on"
-            yield moved(text, lambda at, first, step=step: at + step * (at >= first), start, offset=step)
         later: dict[str, Callable[[Array, int], Array]] = {
             "uses the position 0 in RoPE{which}, from position {{}} on": lambda at, first: at * (at < first),
             "counts from 0 again in RoPE{which}, at position {{}}": lambda at, first: at - first * (at >= first),
@@ -124,12 +122,23 @@ def _positions(model: Model, which: str, sites: list[Site]) -> Iterator[Mistake]
             lambda at, prefill: at + np.where(at < prefill, prefill, 1),
             Parameter("prefill", 0, tuple(max(count - rest, 1) for rest in (1, 4, 8, 16)), bounds=(1, count)),
         )
+
+
+def _precisions(model: Model, sites: list[Site]) -> Iterator[Mistake]:
+    def held_in(dtype: DType, what: str, rope: Rope) -> Rope:
+        def rounded(numbers: Array) -> Array:
+            return values(round_to(numbers, dtype), dtype)
+
+        if what == "positions":
+            return replace(rope, positions=rounded(rope.positions))
+        rope = replace(rope, angles=rounded) if "angles" in what else rope
+        return replace(rope, frequencies=rounded(rope.frequencies)) if "frequencies" in what else rope
+
     for dtype in (BFLOAT16, FLOAT16):
-        if not which and count > 2 ** (dtype.mantissa + 1):
-            rounded = moved(
-                f"holds the positions of RoPE in {dtype}", lambda at, dtype=dtype: values(round_to(at, dtype), dtype)
-            )
-            yield replace(rounded, id="rope-position-precision")
+        inexact = ["positions"] if model.tokens > 2 ** (dtype.mantissa + 1) else []
+        for what in (*inexact, "angles", "frequencies", "frequencies and angles"):
+            text, params = f"holds the {what} of RoPE in {dtype}", {"dtype": dtype.name, "rounded": what}
+            yield Mistake("rope-position-precision", text, sites, partial(held_in, dtype, what), params)
 
 
 def _frequency_change(frequencies: Callable[[Rope], Array]) -> Callable[[Rope], Rope]:

@@ -147,13 +147,14 @@ class Rope(Operation):
     positions: Array
     interleaved: bool  # the pairs are (2i, 2i + 1), and not (i, i + half)
     gain: float = 1.0  # on the rotated dims
+    angles: Callable[[Array], Array] = np.asarray  # applied to each product of a position and a frequency
 
     @property
     def dims(self) -> int:
         return 2 * len(self.frequencies)
 
     def compute(self) -> Array:
-        angles = np.outer(self.positions.astype(np.float32), self.frequencies.astype(np.float32))
+        angles = self.angles(np.outer(self.positions.astype(np.float32), self.frequencies.astype(np.float32)))
         cos, sin, half = self.gain * np.cos(angles), self.gain * np.sin(angles), self.dims // 2
         first, second = slice(0, half), slice(half, self.dims)
         if self.interleaved:
