@@ -33,7 +33,7 @@ from cacheoracle.reference.session import Reference
 from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import FLOAT32, DType
 from cacheoracle.tensors.dump import Dump
-from cacheoracle.text import percent
+from cacheoracle.text import counted, percent
 
 _RESIDUAL = re.compile(r"layers\.([0-9]+)\.input")
 _NOISE_RUNS, _NOISE_RUNS_OF_FEW_ROWS = 3, 8
@@ -257,6 +257,10 @@ def _limits_of(search: Search, finished: bool) -> list[str]:
             else "What follows the last dumped tensor, up to the final norm and the head, was"
         )
         notes.append(f"{unseen} not checked. Dump the logits too.")
+    if flips := len(search.fit.routing.flips):
+        notes.append(
+            f"Rounding decided {counted(flips, 'near tie')} of a router otherwise, and the reference followed."
+        )
     if search.scan and search.scan.unscreened:
         notes.append(f"{len(search.scan.unscreened)} mistakes were tried in all layers, but not in each layer alone.")
     return notes
