@@ -17,7 +17,7 @@ from cacheoracle.reference.editing.editor import Editor
 from cacheoracle.reference.editing.forward import Edit, Recording, Run
 from cacheoracle.reference.editing.operations import Selection, Site
 from cacheoracle.reference.editing.structure import Moment
-from cacheoracle.tensors.dtypes import Array, DType
+from cacheoracle.tensors.dtypes import FLOAT32, Array, DType
 
 Errors = dict[Observation, Array]  # the engine minus a run of the reference, in units of the noise
 _LARGEST_ERROR = 1e12  # its square, summed over a row, still fits float32
@@ -107,6 +107,12 @@ class Fit:
         variance = max(float(np.square(by_position[1:]).sum()), by_channel, by_element, chance, 1e-6 * total)
         size = max(square / effect.size for square, (_, _, effect) in zip(squares, parts, strict=True))
         return Estimate(value, math.sqrt(variance) / total, size)
+
+    def has_effect(self, estimate: Estimate) -> bool:
+        """NumPy rounds an edited operation otherwise than the framework does, and so may the engine. That is none."""
+        return estimate.size > (
+            thresholds.LEAST_FLOAT32_EFFECT if self.setup.dtype == FLOAT32 else thresholds.LEAST_EFFECT
+        )
 
     @cached_property
     def first_bad(self) -> Observation | None:

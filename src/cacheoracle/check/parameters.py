@@ -92,7 +92,7 @@ def best_whole_number(score: Callable[[int], float], start: int, bounds: tuple[i
 def round_value(parameter: Parameter, value: float, spread: float, epsilon: float) -> float:
     """Return the value with the fewest digits within `spread` on the parameter's axis. An engine rounds it too."""
     place = parameter.to_axis(value)
-    reach = max(spread, abs(parameter.to_axis(value * (1 + epsilon / 4)) - place))
+    reach = max(spread, abs(parameter.to_axis(value * (1 + max(epsilon / 4, 2e-6))) - place))
     options = [float(f"{value:.{digits}g}") for digits in range(1, 7)]
     options[2:2] = parameter.guesses[1:]
     return next(

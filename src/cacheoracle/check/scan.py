@@ -88,7 +88,7 @@ class Scan:
     def _look(self, template: Mistake, mistake: Mistake, stop: Moment) -> tuple[Estimate, Lead | None]:
         fit, parameter = self.fit, mistake.parameter
         errors = fit.trial(mistake, stop)
-        if errors is None or not math.isfinite((estimate := fit.estimate(errors)).error):
+        if errors is None or not fit.has_effect(estimate := fit.estimate(errors)):
             return Estimate(), None
         changed = [each for each in errors if errors[each] is not fit.errors[each]]
         before, after = ({each: side[each] for each in changed} for side in (fit.errors, errors))

@@ -163,7 +163,8 @@ class Search:
         is_factor = parameter and not parameter.bounds and parameter.name != "base"
         if parameter and is_factor and abs(float(mistake.value or 0) / parameter.correct - 1) < least:
             return False
-        estimate = fit.estimate(trial.errors)
+        if not fit.has_effect(estimate := fit.estimate(trial.errors)):
+            return False
         needed = thresholds.SHOWS_WHEN_FITTED if mistake.parameter or len(mistake.layers) == 1 else thresholds.SHOWS
         if fit.first_bad is not None:
             return trial.loss < before and estimate.value > 0.5 and estimate.from_absent > thresholds.PROMISING
@@ -206,7 +207,7 @@ def _likeliest(fit: Fit, templates: dict[Trial, Mistake], order: list[Mistake]) 
 
     def odds(trial: Trial) -> float:
         mistake, against = trial.mistake, fit.estimate(trial.errors, best.errors)
-        evidence = against.log_odds if against.size > 1e-4 else 0.0
+        evidence = against.log_odds if fit.has_effect(against) else 0.0
         confined = mistake.layers != templates[trial].layers
         return evidence + _PRIOR * (
             2 - bool(mistake.parameter) - confined - (len(mistake.layers) == 1 and confined) / 2
@@ -215,16 +216,19 @@ def _likeliest(fit: Fit, templates: dict[Trial, Mistake], order: list[Mistake]) 
     scores = {trial: round(odds(trial), 1) for trial in templates}
     ranked = sorted(templates, key=lambda trial: (-scores[trial], order.index(templates[trial])))
     chosen, rivals = ranked[0], list[Mistake]()
+    mistake = chosen.mistake
     for other in ranked[1:]:
         against = fit.estimate(other.errors, chosen.errors)
-        same = against.size <= 1e-4
+        same = not fit.has_effect(against)
+        if same and other.mistake.id == mistake.id and other.mistake.config_key:
+            mistake = replace(mistake, config_key=other.mistake.config_key)
         if (same or against.log_odds > -(thresholds.TOLD_APART**2) / 2) and not (
             same and other.mistake.id == chosen.mistake.id
         ):
             rivals.append(other.mistake)
     shown = (each.name for each, error in chosen.errors.items() if np.mean(np.square(fit.errors[each] - error)) > 1e-4)
     return Finding(
-        templates[chosen], chosen.mistake, fit.estimate(chosen.errors), rivals, next(shown, fit.observations[-1].name)
+        templates[chosen], mistake, fit.estimate(chosen.errors), rivals, next(shown, fit.observations[-1].name)
     )
 
 

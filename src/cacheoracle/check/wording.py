@@ -239,7 +239,7 @@ def candidates(search: Search) -> list[Candidate]:
     for template, estimate in search.scan.estimates.items():
         entry = Candidate(template.id, sentence(template, structure), "ruled-out", estimate.value, estimate.error)
         if not math.isfinite(estimate.error):
-            advice = "It changes nothing on this prompt."
+            advice = "It changes none of these tensors on this prompt."
             if search.fit.first_bad:
                 entry, advice = replace(entry, status="untested"), "Fix the first fault, and check again."
             elif "logits" not in names and template.first_step(structure) >= search.fit.end[0]:

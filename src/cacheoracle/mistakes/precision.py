@@ -38,22 +38,20 @@ def mistakes(model: Model) -> Iterator[Mistake]:
         norms, largest = structure.find(Norm), FLOAT16_MAX
         yield Mistake(
             "overflow",
-            "squares in float16 in its norms, which overflows",
+            "overflows float16 when a norm squares its input",
             norms,
             partial(replace, largest_square=largest),
         )
         yield Mistake(
             "overflow",
-            "sums the squares in float16 in its norms, which overflows",
+            "sums the overflows float16 when a norm squares its input",
             norms,
             partial(replace, largest_sum=largest),
         )
-        text = "holds unscaled attention scores in float16, which overflows"
+        text = "overflows float16 in the attention scores, before they are scaled"
         yield Mistake("overflow", text, structure.find(Attention), partial(replace, largest_product=largest))
         sums = [*structure.find(Linear), *(site for site in structure.find(ModuleOutput) if not site.path)]
-        yield Mistake(
-            "overflow", "holds its projections and the residual stream in float16, which overflows", sums, _in_float16
-        )
+        yield Mistake("overflow", "overflows float16 in a projection or in the residual stream", sums, _in_float16)
 
 
 def _in_float16(operation: Operation) -> Operation:
