@@ -9,16 +9,31 @@ from typing import Any, Literal
 from cacheoracle.align import load as loading
 from cacheoracle.align.declarations import declare
 from cacheoracle.align.options import ReadOptions, parse_options
+from cacheoracle.check.result import CheckResult
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.recorder import Recorder
 from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.judge.criteria import make_criteria
 from cacheoracle.judge.result import Result
 from cacheoracle.judge.verdict import judge
+from cacheoracle.pin.overlay import RULES, overlay
 from cacheoracle.pin.policies import Policies
+from cacheoracle.pin.settings import Settings
 from cacheoracle.tensors.dump import Dump, Tensor
 
-__all__ = ["CacheOracleError", "Dump", "Recorder", "Result", "Tensor", "diff", "load", "render", "save", "snapshot"]
+__all__ = [
+    "CacheOracleError",
+    "Dump",
+    "Recorder",
+    "Result",
+    "Tensor",
+    "check",
+    "diff",
+    "load",
+    "render",
+    "save",
+    "snapshot",
+]
 
 Location = str | os.PathLike[str]
 
@@ -64,6 +79,41 @@ def diff(
     return judge(_opened(native, options), _opened(oracle, options.for_oracle()), criteria, options)
 
 
+def check(
+    native: Dump | Location | None = None,
+    *,
+    generated: str | None = None,
+    complete: bool = False,
+    atol: float | None = None,
+    rtol: float | None = None,
+    tolerance: Literal["noise"] | None = None,
+    max_hidden: float | None = None,
+    native_policy: str | Iterable[str] = (),
+    **options: Any,
+) -> CheckResult:
+    """Name an engine's mistake as `cacheoracle check` does; the keywords are its flags, such as `model` and `tokens`.
+
+    The result is true only for a pass. Raises CacheOracleError where the engine cannot be judged.
+    """
+    from cacheoracle.check import inputs, run
+
+    given = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in options.items()}
+    settings = overlay(
+        Settings(), {key: given[key] for key in given if key in RULES and given[key] is not None}, "check"
+    )
+    reading = parse_options({key: given[key] for key in given if key not in RULES or key == "dtype"}, "check")
+    criteria = make_criteria(
+        complete=complete,
+        atol=atol,
+        rtol=rtol,
+        tolerance=tolerance,
+        max_hidden=max_hidden,
+        native_policy=_listed(native_policy),
+    )
+    opened = _opened(native, reading) if isinstance(native, Dump) else None if native is None else Path(native)
+    return run.check(inputs.open_native(opened, generated, reading), settings, criteria, reading)
+
+
 def snapshot(cache: Any, policy: str | Iterable[str] = "raw", *, stage: str | None = None, config: Any = None) -> Dump:
     """Return the logical state of a live cache: mlx-lm's list of entries, or transformers' `past_key_values`.
 
@@ -98,17 +148,17 @@ def save(dump: Dump, path: Location) -> Dump:
 
 
 def render(result: Result, form: Literal["text", "json", "markdown"] = "text") -> str:
-    """Return the report that `cacheoracle diff` prints."""
+    """Return the report that `cacheoracle diff` or `cacheoracle check` prints."""
     import click
 
-    from cacheoracle.report import document, markdown, terminal
+    from cacheoracle.report import document, forms
 
     if form == "text":
-        return click.unstyle(terminal.render(result))
+        return click.unstyle(forms.as_text(result))
     if form == "json":
-        return document.to_json(document.result_document(result))
+        return document.to_json(forms.as_document(result))
     if form == "markdown":
-        return markdown.render_markdown(result)
+        return forms.as_markdown(result)
     raise CacheOracleError(f"{form!r} is no form of report. Use 'text', 'json' or 'markdown'.")
 
 

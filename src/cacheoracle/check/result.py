@@ -30,6 +30,7 @@ class TensorError:
 
 @dataclass(frozen=True, repr=False)
 class CheckResult(Result):
+    used_model: bool = True
     candidates: list[Candidate] = field(default_factory=list)
     errors: list[TensorError] = field(default_factory=list)
     precision: str | None = None  # the dtype at which the noise was measured

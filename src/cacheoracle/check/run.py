@@ -163,7 +163,7 @@ class _Check:
             return None
         route, first = found[0], compared.first
         cause = Cause(
-            "route",
+            kinds.ROUTE,
             "exact",
             {"steps": list(route.steps)} if route.steps != self.steps else {},
             first.pair.stage if first else None,
@@ -267,4 +267,6 @@ def _limits_of(search: Search, finished: bool) -> list[str]:
 
 
 def _result(compared: Result, **changes: Any) -> CheckResult:
-    return CheckResult(**{each.name: getattr(compared, each.name) for each in fields(compared)} | changes)
+    return CheckResult(
+        **{each.name: getattr(compared, each.name) for each in fields(compared)} | {"used_model": True} | changes
+    )

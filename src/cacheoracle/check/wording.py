@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause
 from cacheoracle.check import thresholds
 from cacheoracle.check.fit import Fit, ratio
@@ -20,23 +21,23 @@ from cacheoracle.tensors.names import STAGES
 from cacheoracle.text import percent, ranges, some
 
 _ADVICE = {
-    "norm-eps": "where the engine gets its epsilon",
-    "norm-gain": "whether the norm's weight is used as w or as 1 + w, and whether a converter has already added the 1",
-    "norm-formula": "the norm's formula",
-    "step-skipped": "that the engine calls this module",
-    "bias-dropped": "that the biases are loaded, and added",
-    "activation": "the MLP's activation function",
-    "scale-factor": "the constants that multiply the embedding, each branch and the logits",
-    "score-scale": "the factor on the product of queries and keys",
-    "softcap": "the cap: cap * tanh(x / cap)",
-    "attention-mask": "which keys each query may see",
-    "head-mapping": "how key and value heads are repeated for the query heads",
-    "residual-source": "which tensor each branch reads, and which it is added to",
-    "expert-weights": "how the router's scores become the experts' weights",
-    "weight-layout": "the order in which the loader reads this weight",
-    "weight-swap": "which name the loader gives each weight",
-    "weight-precision": "that the engine loads the same weights as the reference, or compare against a quantized model",
-    "overflow": "that this step is computed in float32",
+    kinds.NORM_EPS: "where the engine gets its epsilon",
+    kinds.NORM_GAIN: "whether the norm's weight is used as w or as 1 + w, and whether a converter has already added the 1",
+    kinds.NORM_FORMULA: "the norm's formula",
+    kinds.STEP_SKIPPED: "that the engine calls this module",
+    kinds.BIAS_DROPPED: "that the biases are loaded, and added",
+    kinds.ACTIVATION: "the MLP's activation function",
+    kinds.SCALE_FACTOR: "the constants that multiply the embedding, each branch and the logits",
+    kinds.SCORE_SCALE: "the factor on the product of queries and keys",
+    kinds.SOFTCAP: "the cap: cap * tanh(x / cap)",
+    kinds.ATTENTION_MASK: "which keys each query may see",
+    kinds.HEAD_MAPPING: "how key and value heads are repeated for the query heads",
+    kinds.RESIDUAL_SOURCE: "which tensor each branch reads, and which it is added to",
+    kinds.EXPERT_WEIGHTS: "how the router's scores become the experts' weights",
+    kinds.WEIGHT_LAYOUT: "the order in which the loader reads this weight",
+    kinds.WEIGHT_SWAP: "which name the loader gives each weight",
+    kinds.WEIGHT_PRECISION: "that the engine loads the same weights as the reference, or compare against a quantized model",
+    kinds.OVERFLOW: "that this step is computed in float32",
 }
 
 
@@ -159,7 +160,7 @@ def unknown_cause(search: Search, command: str, patterns: Sequence[Cause]) -> Ca
     layers = sorted({structure.steps[step] for step in (since[0], bad.moment[0]) if 0 <= step < len(structure.steps)})
     span = f" --layer {layers[0]}-{layers[-1]}" if layers[1:] else f" --layer {layers[0]}" if layers else ""
     return Cause(
-        "unknown",
+        kinds.UNKNOWN,
         "pattern",
         {"position": position} if position else {},
         STAGES[0],
@@ -203,7 +204,7 @@ def noise_cause(search: Search) -> Cause:
     worst = max(errors, key=lambda each: each.plain)
     hidden = thresholds.BAD_TENSOR * max(each.noise for each in errors)
     return Cause(
-        "rounding-noise",
+        kinds.ROUNDING_NOISE,
         "pattern",
         stage=STAGES[0],
         tensor=worst.tensor,

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model, Parameter
 from cacheoracle.reference.editing.operations import Attention, ModuleOutput, Site, causal_mask
 from cacheoracle.reference.editing.structure import LOGITS
@@ -22,15 +23,17 @@ def mistakes(model: Model) -> Iterator[Mistake]:
     root = math.sqrt(first.queries.shape[-1])
     usual = 1 / first.scale, 1 / root, 1 / (root * first.scale), 1 / math.sqrt(first.queries.shape[1])
     factor = Parameter("factor", 1, (1.05, 0.5, 2, *usual))
-    yield Mistake("score-scale", "multiplies the attention scores by {}", found, _scaled, parameter=factor)
+    yield Mistake(kinds.SCORE_SCALE, "multiplies the attention scores by {}", found, _scaled, parameter=factor)
 
     for cap in {each.softcap for each in found.values() if each.softcap}:
         sites = [site for site in found if found[site].softcap == cap]
-        yield Mistake("softcap", f"does not cap the attention scores at {cap:g}", sites, partial(replace, softcap=None))
+        yield Mistake(
+            kinds.SOFTCAP, f"does not cap the attention scores at {cap:g}", sites, partial(replace, softcap=None)
+        )
         text = f"caps the attention scores at {{}}, where the model has {cap:g}"
-        yield Mistake("softcap", text, sites, lambda each, value: replace(each, softcap=value), parameter=_cap(cap))
+        yield Mistake(kinds.SOFTCAP, text, sites, lambda each, value: replace(each, softcap=value), parameter=_cap(cap))
     with_sinks = [site for site in found if found[site].sinks is not None]
-    yield Mistake("step-skipped", "leaves out the attention sinks", with_sinks, partial(replace, sinks=None))
+    yield Mistake(kinds.STEP_SKIPPED, "leaves out the attention sinks", with_sinks, partial(replace, sinks=None))
 
     yield from _masks(model, found)
     grouped = [site for site, each in found.items() if 1 < each.keys.shape[1] < each.queries.shape[1]]
@@ -48,7 +51,7 @@ def mistakes(model: Model) -> Iterator[Mistake]:
     ]
     for text, sites, mapping in mappings:
         yield Mistake(
-            "head-mapping", f"gives query head h the keys and values of {text}", sites, partial(_mapped, mapping)
+            kinds.HEAD_MAPPING, f"gives query head h the keys and values of {text}", sites, partial(_mapped, mapping)
         )
 
 
@@ -75,14 +78,14 @@ def _logit_caps(model: Model) -> Iterator[Mistake]:
         plain = cap * np.arctanh(np.clip(logits.output.astype(np.float64) / cap, -1 + 1e-9, 1 - 1e-9))
         return replace(logits, output=(other * np.tanh(plain / other) if other else plain).astype(np.float32))
 
-    yield Mistake("softcap", f"does not cap the logits at {cap:g}", [LOGITS], capped)
+    yield Mistake(kinds.SOFTCAP, f"does not cap the logits at {cap:g}", [LOGITS], capped)
     yield Mistake(
-        "softcap", f"caps the logits at {{}}, where the model has {cap:g}", [LOGITS], capped, parameter=_cap(cap)
+        kinds.SOFTCAP, f"caps the logits at {{}}, where the model has {cap:g}", [LOGITS], capped, parameter=_cap(cap)
     )
     capping = [site for site, each in model.structure.find(Attention).items() if each.softcap]
     if capping:
         yield Mistake(
-            "softcap",
+            kinds.SOFTCAP,
             "caps neither the attention scores nor the logits",
             [*capping, LOGITS],
             lambda each: replace(each, softcap=None) if isinstance(each, Attention) else capped(each),
@@ -101,7 +104,7 @@ def _masks(model: Model, found: dict[Site, Attention]) -> Iterator[Mistake]:
         def change(attention: Attention, *value: float) -> Attention:
             return replace(attention, visible=visible(attention, *map(round, value)))
 
-        return Mistake("attention-mask", text, sites, change, parameter=parameter)
+        return Mistake(kinds.ATTENTION_MASK, text, sites, change, parameter=parameter)
 
     def whole_number(name: str, correct: int, *guesses: int) -> Parameter:
         near = () if (bad := model.first_bad_position) is None else (bad, bad - 1)

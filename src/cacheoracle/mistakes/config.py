@@ -5,24 +5,25 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model
 
 # The first pattern that is found in a key gives the cause of an engine that ignores it.
 KEY_PATTERNS = {
-    "norm-eps": r"eps(ilon)?$",
-    "softcap": r"soft_?cap",
-    "rope-pairing": r"partial_rotary|rotary_(pct|dim)|rope_(pct|traditional|interleave)",
-    "rope-missing": r"no_?rope|use_nope",
-    "rope-frequency": r"rope_(theta|scaling|parameters|local|base)|rotary_emb_base",
-    "attention-mask": r"window|attention_chunk|^layer_types$",
-    "score-scale": r"query_pre_attn|attention_multiplier|attn_(scale|temperature)|scale_attn|mup_attn",
-    "expert-weights": r"topk|top_k|_per_tok|routed_scal|scor(e|ing)_func|^n_group$|expert_bias|router",
-    "activation": r"hidden_act|activation|swiglu|gegelu",
-    "scale-factor": r"multiplier|logits?_scal|scale_(emb|depth)|dim_model_base|_scale$",
-    "step-skipped": r"qk_?(layer)?_?norm|post_norm|clip_qkv|normalize_qk",
-    "bias-dropped": r"bias$",
-    "weight-swap": r"tie_word",
-    "residual-source": r"parallel",
+    kinds.NORM_EPS: r"eps(ilon)?$",
+    kinds.SOFTCAP: r"soft_?cap",
+    kinds.ROPE_PAIRING: r"partial_rotary|rotary_(pct|dim)|rope_(pct|traditional|interleave)",
+    kinds.ROPE_MISSING: r"no_?rope|use_nope",
+    kinds.ROPE_FREQUENCY: r"rope_(theta|scaling|parameters|local|base)|rotary_emb_base",
+    kinds.ATTENTION_MASK: r"window|attention_chunk|^layer_types$",
+    kinds.SCORE_SCALE: r"query_pre_attn|attention_multiplier|attn_(scale|temperature)|scale_attn|mup_attn",
+    kinds.EXPERT_WEIGHTS: r"topk|top_k|_per_tok|routed_scal|scor(e|ing)_func|^n_group$|expert_bias|router",
+    kinds.ACTIVATION: r"hidden_act|activation|swiglu|gegelu",
+    kinds.SCALE_FACTOR: r"multiplier|logits?_scal|scale_(emb|depth)|dim_model_base|_scale$",
+    kinds.STEP_SKIPPED: r"qk_?(layer)?_?norm|post_norm|clip_qkv|normalize_qk",
+    kinds.BIAS_DROPPED: r"bias$",
+    kinds.WEIGHT_SWAP: r"tie_word",
+    kinds.RESIDUAL_SOURCE: r"parallel",
 }
 # Keys that decide the weights' shapes, or that no forward pass reads.
 _IRRELEVANT = re.compile(
@@ -57,7 +58,7 @@ def mistakes(model: Model) -> Iterator[Mistake]:
             if change := model.with_config({path: other}):
                 effect = "its default" if other is None else "no cap" if other == _NO_CAP else json.dumps(other)
                 text = f"ignores {key} in config.json, and acts as with {effect}"
-                yield Mistake(cause or "config-key", text, config=change, config_key=path, by_layer=False)
+                yield Mistake(cause or kinds.CONFIG_KEY, text, config=change, config_key=path, by_layer=False)
 
 
 def _other_values(key: str, cause: str | None, value: Any) -> list[Any]:
@@ -65,9 +66,9 @@ def _other_values(key: str, cause: str | None, value: Any) -> list[Any]:
     if isinstance(value, bool):
         return [not value]
     others: list[Any] = [None]
-    if cause == "softcap":
+    if cause == kinds.SOFTCAP:
         others = [_NO_CAP]
-    elif cause in ("scale-factor", "score-scale", "expert-weights") and isinstance(value, float):
+    elif cause in (kinds.SCALE_FACTOR, kinds.SCORE_SCALE, kinds.EXPERT_WEIGHTS) and isinstance(value, float):
         others = [1.0, None]
     elif re.search("_per_tok|top_?k$", key) and isinstance(value, int):
         others = [count for count in dict.fromkeys((value + 1, value - 1, 1, 2 * value)) if count > 0]

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model, Parameter, by_path, distinct_groups
 from cacheoracle.reference.editing.operations import Activation, ExpertWeights
 
@@ -33,7 +34,7 @@ def mistakes(model: Model) -> Iterator[Mistake]:
         for name, title in _TITLES.items():
             if own != {name}:
                 text = f"uses {title}{place} where the model has {theirs}"
-                yield Mistake("activation", text, sites, partial(replace, function=name), {"activation": name})
+                yield Mistake(kinds.ACTIVATION, text, sites, partial(replace, function=name), {"activation": name})
     yield from _expert_mistakes(model)
 
 
@@ -44,7 +45,7 @@ def _expert_mistakes(model: Model) -> Iterator[Mistake]:
     own = next(iter(routers.values()))
     text = "does not renormalise" if own.normalized else "renormalises"
     yield Mistake(
-        "expert-weights",
+        kinds.EXPERT_WEIGHTS,
         f"{text} the chosen experts' weights",
         routers,
         partial(replace, normalized=not own.normalized),
@@ -56,13 +57,13 @@ def _expert_mistakes(model: Model) -> Iterator[Mistake]:
                 f"weights the experts by {how}, {'' if normalized else 'not '}renormalised, "
                 f"where the model has a {own.scoring}"
             )
-            yield Mistake("expert-weights", text, routers, partial(replace, scoring=scoring, normalized=normalized))
+            yield Mistake(kinds.EXPERT_WEIGHTS, text, routers, partial(replace, scoring=scoring, normalized=normalized))
     equally = partial(replace, scoring="equal", normalized=True)
-    yield Mistake("expert-weights", "gives the chosen experts equal weights", routers, equally)
+    yield Mistake(kinds.EXPERT_WEIGHTS, "gives the chosen experts equal weights", routers, equally)
     if own.chosen.shape[-1] > 1:
-        yield Mistake("expert-weights", "uses one expert too few for each token", routers, _without_weakest)
+        yield Mistake(kinds.EXPERT_WEIGHTS, "uses one expert too few for each token", routers, _without_weakest)
     yield Mistake(
-        "expert-weights",
+        kinds.EXPERT_WEIGHTS,
         "multiplies the routed experts' weights by {}",
         routers,
         lambda weights, value: replace(weights, factor=weights.factor * value),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model, Parameter, by_path, distinct_groups
 from cacheoracle.reference.editing.operations import Norm, Site
 
@@ -16,28 +17,28 @@ def mistakes(model: Model) -> Iterator[Mistake]:
         for label, sites in _groups(model, [site for site in norms if norms[site].eps == eps]):
             text = f"uses the epsilon {{}} in {label}, where the model has {eps:g}"
             change = lambda norm, value: replace(norm, eps=value)  # noqa: E731
-            yield Mistake("norm-eps", text, sites, change, parameter=Parameter("eps", eps, guesses, power=1))
+            yield Mistake(kinds.NORM_EPS, text, sites, change, parameter=Parameter("eps", eps, guesses, power=1))
 
     for offset in (0, 1):
         weighted = [site for site, norm in norms.items() if norm.weight is not None and norm.gain_offset == offset]
         for label, sites in _groups(model, weighted):
             for other in (offset - 1, offset + 1):
                 text = f"multiplies by {_gain(other)} in {label}, where the model has {_gain(offset)}"
-                yield Mistake("norm-gain", text, sites, partial(replace, gain_offset=other))
+                yield Mistake(kinds.NORM_GAIN, text, sites, partial(replace, gain_offset=other))
     for label, sites in _groups(model, [site for site, norm in norms.items() if norm.weight is not None]):
-        yield Mistake("norm-gain", f"leaves out the gain of {label}", sites, partial(replace, weight=None))
+        yield Mistake(kinds.NORM_GAIN, f"leaves out the gain of {label}", sites, partial(replace, weight=None))
 
     for label, sites in _groups(model, list(norms)):
         if len(by_path(sites)) <= 2:
-            yield Mistake("step-skipped", f"leaves out {label}", sites, lambda norm: norm.then(lambda _: norm.x))
+            yield Mistake(kinds.STEP_SKIPPED, f"leaves out {label}", sites, lambda norm: norm.then(lambda _: norm.x))
 
     for label, sites in _groups(model, list(norms), singly=False):
         for centered, text in ((False, "subtracts the mean in"), (True, "does not subtract the mean in")):
             chosen = [site for site in sites if norms[site].centered == centered]
-            yield Mistake("norm-formula", f"{text} {label}", chosen, partial(replace, centered=not centered))
-        yield Mistake("norm-formula", f"divides by n - 1 in {label}", sites, partial(replace, unbiased=True))
+            yield Mistake(kinds.NORM_FORMULA, f"{text} {label}", chosen, partial(replace, centered=not centered))
+        yield Mistake(kinds.NORM_FORMULA, f"divides by n - 1 in {label}", sites, partial(replace, unbiased=True))
         text = f"adds epsilon outside the root in {label}"
-        yield Mistake("norm-formula", text, sites, partial(replace, eps_outside=True))
+        yield Mistake(kinds.NORM_FORMULA, text, sites, partial(replace, eps_outside=True))
 
 
 def _groups(model: Model, sites: list[Site], singly: bool = True) -> Iterator[tuple[str, list[Site]]]:

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model, distinct_groups
 from cacheoracle.mistakes.weights import with_rows_changed
 from cacheoracle.reference.editing.operations import (
@@ -31,27 +32,27 @@ def mistakes(model: Model) -> Iterator[Mistake]:
             change = partial(with_rows_changed, change=partial(in_blocks, quantize, block))
             text, rounding = f"runs weights that are quantized to {name}{place}", _q8_inputs if name[0] == "Q" else None
             yield Mistake(
-                "weight-precision", text, members, change, {"format": name}, rounding=rounding, by_layer=False
+                kinds.WEIGHT_PRECISION, text, members, change, {"format": name}, rounding=rounding, by_layer=False
             )
 
     if model.dtype != BFLOAT16:
         norms, largest = structure.find(Norm), FLOAT16_MAX
         yield Mistake(
-            "overflow",
+            kinds.OVERFLOW,
             "overflows float16 when a norm squares its input",
             norms,
             partial(replace, largest_square=largest),
         )
         yield Mistake(
-            "overflow",
-            "sums the overflows float16 when a norm squares its input",
+            kinds.OVERFLOW,
+            "overflows float16 when a norm sums its squares",
             norms,
             partial(replace, largest_sum=largest),
         )
         text = "overflows float16 in the attention scores, before they are scaled"
-        yield Mistake("overflow", text, structure.find(Attention), partial(replace, largest_product=largest))
+        yield Mistake(kinds.OVERFLOW, text, structure.find(Attention), partial(replace, largest_product=largest))
         sums = [*structure.find(Linear), *(site for site in structure.find(ModuleOutput) if not site.path)]
-        yield Mistake("overflow", "overflows float16 in a projection or in the residual stream", sums, _in_float16)
+        yield Mistake(kinds.OVERFLOW, "overflows float16 in a projection or in the residual stream", sums, _in_float16)
 
 
 def _in_float16(operation: Operation) -> Operation:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model, Parameter, by_path, distinct_groups
 from cacheoracle.reference.editing.operations import Embedding, ModuleOutput, Norm, Operation, Site
 from cacheoracle.reference.editing.structure import LOGITS, Branch
@@ -18,7 +19,7 @@ def mistakes(model: Model) -> Iterator[Mistake]:
     yield _scale("the embedding", embeddings[:1], 1 / root, root)
     yield _scale("the logits", [LOGITS], 1 / root)
     for site in embeddings[1:]:
-        yield Mistake("step-skipped", f"leaves out {site.path}", [site], partial(_scaled, factor=0))
+        yield Mistake(kinds.STEP_SKIPPED, f"leaves out {site.path}", [site], partial(_scaled, factor=0))
 
     labels = dict.fromkeys(branch.label for branch in structure.branches)
     groups = {f"the {label}": [each for each in structure.branches if each.label == label] for label in labels}
@@ -26,22 +27,24 @@ def mistakes(model: Model) -> Iterator[Mistake]:
     for label, ends in distinct_groups({label: [each.end for each in members] for label, members in groups.items()}):
         yield _scale(f"the output of {label}", ends)
         if label != "every branch":
-            yield Mistake("step-skipped", f"leaves out {label}", ends, partial(_scaled, factor=0))
+            yield Mistake(kinds.STEP_SKIPPED, f"leaves out {label}", ends, partial(_scaled, factor=0))
         yield from _wrong_sources(label, groups[label], structure.branches)
     yield from _parallel_branches(model)
 
     outputs = structure.find(ModuleOutput)
     for path, sites in by_path(site for site in outputs if site.name.startswith("share")).items():
-        yield Mistake("step-skipped", f"leaves out {path}", sites, partial(_scaled, factor=0))
+        yield Mistake(kinds.STEP_SKIPPED, f"leaves out {path}", sites, partial(_scaled, factor=0))
     unread = [site for site in outputs if "norm" in site.name and site._replace(kind=Norm) not in structure.operations]
     for path, sites in by_path(unread).items():
-        yield Mistake("step-skipped", f"leaves out {path}", sites, _skipped)
-    yield Mistake("step-skipped", "leaves out the whole layer", [site for site in outputs if not site.path], _skipped)
+        yield Mistake(kinds.STEP_SKIPPED, f"leaves out {path}", sites, _skipped)
+    yield Mistake(
+        kinds.STEP_SKIPPED, "leaves out the whole layer", [site for site in outputs if not site.path], _skipped
+    )
 
 
 def _scale(label: str, sites: list[Site], *guesses: float) -> Mistake:
     factor = Parameter("factor", 1, (1.05, 0.5, 2, *guesses))
-    return Mistake("scale-factor", f"multiplies {label} by {{}}", sites, _scaled, parameter=factor)
+    return Mistake(kinds.SCALE_FACTOR, f"multiplies {label} by {{}}", sites, _scaled, parameter=factor)
 
 
 def _scaled(operation: Operation, factor: float) -> Operation:
@@ -64,9 +67,11 @@ def _wrong_sources(label: str, branches: list[Branch], everything: list[Branch])
         return change
 
     normed = adding_to(lambda call, norm: call.earlier(norm)[1])
-    yield Mistake("residual-source", f"adds {label} to its normed input, and not to the residual stream", norms, normed)
     yield Mistake(
-        "residual-source",
+        kinds.RESIDUAL_SOURCE, f"adds {label} to its normed input, and not to the residual stream", norms, normed
+    )
+    yield Mistake(
+        kinds.RESIDUAL_SOURCE,
         f"does not add {label} to the residual stream, but replaces it",
         norms,
         adding_to(lambda call, norm: 0),
@@ -75,7 +80,7 @@ def _wrong_sources(label: str, branches: list[Branch], everything: list[Branch])
     if len(later := [end for end in norms if end != firsts[end.layer]]) == len(norms):
         layer_input = adding_to(lambda call, norm: call.earlier(Site(norm.layer, "", ModuleOutput))[0])
         yield Mistake(
-            "residual-source",
+            kinds.RESIDUAL_SOURCE,
             f"adds {label} to the layer's input, which loses the branch before it",
             later,
             layer_input,
@@ -89,5 +94,8 @@ def _parallel_branches(model: Model) -> Iterator[Mistake]:
     norms = [each.norm._replace(kind=Norm) for each in model.structure.branches if each.norm and each.label == "MLP"]
     sites = [site for site in norms if site in model.structure.operations]
     yield Mistake(
-        "residual-source", "gives the MLP the layer's input, without the attention's output", sites, from_layer_input
+        kinds.RESIDUAL_SOURCE,
+        "gives the MLP the layer's input, without the attention's output",
+        sites,
+        from_layer_input,
     )

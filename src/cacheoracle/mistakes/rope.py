@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model, Parameter, distinct_groups
 from cacheoracle.reference.editing.operations import Rope, Site
 from cacheoracle.tensors.bits import round_to, values
@@ -17,7 +18,7 @@ def mistakes(model: Model) -> Iterator[Mistake]:
     queries = _queries(ropes)
     keys = [site for site in ropes if site not in queries]
     for which, sites in distinct_groups({"": ropes, " of the queries": queries, " of the keys": keys}):
-        yield Mistake("rope-missing", f"leaves out RoPE{which}", sites, partial(replace, frequencies=np.empty(0)))
+        yield Mistake(kinds.ROPE_MISSING, f"leaves out RoPE{which}", sites, partial(replace, frequencies=np.empty(0)))
         yield from _pairings(which, {site: ropes[site] for site in sites})
         yield from _frequencies(model, which, {site: ropes[site] for site in sites})
         yield from _positions(model, which, sites)
@@ -37,9 +38,9 @@ def _pairings(which: str, ropes: dict[Site, Rope]) -> Iterator[Mistake]:
     for interleaved in (False, True):
         sites = [site for site in ropes if ropes[site].interleaved == interleaved]
         text = f"pairs {pairs[interleaved]} in RoPE{which}, where the model pairs {pairs[not interleaved]}"
-        yield Mistake("rope-pairing", text, sites, partial(replace, interleaved=not interleaved))
+        yield Mistake(kinds.ROPE_PAIRING, text, sites, partial(replace, interleaved=not interleaved))
     yield Mistake(
-        "rope-pairing",
+        kinds.ROPE_PAIRING,
         f"rotates the wrong way in RoPE{which}",
         ropes,
         _frequency_change(lambda rope: -rope.frequencies),
@@ -48,14 +49,14 @@ def _pairings(which: str, ropes: dict[Site, Rope]) -> Iterator[Mistake]:
     some_dims = [site for site, rope in ropes.items() if rope.dims < rope.x.shape[-1]]
     padded = _frequency_change(lambda rope: np.pad(rope.frequencies, (0, (rope.x.shape[-1] - rope.dims) // 2)))
     text = f"pairs dims across the whole head in RoPE{which}, and not within its rotary part"
-    yield Mistake("rope-pairing", text, [site for site in some_dims if not ropes[site].interleaved], padded)
+    yield Mistake(kinds.ROPE_PAIRING, text, [site for site in some_dims if not ropes[site].interleaved], padded)
     whole = _frequency_change(lambda rope: _plain(_base(rope), rope.x.shape[-1]))
-    yield Mistake("rope-pairing", f"rotates the whole head in RoPE{which}, and not only a part", some_dims, whole)
+    yield Mistake(kinds.ROPE_PAIRING, f"rotates the whole head in RoPE{which}, and not only a part", some_dims, whole)
     half = _frequency_change(lambda rope: _plain(_base(rope), rope.dims // 4 * 2))
-    yield Mistake("rope-pairing", f"rotates only half of the rotary dims in RoPE{which}", ropes, half)
+    yield Mistake(kinds.ROPE_PAIRING, f"rotates only half of the rotary dims in RoPE{which}", ropes, half)
     stretched = _frequency_change(lambda rope: _plain(_base(rope), rope.x.shape[-1])[: rope.dims // 2])
     text = f"takes the frequencies of RoPE{which} from the head's size, and not from its rotary part's"
-    yield Mistake("rope-frequency", text, some_dims, stretched)
+    yield Mistake(kinds.ROPE_FREQUENCY, text, some_dims, stretched)
 
 
 def _frequencies(model: Model, which: str, ropes: dict[Site, Rope]) -> Iterator[Mistake]:
@@ -63,7 +64,7 @@ def _frequencies(model: Model, which: str, ropes: dict[Site, Rope]) -> Iterator[
     for base in dict.fromkeys(bases.values()):
         others = (*model.guess("base"), *bases.values(), 1e4, 1e5, 1e6, base / 10)
         yield Mistake(
-            "rope-frequency",
+            kinds.ROPE_FREQUENCY,
             f"uses the base {{}} in RoPE{which}, where the model has {base:,.7g}",
             [site for site in bases if bases[site] == base],
             lambda rope, value, base=base: replace(
@@ -78,7 +79,7 @@ def _frequencies(model: Model, which: str, ropes: dict[Site, Rope]) -> Iterator[
     ]
     unscaled = _frequency_change(lambda rope: _plain(_base(rope), rope.dims))
     yield Mistake(
-        "rope-frequency",
+        kinds.ROPE_FREQUENCY,
         f"ignores the scaling of the frequencies in RoPE{which}",
         scaled,
         unscaled,
@@ -86,7 +87,7 @@ def _frequencies(model: Model, which: str, ropes: dict[Site, Rope]) -> Iterator[
     )
     own = float(f"{next(iter(ropes.values())).frequencies[0]:.6g}")  # linear scaling slows even the fastest pair
     yield Mistake(
-        "rope-frequency",
+        kinds.ROPE_FREQUENCY,
         f"multiplies the positions in RoPE{which} by {{}}",
         ropes,
         lambda rope, value: replace(rope, positions=rope.positions * value / own),
@@ -101,7 +102,7 @@ def _positions(model: Model, which: str, sites: list[Site]) -> Iterator[Mistake]
         def change(rope: Rope, *value: float) -> Rope:
             return replace(rope, positions=place(rope.positions, *map(round, value)))
 
-        return Mistake("rope-offset", text, sites, change, params, parameter)
+        return Mistake(kinds.ROPE_OFFSET, text, sites, change, params, parameter)
 
     count, bad = model.tokens, model.first_bad_position
     guesses = 1, -1, 2, -2, 4, 8, count, *model.guess("offset")
@@ -138,7 +139,7 @@ def _precisions(model: Model, sites: list[Site]) -> Iterator[Mistake]:
         inexact = ["positions"] if model.tokens > 2 ** (dtype.mantissa + 1) else []
         for what in (*inexact, "angles", "frequencies", "frequencies and angles"):
             text, params = f"holds the {what} of RoPE in {dtype}", {"dtype": dtype.name, "rounded": what}
-            yield Mistake("rope-position-precision", text, sites, partial(held_in, dtype, what), params)
+            yield Mistake(kinds.ROPE_POSITION_PRECISION, text, sites, partial(held_in, dtype, what), params)
 
 
 def _frequency_change(frequencies: Callable[[Rope], Array]) -> Callable[[Rope], Rope]:

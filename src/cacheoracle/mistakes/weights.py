@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model, by_path, distinct_groups
 from cacheoracle.reference.editing.operations import Activation, Attention, Embedding, Linear, Norm, Site
 from cacheoracle.tensors.dtypes import Array
@@ -38,7 +39,7 @@ def _biases(weighted: dict[Site, Weighted]) -> Iterator[Mistake]:
     groups["the query, key and value biases"] = [site for site in sites if site.name[:2] in ("q_", "k_", "v_")]
     groups |= {f"the bias of {path}": members for path, members in by_path(sites).items()}
     for label, members in distinct_groups(groups):
-        yield Mistake("bias-dropped", f"leaves out {label}", members, partial(replace, bias=None))
+        yield Mistake(kinds.BIAS_DROPPED, f"leaves out {label}", members, partial(replace, bias=None))
 
 
 def _layouts(linears: dict[Site, Linear]) -> Iterator[Mistake]:
@@ -50,13 +51,13 @@ def _layouts(linears: dict[Site, Linear]) -> Iterator[Mistake]:
     in_layers = [site for site in linears if site.layer is not None]
     for label, sites in distinct_groups({**by_path(linears), "every square weight": square, "every weight": in_layers}):
         if set(sites) <= set(square):
-            yield Mistake("weight-layout", f"transposes {label}", sites, as_columns)
+            yield Mistake(kinds.WEIGHT_LAYOUT, f"transposes {label}", sites, as_columns)
         else:
             yield Mistake(
-                "weight-layout", f"reads {label} as [in, out], where it is stored [out, in]", sites, as_columns
+                kinds.WEIGHT_LAYOUT, f"reads {label} as [in, out], where it is stored [out, in]", sites, as_columns
             )
             transposed = reading(lambda matrix: matrix.T.reshape(matrix.shape))
-            yield Mistake("weight-layout", f"transposes {label}, and reads it in its old shape", sites, transposed)
+            yield Mistake(kinds.WEIGHT_LAYOUT, f"transposes {label}, and reads it in its old shape", sites, transposed)
 
 
 def _reordered(orders: dict[Site, Array], linear: Linear) -> Linear:
@@ -65,8 +66,8 @@ def _reordered(orders: dict[Site, Array], linear: Linear) -> Linear:
 
 def _both_ways(text: str, reverse: str, orders: dict[Site, Array]) -> Iterator[Mistake]:
     inverses = {site: np.argsort(order) for site, order in orders.items()}
-    yield Mistake("weight-layout", text, orders, partial(_reordered, orders))
-    yield Mistake("weight-layout", reverse, orders, partial(_reordered, inverses))
+    yield Mistake(kinds.WEIGHT_LAYOUT, text, orders, partial(_reordered, orders))
+    yield Mistake(kinds.WEIGHT_LAYOUT, reverse, orders, partial(_reordered, inverses))
 
 
 def _fused_layouts(model: Model, linears: dict[Site, Linear]) -> Iterator[Mistake]:
@@ -93,7 +94,7 @@ def _fused_layouts(model: Model, linears: dict[Site, Linear]) -> Iterator[Mistak
     )
     for order, table in list(thirds.items())[1:]:
         text = f"cuts the fused attention weight in the order {', '.join('qkv'[part] for part in order)}"
-        yield Mistake("weight-layout", text, table, partial(_reordered, table))
+        yield Mistake(kinds.WEIGHT_LAYOUT, text, table, partial(_reordered, table))
     yield from _both_ways(
         "interleaves the rows of each head in the query and key weights, as GGUF does, but not its RoPE",
         "undoes an interleaving of the rows of the query and key weights that they do not have",
@@ -120,7 +121,7 @@ def _fused_layouts(model: Model, linears: dict[Site, Linear]) -> Iterator[Mistak
     )
     halves = {site: np.roll(rows, len(rows) // 2) for site, rows in fused.items()}
     yield Mistake(
-        "weight-swap", "swaps the gate and up halves of the fused MLP weight", halves, partial(_reordered, halves)
+        kinds.WEIGHT_SWAP, "swaps the gate and up halves of the fused MLP weight", halves, partial(_reordered, halves)
     )
 
 
@@ -146,7 +147,7 @@ def _code_orders(model: Model, linears: dict[Site, Linear]) -> Iterator[Mistake]
         " in the layers": [site for site in packed if site.layer is not None],
     }
     for (place, sites), (text, order) in itertools.product(distinct_groups(groups), orders.items()):
-        yield Mistake("weight-layout", f"unpacks quantized codes {text}{place}", sites, partial(change, order))
+        yield Mistake(kinds.WEIGHT_LAYOUT, f"unpacks quantized codes {text}{place}", sites, partial(change, order))
 
 
 def with_rows_changed(each: Linear | Embedding, change: Callable[[Array], Array]) -> Linear | Embedding:
@@ -157,7 +158,7 @@ def _borrowing(text: str, sources: dict[Site, Weighted]) -> Mistake:
     def change(each: Weighted) -> Weighted:
         return replace(each, weight=sources[each.site].weight, bias=sources[each.site].bias)  # type: ignore[arg-type]
 
-    return Mistake("weight-swap", text, sources, change)
+    return Mistake(kinds.WEIGHT_SWAP, text, sources, change)
 
 
 def _fits(one: Weighted, other: Weighted | None) -> bool:

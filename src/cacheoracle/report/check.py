@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause
 from cacheoracle.check.result import Candidate, CheckResult
 from cacheoracle.report import sentences, terminal
@@ -47,7 +48,7 @@ def _row(label: str, text: str) -> str:
 def _rows(result: CheckResult, cause: Cause) -> list[str]:
     details = cause.details
     rows = [(cause.id, f"[{cause.proof}]  {_proof(result, cause)}")]
-    if cause.id == "unknown":
+    if cause.id == kinds.UNKNOWN:
         since = (
             f"after {details['last_clean']}, which is clean" if details["last_clean"] else "before any dumped tensor"
         )
@@ -87,7 +88,7 @@ def _proof(result: CheckResult, cause: Cause) -> str:
                 f"{details['estimate']:.2f} +/- {details['standard_error']:.2f}, where a correct engine has 0."
             )
         return text
-    if cause.id == "unknown":
+    if cause.id == kinds.UNKNOWN:
         return "No replay accounts for the error."
     return f"{counted(result.compared, 'tensor')} compared. {cause.advice}"
 
