@@ -258,9 +258,7 @@ def _limits_of(search: Search, finished: bool) -> list[str]:
         )
         notes.append(f"{unseen} not checked. Dump the logits too.")
     if flips := len(search.fit.routing.flips):
-        notes.append(
-            f"Rounding decided {counted(flips, 'near tie')} of a router otherwise, and the reference followed."
-        )
+        notes.append(f"Rounding decided {counted(flips, 'near tie')} of a router otherwise; the reference followed.")
     if search.scan and search.scan.unscreened:
         notes.append(f"{len(search.scan.unscreened)} mistakes were tried in all layers, but not in each layer alone.")
     return notes

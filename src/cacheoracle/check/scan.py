@@ -1,6 +1,5 @@
 """A quick look at every mistake of the catalogue, in all layers and in each one, for those worth a closer look."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,9 +12,9 @@ from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.progress import progress
 from cacheoracle.reference.editing.structure import Moment
 
-_SAMPLED_LAYERS = 3
+_LAYERS_A_SAMPLE = 9
 _IN_SOME_LAYERS = 0.2  # an estimate above this may come from a mistake that only some layers have
-_FAR_LARGER = 25  # an effect whose mean square is this many times the engine's error is not what the engine shows
+_FAR_LARGER = 400  # an effect whose mean square is this many times the engine's error is not what the engine shows
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +28,9 @@ class Lead:
 class Scan:
     fit: Fit
     templates: Sequence[Mistake]
+    # The size of each mistake's effect on the first tensors that it reaches. Later scans share it.
+    first_sizes: dict[tuple[str, tuple[int, ...]], float] = field(default_factory=dict)
+    too_large: list[Mistake] = field(default_factory=list)  # ruled out by that size alone
     estimates: dict[Mistake, Estimate] = field(default_factory=dict)  # of each template, in all of its layers
     fitted: dict[Lead, list[Trial]] = field(default_factory=dict)  # the leads that have had their closer look
     unscreened: set[Mistake] = field(default_factory=set)  # the budget ran out before they were tried by layer
@@ -44,6 +46,10 @@ class Scan:
         leads, structure = [], self.fit.setup.editor.structure
         with progress("Trying each mistake", len(self.templates)) as advance:
             for template in self.templates:
+                advance(1)
+                if self.fit.first_bad is None and self.first_sizes.get(_key(template), 0) > _FAR_LARGER:
+                    self.too_large.append(template)
+                    continue
                 start = template.first_step(structure)
                 stops = sorted({min(self._end_of_step(start + 1), self.horizon), self.horizon})
                 self.estimates.setdefault(template, Estimate())
@@ -52,27 +58,30 @@ class Scan:
                         estimate, lead = self._look(template, mistake, stop)
                         if not far:
                             self.estimates[template] = estimate
+                        if stop == stops[0] and not template.parameter:
+                            self.first_sizes[_key(template)] = estimate.size
                         if stop == self.horizon:
                             leads += [lead] if lead else []
                         elif _is_absent(mistake, estimate, far):
                             break
-                advance(1)
         return leads
 
     def in_single_layers(self, layers: Iterable[int], budget: int, far: bool = False) -> list[Lead]:
-        """Try each mistake on one layer's own input, and look at the next tensors. `budget` counts runs of a layer."""
+        """Try each mistake on one layer's own input, and look at the next tensors. `budget` counts runs of a layer.
+
+        A layer is skipped where the mistake, in the layers that were sampled, is far larger than the engine's error.
+        """
         editor, leads = self.fit.setup.editor, list[Lead]()
         steps = {layer: step for layer in layers if (step := editor.structure.steps.index(layer)) <= self.horizon[0]}
         templates = [each for each in self.templates if each.by_layer and len(each.layers) > 1]
-        templates.sort(key=lambda each: -self.estimates[each].from_absent)
+        templates.sort(key=lambda each: -self.estimates.get(each, Estimate()).from_absent)
         with progress("Trying each mistake in each layer", len(templates)) as advance:
             for template in templates:
                 chosen = [layer for layer in template.layers if layer in steps]
-                sampled = chosen[:: math.ceil(len(chosen) / _SAMPLED_LAYERS) or 1]
-                sizes: list[float] = []
+                sampled, sizes = chosen[_LAYERS_A_SAMPLE::_LAYERS_A_SAMPLE], [self.first_sizes.get(_key(template), 0)]
                 for layer in dict.fromkeys([*sampled, *chosen]):
                     stop = min(self._end_of_step(steps[layer] + 1), self.horizon)
-                    if layer not in sampled and min(sizes, default=0) > _FAR_LARGER * self._error_at(stop):
+                    if layer not in sampled and min(sizes) * len(sizes) ** 2 > _FAR_LARGER * self._error_at(stop):
                         continue
                     if budget <= 0:
                         self.unscreened.add(template)
@@ -80,7 +89,7 @@ class Scan:
                     for mistake in _guesses(template, far):
                         budget -= stop[0] - steps[layer] if editor.resumable else stop[0]
                         estimate, lead = self._look(template, mistake.in_layers([layer]), stop)
-                        sizes.append(0 if template.parameter else estimate.size)
+                        sizes += [estimate.size] if layer in sampled else []
                         leads += [lead] if lead else []
                 advance(1)
         return leads
@@ -111,7 +120,11 @@ class Scan:
         return max(moment for moment in moments if moment[0] == first)
 
     def _error_at(self, stop: Moment) -> float:
-        return max(ratio(error) ** 2 for each, error in self.fit.errors.items() if each.moment[0] == stop[0])
+        return max(1, *(ratio(error) ** 2 for each, error in self.fit.errors.items() if each.moment[0] == stop[0]))
+
+
+def _key(template: Mistake) -> tuple[str, tuple[int, ...]]:
+    return template.description, tuple(template.layers)
 
 
 def _guesses(template: Mistake, far: bool) -> list[Mistake]:
@@ -126,9 +139,5 @@ def _guesses(template: Mistake, far: bool) -> list[Mistake]:
 def _is_absent(mistake: Mistake, estimate: Estimate, far: bool) -> bool:
     """Return whether the first layers already rule the mistake out. A parameter may also be nearer than its guess."""
     if mistake.parameter and not mistake.parameter.bounds and not far:
-        return (
-            estimate.size > _FAR_LARGER
-            and abs(estimate.value) < 0.02
-            and abs(estimate.from_absent) < thresholds.PROMISING
-        )
+        return estimate.size > 25 and abs(estimate.value) < 0.02 and abs(estimate.from_absent) < thresholds.PROMISING
     return estimate.value < _IN_SOME_LAYERS and estimate.from_present > 2 * thresholds.RULED_OUT

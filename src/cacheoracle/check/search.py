@@ -48,9 +48,9 @@ class Search:
 
     def run(self) -> None:
         """A mistake that only lowers the error is kept on trial, since a second one may explain the rest."""
-        fit, pending = self.fit, list[Finding]()
+        fit, pending, sizes = self.fit, list[Finding](), dict[tuple[str, tuple[int, ...]], float]()
         while len(fit.mistakes) < _MOST_MISTAKES and len(pending) < 2:
-            scan = Scan(fit, self.catalogue(fit))
+            scan = Scan(fit, self.catalogue(fit), sizes)
             if not pending:
                 self.scan = scan
             if (finding := self._best_of(scan)) is None:

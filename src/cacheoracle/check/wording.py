@@ -22,7 +22,7 @@ from cacheoracle.text import percent, ranges, some
 
 _ADVICE = {
     kinds.NORM_EPS: "where the engine gets its epsilon",
-    kinds.NORM_GAIN: "whether the norm's weight is used as w or as 1 + w, and whether a converter has already added the 1",
+    kinds.NORM_GAIN: "whether the gain is w or 1 + w, and whether a converter has already added the 1",
     kinds.NORM_FORMULA: "the norm's formula",
     kinds.STEP_SKIPPED: "that the engine calls this module",
     kinds.BIAS_DROPPED: "that the biases are loaded, and added",
@@ -36,7 +36,7 @@ _ADVICE = {
     kinds.EXPERT_WEIGHTS: "how the router's scores become the experts' weights",
     kinds.WEIGHT_LAYOUT: "the order in which the loader reads this weight",
     kinds.WEIGHT_SWAP: "which name the loader gives each weight",
-    kinds.WEIGHT_PRECISION: "that the engine loads the same weights as the reference, or compare against a quantized model",
+    kinds.WEIGHT_PRECISION: "that the engine loads the reference's weights, and not a quantized copy",
     kinds.OVERFLOW: "that this step is computed in float32",
 }
 
@@ -237,6 +237,7 @@ def candidates(search: Search) -> list[Candidate]:
     sharper = "Use a longer prompt." if search.setup.dtype == FLOAT32 else "Run the engine in float32."
     if not search.setup.run.inputs and search.setup.dtype != FLOAT32:
         sharper = "Run the engine in float32, or dump each layer's input too."
+    found += [Candidate(each.id, sentence(each, structure), "ruled-out") for each in search.scan.too_large]
     for template, estimate in search.scan.estimates.items():
         entry = Candidate(template.id, sentence(template, structure), "ruled-out", estimate.value, estimate.error)
         if not math.isfinite(estimate.error):

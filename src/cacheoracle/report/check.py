@@ -103,11 +103,11 @@ def _coverage(result: CheckResult) -> list[str]:
         if each.status == "too-faint" and result.outcomes:
             groups.setdefault(str(each.advice), []).append(each)
     for advice, members in groups.items():
-        kinds = ", ".join(dict.fromkeys(each.id for each in members))
+        ids = ", ".join(dict.fromkeys(each.id for each in members))
         lines.append(
             _row(
                 "Too faint",
-                f"{counted(len(members), 'mistake')} in {result.precision}, of these kinds: {kinds}. {advice}",
+                f"{counted(len(members), 'mistake')} in {result.precision}, of these kinds: {ids}. {advice}",
             )
         )
     return lines
