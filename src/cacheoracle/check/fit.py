@@ -13,7 +13,7 @@ from cacheoracle.check.observations import Observation
 from cacheoracle.check.routing import Routing
 from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.reference.editing.adapter import Change
-from cacheoracle.reference.editing.editor import Editor
+from cacheoracle.reference.editing.editor import CannotRun, Editor
 from cacheoracle.reference.editing.forward import Edit, Recording, Run
 from cacheoracle.reference.editing.operations import Selection, Site
 from cacheoracle.reference.editing.structure import Moment
@@ -73,7 +73,7 @@ class Fit:
             later = [each for each in self.observations if each.moment[0] >= start and each.moment <= stop]
             earlier = {each: error for each, error in self.errors.items() if each.moment[0] < start}
             return earlier | self._errors(recording, later)
-        except (ValueError, KeyError, IndexError, TypeError, AttributeError, RuntimeError, ArithmeticError):
+        except (CannotRun, LookupError, ValueError):  # a changed config may also give other tensors or shapes
             return None
 
     def estimate(self, errors: Errors, instead_of: Errors | None = None) -> Estimate:

@@ -13,7 +13,7 @@ from cacheoracle.check.noise import noise_edits
 from cacheoracle.check.parameters import best_whole_number, round_value
 from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.progress import progress
-from cacheoracle.reference.editing.editor import Editor
+from cacheoracle.reference.editing.editor import CannotRun, Editor
 from cacheoracle.reference.editing.forward import Recording, Run
 from cacheoracle.reference.editing.structure import LOGITS
 from cacheoracle.tensors.dtypes import Array, DType
@@ -145,7 +145,7 @@ class GeneratedSearch:
     def _score(self, mistake: Mistake | None) -> Score:
         try:
             logits = self._logits(mistake)
-        except (ValueError, KeyError, IndexError, TypeError, AttributeError, RuntimeError, ArithmeticError):
+        except CannotRun:
             return Score(mistake, np.full(len(self.generated), np.inf))
         gaps = logits.max(-1) - logits[np.arange(len(logits)), self.generated]
         return Score(mistake, np.where(np.isfinite(gaps), gaps, np.inf))

@@ -100,7 +100,7 @@ class _Check:
             if not observations:
                 return _result(compared)
             plain = Fit(self._setup(editor, observations))
-        if plain.first_bad is None and (routed := self._route(compared, oracle, observations)):
+        if plain.first_bad is None and (routed := self._route(compared, oracle, observations)) is not None:
             return routed
         search = Search(plain.setup, partial(self._catalogue, compared), plain)
         try:
@@ -265,6 +265,5 @@ def _limits_of(search: Search, finished: bool) -> list[str]:
 
 
 def _result(compared: Result, **changes: Any) -> CheckResult:
-    return CheckResult(
-        **{each.name: getattr(compared, each.name) for each in fields(compared)} | {"used_model": True} | changes
-    )
+    kept = {each.name: getattr(compared, each.name) for each in fields(compared) if each.name != "used_model"}
+    return CheckResult(**kept | changes)

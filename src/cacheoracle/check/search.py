@@ -65,7 +65,7 @@ class Search:
 
     def _best_of(self, scan: Scan) -> Finding | None:
         """Widen the search until a mistake explains every tensor, or there is nothing left to try."""
-        found = []
+        found: list[tuple[float, int, Finding]] = []
         for each, wide, local in self._rounds(scan):
             if finding := self._choose(each, wide, local):
                 errors = scan.fit.trial(finding.mistake) or scan.fit.errors

@@ -28,6 +28,10 @@ _SMALL_MODEL = 200_000_000  # parameters; a model up to this size stays widened,
 _LAYER_BYTES = 1 << 27
 
 
+class CannotRun(CacheOracleError):
+    """The model fails under a run's edits, as it may when its config is changed."""
+
+
 def adapter_for(reference: Reference) -> Adapter:
     if not hasattr(reference.model, "named_modules") or not reference.runtime.layers:
         raise CacheOracleError(
@@ -65,7 +69,16 @@ class Editor:
             for change in run.changes:
                 stack.enter_context(change())
             forward = Forward(self.adapter, self.structure, run, self._reader(run))
-            return self._execute(forward, self.adapter.make_cache())
+            try:
+                return self._execute(forward, self.adapter.make_cache())
+            except MemoryError:
+                raise
+            except Exception as error:
+                reason = " ".join(str(error).split())[:200]
+                raise CannotRun(
+                    f"The model cannot run with its operations edited ({type(error).__name__}: {reason}). "
+                    "Compare dumps with `cacheoracle diff` instead, and please report it."
+                ) from error
 
     def moment_of(self, name: str) -> Moment | None:
         """Return when an array is complete. A cache's arrays go by the name of their entry."""
@@ -107,7 +120,7 @@ class Editor:
         self.resumable, count = True, len(self.structure.steps)
         try:
             resumed = [self.run(Run(resume=plain, start=start)) for start in {1, count // 2, count - 1} if start > 0]
-        except Exception:
+        except CannotRun:
             return False
         wanted = plain.arrays.items()
         return all(
