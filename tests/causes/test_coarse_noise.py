@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from causes_cases import BF16, cache, diff, dump, named, noisy
 from faults.engine import Engine
-from faults.models import seeded
+from faults.models import seeded, smollm2
 from safetensors.numpy import save_file
 
 import cacheoracle
@@ -144,3 +144,14 @@ def test_where_a_floor_would_settle_it_the_report_says_so():
         "--dtype bfloat16 --dump floor" in cacheoracle.render(unaided).replace("\n  ", " "),
     ) == (1, True)
     assert diff(native, oracle, floor=floor).passed
+
+
+@pytest.mark.weights
+def test_smollm2_passes_with_an_fp8_cache_and_fails_with_gelu_too():
+    model = smollm2()
+    tokens = model.prompt(np.random.default_rng(0), 40)
+    oracle, gelu = Engine("bfloat16").prefill(model, tokens), lambda _, x: 1.5958 * (x + 0.044715 * x**3)
+    for faults, status in (({}, 0), ({"sigmoid input": gelu}, 1)):
+        native = stored_as(lambda x: x.astype(FP8), **faults).prefill(model, tokens)
+        native = {name: x.astype(FP8) for name, x in native.items()}
+        assert cacheoracle.diff(dump(native), dump(oracle), tolerance="noise").exit_status == status
