@@ -1,5 +1,9 @@
 import pytest
 
+from cacheoracle.gate.allowances import DeclaredTolerance
+from cacheoracle.judge.criteria import make_criteria
+from cacheoracle.schema import Table
+
 COMMAND = '[[gate]]\nname = "a"\ncommand = "touch ran"\n'
 ENGINE = '[[gate]]\nname = "b"\nengine = "e {out}"\n'
 ENTRY = {
@@ -45,6 +49,8 @@ def accept(**changes):
         (ENGINE + 'tolerance = { noise = "false", reason = "r" }', "true or false"),
         (ENGINE + 'tolerance = { reason = "r" }', "exactly one"),
         (ENGINE + 'tolerance = { atol = 1, noise = true, reason = "r" }', "exactly one"),
+        (ENGINE + 'tolerance = { noise = true, max_hidden = 30, reason = "r" }', "up to 1"),
+        (ENGINE + 'tolerance = { atol = 1, max_hidden = 0.3, reason = "r" }', "Add noise = true"),
         (ENGINE + 'tolerance = { atol = inf, reason = "r" }', "atol = inf"),
         *((ENGINE + accept(**{key: None}), f"has no {key}") for key in ENTRY),
         (ENGINE + accept(index='"*"'), "one element"),
@@ -76,3 +82,8 @@ def test_listing_runs_nothing(project):
     listed = project.cli("gate", "--list", "--json").json["gates"]
     assert [tuple(gate.values()) for gate in listed] == [("a", "command", 5), ("b", "parity", 600)]
     assert not (project.root / "ran").exists()
+
+
+def test_a_gate_can_allow_a_pass_to_hide_more():
+    table = Table({"noise": True, "max_hidden": 0.3, "reason": "a 4-bit cache"}, "tolerance")
+    assert make_criteria(**DeclaredTolerance.parse(table).arguments).max_hidden == 0.3

@@ -43,9 +43,9 @@ def frequencies(phases: Phases) -> Iterator[RopeFault]:
                     each, summary=each.summary + note, complexity=each.complexity + digits + base_penalty(base)
                 )
                 # Models have round bases. Others suggest an oracle with scaling, which makes the parameters false.
-                usual = digits == 1 and f"{base:.0e}"[0] in "15"
-                vague = each.params and (digits > 2 or ("base" in each.params and each.complexity > 2 and not usual))
-                yield replace(fault, params={}, summary="rotates at other frequencies") if vague else fault
+                both_round = digits <= 2 and ("base" not in each.params or each.complexity == 1)
+                trusted = not each.params or both_round or (digits == 1 and f"{base:.0e}"[0] in "15")
+                yield fault if trusted else replace(fault, params={}, summary="rotates at other frequencies")
 
 
 def frequency_tables(first: Phases, onset: int) -> list[tuple[Array, int]]:
@@ -70,12 +70,15 @@ def frequency_tables(first: Phases, onset: int) -> list[tuple[Array, int]]:
     return tables
 
 
+def unknown_offset(onset: int) -> str:
+    return f"shifts its positions from position {onset} on, by an amount that only the model's config can give"
+
+
 def steady_rotation(phases: Phases, onset: int) -> Iterator[RopeFault]:
     """All rows from `onset` on are rotated alike, as by an offset whose size only the frequencies could tell."""
     after = phases.sample.positions >= onset
     turns = np.angle(phases.products[after].sum(0))
     # Whatever the offset, the slowest pairs barely rotate. A change of sign rotates them all.
     if np.count_nonzero(after) >= 4 and abs(turns[-1]) < min(0.3, np.abs(turns).max() / 8):
-        text = f"shifts its positions from position {onset} on, by an amount that only the model's config can give"
         apply = phases.rotation(lambda at: np.where(at >= onset, turns, 0))
-        yield RopeFault(kinds.ROPE_OFFSET, {"position": onset}, text, apply, FREE)
+        yield RopeFault(kinds.ROPE_OFFSET, {"position": onset}, unknown_offset(onset), apply, FREE)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from cacheoracle.causes import kinds
 from cacheoracle.causes.rope.config import PLAIN, Rope
 from cacheoracle.causes.rope.fit import ROUND_BASES, Phases, RopeFault, base_penalty
 from cacheoracle.causes.rope.hypotheses import NOT_ROTATED
-from cacheoracle.causes.rope.no_config import frequency_tables
+from cacheoracle.causes.rope.no_config import frequency_tables, unknown_offset
 from cacheoracle.tensors.bits import round_to, values
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, Array, DType
 
@@ -29,6 +30,17 @@ _ROUNDED = {  # whether positions, frequencies and their product are rounded
 
 def offsets(phases: Phases, ropes: list[Rope], onset: int) -> Iterator[RopeFault]:
     """From the position `onset` on, rows are rotated by a whole number of positions."""
+    for fault in _offsets(phases, ropes, onset):
+        # Angles wrap, so a small offset under a scaling that nobody stated looks like a large one with an odd base.
+        offset = fault.params.get("offset", 0)
+        if not ropes and abs(offset) > 32 and offset != -onset and fault.complexity > 2:
+            at = fault.params["position"]
+            yield replace(fault, params={"position": at}, summary=unknown_offset(at))
+        else:
+            yield fault
+
+
+def _offsets(phases: Phases, ropes: list[Rope], onset: int) -> Iterator[RopeFault]:
     positions = phases.sample.positions
     if not (positions == onset).any():
         return
