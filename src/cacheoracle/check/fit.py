@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from cacheoracle.check import thresholds
+from cacheoracle.check.effects import Effects
 from cacheoracle.check.noise import Noise, noise_edits
 from cacheoracle.check.observations import Observation
 from cacheoracle.check.routing import Routing
@@ -51,6 +52,7 @@ class Setup:
     dtype: DType  # in which the engine computes
     run: Run  # what every run has in common
     noise_runs: int
+    effects: Effects | None = None  # the trials of an earlier check
 
 
 class Fit:
@@ -69,7 +71,8 @@ class Fit:
         stop, start = min(stop or self.end, self.end), mistake.first_step(self.setup.editor.structure)
         changes = [mistake.config] if mistake.config else []
         try:
-            recording = self._run([*mistake.edits(), self.routing.following()], changes, start, stop)
+            run = partial(self._run, [*mistake.edits(), self.routing.following()], changes, start, stop)
+            recording = self.setup.effects.recording(self, mistake, stop, run) if self.setup.effects else run()
             later = [each for each in self.observations if each.moment[0] >= start and each.moment <= stop]
             earlier = {each: error for each, error in self.errors.items() if each.moment[0] < start}
             return earlier | self._errors(recording, later)

@@ -11,6 +11,7 @@ from cacheoracle.align.options import ReadOptions
 from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.check import inputs, thresholds, wording
+from cacheoracle.check.effects import Effects
 from cacheoracle.check.fit import Fit, Setup
 from cacheoracle.check.from_text import check_generated
 from cacheoracle.check.inputs import EngineOutput
@@ -39,7 +40,9 @@ _RESIDUAL = re.compile(r"layers\.([0-9]+)\.input")
 _NOISE_RUNS, _NOISE_RUNS_OF_FEW_ROWS = 3, 8
 
 
-def check(engine: EngineOutput, settings: Settings, criteria: Criteria, options: ReadOptions) -> CheckResult:
+def check(
+    engine: EngineOutput, settings: Settings, criteria: Criteria, options: ReadOptions, effects: Effects | None = None
+) -> CheckResult:
     native = inputs.prefill_stage(engine.dump)
     inputs.require_tokens(native, settings)
     # The weights stay as they are stored, and each run casts one layer at a time.
@@ -50,7 +53,7 @@ def check(engine: EngineOutput, settings: Settings, criteria: Criteria, options:
     if not native.tensors:
         assert generated is not None
         return check_generated(reference, native, tokens, generated, dtype, criteria)
-    result = _Check(reference, native, tokens, dtype, criteria, options).run()
+    result = _Check(reference, native, tokens, dtype, criteria, options).run(effects)
     if generated is None or (result.causes and [cause.id for cause in result.causes] != [kinds.ROUNDING_NOISE]):
         return result
     try:
@@ -81,7 +84,7 @@ class _Check:
             re.search(r"input$|hidden_state|layers?[._][0-9]+(\.output)?$", tensor.name) for tensor in native.tensors
         )
 
-    def run(self) -> CheckResult:
+    def run(self, effects: Effects | None) -> CheckResult:
         if self.dtype == FLOAT32:
             self.adapter.use_true_float32()
         with progress("Running the reference"):
@@ -99,7 +102,7 @@ class _Check:
             observations = observe(pairs, editor)
             if not observations:
                 return _result(compared)
-            plain = Fit(self._setup(editor, observations))
+            plain = Fit(replace(self._setup(editor, observations), effects=effects))
         if plain.first_bad is None and (routed := self._route(compared, oracle, observations)) is not None:
             return routed
         search = Search(plain.setup, partial(self._catalogue, compared), plain)
