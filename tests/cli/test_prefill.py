@@ -25,10 +25,11 @@ def same_bits(a, b):
     return (a.dtype, a.shape) == (b.dtype, b.shape) and np.array(a).tobytes() == np.array(b).tobytes()
 
 
+@pytest.mark.cpu
 def test_the_built_in_model_computes_the_founding_zero(cli):
     ran = cli("prefill", "--layer", 35, "--dump", "--export", "f32")
     assert ran.status == 0 and "built-in seeded model" in ran.out
-    assert ("on Metal" if mx.metal.is_available() else "on the CPU") in ran.out
+    assert "on the CPU" in ran.out
     assert set(stored()) == {"layers.35.keys", "layers.35.values", "hidden", "logits"}
     assert len(load(Path("oracle")).tensors) == 74
 

@@ -93,3 +93,5 @@ class PatchOnImport(importlib.abc.MetaPathFinder):
 
 
 sys.meta_path.insert(0, PatchOnImport())
+for loaded in filter(sys.modules.__contains__, PATCHES):  # pytest may have imported them with a conftest.py
+    PATCHES[loaded](sys.modules[loaded])

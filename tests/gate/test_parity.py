@@ -23,7 +23,7 @@ def test_equal_bits_pass_and_one_flipped_bit_fails_at_its_place(port):
 def test_the_engine_gets_the_plan_the_model_and_an_empty_folder(port):
     checks = 'cmp {plan} \\"$CACHEORACLE_PLAN\\"; rmdir {out}; mkdir {out}'
     port.parity(engine=checks + "; cp {plan} {model}/config.json .; cp made/* {out}", reference="prefill_step = 5")
-    port.passes()
+    assert port.gate()[1]["completed"]  # on a GPU, other steps give other bits
     plan = json.loads(Path("plan.json").read_text())
     assert (plan["tokens"], plan["prefill_steps"]) == (port.TOKENS, [5, 5, 2])
     assert json.loads(Path("config.json").read_text())["model_type"] == "llama"

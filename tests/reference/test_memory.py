@@ -14,6 +14,7 @@ from cacheoracle.reference.session import Reference
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce a cap on the address space")
+@pytest.mark.cpu
 def test_a_prompt_too_long_for_a_memory_cap_is_refused_before_it_crashes(tmp_path):
     (tmp_path / "ids.json").write_text(json.dumps([1] * 131_072))
     command = [sys.executable, "-m", "cacheoracle", "prefill", "--model", tiny_model(tmp_path / "model")]

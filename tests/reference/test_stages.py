@@ -47,6 +47,7 @@ def assert_stage(dump, stage, cache, logits=None):
     ("family", "rollback"),
     [("llama", "trim"), ("gemma3_text", "replay"), ("qwen3_next", "replay"), ("mamba", "replay")],
 )
+@pytest.mark.cpu
 def test_each_stage_is_what_a_run_without_drafts_or_snapshots_gives(tmp_path, family, rollback):
     dump = run(settings_for(tmp_path, family, prefill_step=8), Walk(until="warm"))
     plan, model = dump.plan, load_model(tmp_path)[0]

@@ -28,6 +28,7 @@ def failed(experiment):
         ("observer", "FusedUnlessProbed", "layers.1.values", 0),
     ],
 )
+@pytest.mark.cpu
 def test_a_planted_fault_fails_its_experiment_at_its_place(invariance, name, fault, tensor, position):
     ran = invariance(name, "--json", fault=fault)
     experiment = only(ran)
@@ -87,6 +88,15 @@ def test_shared_buffers_spoil_both_the_bank_and_the_other_borrower(invariance):
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [("chunk", "ChunkRestartsPositions"), ("decode", "StepOffByOne"), ("rollback", "TrimZeroesAcceptedRow")],
+)
+def test_on_any_device_a_fault_is_not_taken_for_rounding(invariance, name, fault):
+    experiment = only(invariance(name, "--json", fault=fault))
+    assert (experiment["status"], experiment["rounding_only"]) == ("failed", False)
+
+
 def test_a_snapshot_that_follows_its_source(invariance):
     assert failed(only(invariance("restore", "--json", fault="SnapshotIsTheCache"))) == ["warm equals cold"]
 
@@ -101,9 +111,11 @@ def test_a_snapshot_that_follows_its_source(invariance):
     ],
 )
 def test_pack_blames_the_one_factor(invariance, fault, factor):
-    experiment = only(invariance("pack", "--json", fault=fault))
+    experiment = only(ran := invariance("pack", "--json", fault=fault))
     assert experiment["blamed"] == [factor]
-    assert [each["first"]["layer"] for each in experiment["factors"] if each["moves"]] == [1]
+    assert not experiment["rounding_only"]
+    if ran.json["provenance"]["device"] == "cpu":  # elsewhere, rounding comes first
+        assert [each["first"]["layer"] for each in experiment["factors"] if each["moves"]] == [1]
 
 
 @pytest.mark.parametrize(("fault", "phases"), [("Drifting", {"A2", "A3"}), ("BatchResidue", {"A3"})])
@@ -120,6 +132,7 @@ def test_a_written_adapter_fails_pack_though_no_output_moves(invariance):
     assert "model.layers.1.lora_b" in ran.out
 
 
+@pytest.mark.cpu
 def test_nans_on_both_sides_pass_nothing(invariance):
     ran = invariance("pack", "chunk", "--json", fault="NotANumber")
     pack, chunk = ran.json["experiments"]

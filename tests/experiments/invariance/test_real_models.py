@@ -7,6 +7,7 @@ from tiny_models import tiny_model
 
 from cacheoracle.experiments.invariance import EXPERIMENTS
 
+pytestmark = pytest.mark.cpu  # a GPU's sums depend on the number of rows
 OLD_MLX_LM = version("mlx-lm").startswith("0.31.")
 IN_PROCESS = [name for name in EXPERIMENTS if name != "repeat"]
 UNBATCHED = [name for name in IN_PROCESS if name != "pack"]
@@ -104,7 +105,6 @@ def test_a_deep_bank_loses_the_built_in_models_negative_zero(cli):
     assert [cause["id"] for cause in restore["causes"]] == ["signed-zero"]
 
 
-@pytest.mark.cpu
 def test_the_summary_sets_faults_apart_from_rounding(cli):
     tiny_model("latent", "deepseek_v3")
     ran = cli("invariance", "decode", "--model", "latent", "--tokens", "3,4,5,6,7,8,9,10")

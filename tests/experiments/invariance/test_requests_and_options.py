@@ -55,6 +55,7 @@ def test_what_is_no_requests_file(tmp_path, text):
         read_requests(tmp_path / "requests")
 
 
+@pytest.mark.cpu
 def test_requests_from_a_file_are_the_ones_batched(invariance):
     Path("requests.json").write_text('[[9], [1, 2, 3], "Hi"]')
     ran = invariance("pack", "--requests", "requests.json", "--no-chat-template", "--json")
@@ -84,6 +85,7 @@ def test_a_token_outside_the_vocabulary_is_one_error(invariance):
     assert "128 is outside" in ran.err
 
 
+@pytest.mark.cpu
 def test_a_named_experiment_that_does_not_apply_is_no_pass(invariance):
     ran = invariance("pack", "decode", "--kv-bits", 8, "--kv-group-size", 32)
     assert ran.status == 2

@@ -98,6 +98,7 @@ def test_a_planted_fault_is_one_finding(call, id, subject, words):
         (":overflowing_softplus_in_float32", "float32", 88.7),
     ],
 )
+@pytest.mark.cpu
 def test_a_softplus_that_overflows(call, dtype, limit):
     (finding,) = audit(call, dtype).failures
     assert finding.id == "overflow"

@@ -23,6 +23,7 @@ def arithmetic(found):
     return [(step.operation, step.value.index) for step in found.steps if not step.moves]
 
 
+@pytest.mark.cpu
 def test_an_element_is_followed_through_every_reshape(tmp_path):
     found = origin(load(tmp_path, "qwen3"), "layers.1.keys", (0, 1, 3, 20))
     assert arithmetic(found) == [("matmul", (0, 3, 52)), ("rms_norm", (0, 3, 1, 20)), ("rope", (0, 1, 3, 20))]
@@ -31,6 +32,7 @@ def test_an_element_is_followed_through_every_reshape(tmp_path):
     assert found.source is None
 
 
+@pytest.mark.cpu
 def test_an_element_of_an_earlier_forward_in_a_ring(tmp_path):
     reference = load(tmp_path, "gemma3_text", sliding_window=3)
     reference.settings = replace(reference.settings, prefill_step=1)

@@ -53,11 +53,11 @@ class Checker:
 
 
 def is_rounding(result: Result) -> bool:
-    """Return whether the result is no pass, and would be one with `--tolerance noise`."""
+    """Return whether the result is no pass, and rounding noise is its sole cause."""
     if result.passed or {cause.id for cause in result.causes} != {kinds.ROUNDING_NOISE}:
         return False
     try:
-        return judge(result.native, result.oracle, Criteria(complete=True, accept_noise=True)).passed
+        return judge(result.native, result.oracle, Criteria(complete=True, accept_noise=True, max_hidden=1)).passed
     except CacheOracleError:
         return False
 

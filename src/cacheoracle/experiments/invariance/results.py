@@ -29,7 +29,7 @@ class Check:
     sides: tuple[str, str] | None = None  # the runs that stand as the native and as the oracle
     compared: int = 0  # tensors
     result: Result | None = None  # kept only where bits differ, because it holds both runs' arrays
-    rounding: bool = False  # it failed, and `--tolerance noise` would pass it
+    rounding: bool = False  # it failed by rounding noise alone
 
 
 @dataclass(frozen=True)

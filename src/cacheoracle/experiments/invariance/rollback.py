@@ -1,10 +1,11 @@
 """Do rejected drafts leave a trace?"""
 
-from cacheoracle.experiments.invariance.checks import Checker
+from cacheoracle.experiments.invariance.checks import Checker, is_rounding
 from cacheoracle.experiments.invariance.results import Check
 from cacheoracle.experiments.invariance.rows import without_last
 from cacheoracle.experiments.invariance.setup import Setup
 from cacheoracle.experiments.invariance.tokens import changed, further
+from cacheoracle.judge.result import Result
 from cacheoracle.tensors.dump import Dump
 
 
@@ -42,7 +43,12 @@ def run(setup: Setup, checker: Checker) -> None:
     wrong_place = (
         result.state.differences or result.missing or any(each.comparison.pair.lengths for each in result.outcomes)
     )
-    if not result.passed and not wrong_place and "trim" in methods and _width_matters(setup, checker, drafts, kept):
+    if (
+        not result.passed
+        and not wrong_place
+        and "trim" in methods
+        and _width_explains(result, setup, checker, drafts, kept)
+    ):
         reason = (
             f"The offsets agree, but the accepted rows differ between forwards of {len(drafts)} and of {accepted} "
             "tokens before any rollback. That is a matter for decode and causal."
@@ -52,7 +58,9 @@ def run(setup: Setup, checker: Checker) -> None:
         checker.record(name, result, (sides[0], "only the accepted drafts"))
 
 
-def _width_matters(setup: Setup, checker: Checker, drafts: list[int], kept: list[int]) -> bool:
+def _width_explains(result: Result, setup: Setup, checker: Checker, drafts: list[int], kept: list[int]) -> bool:
+    """Where the width of a forward changes only the rounding, as on a GPU, it excuses no more than rounding."""
     wide, narrow = (setup.prefilled().forward(tokens).capture().dump() for tokens in (drafts, kept))
     shared = without_last(wide, len(drafts) - len(kept)), without_last(narrow, 0)
-    return not checker.judge(*shared).passed
+    by_width = checker.judge(*shared)
+    return not by_width.passed and (is_rounding(result) or not is_rounding(by_width))

@@ -5,7 +5,9 @@ repeats itself, at least one step moves the result.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from cacheoracle.experiments.invariance.checks import is_rounding
 from cacheoracle.experiments.invariance.pack.batches import Batch, Engine
 from cacheoracle.experiments.invariance.results import Factor
 from cacheoracle.experiments.invariance.tokens import changed, repeated
@@ -45,14 +47,26 @@ def isolate(
     )
     if len({len(request) for request in requests}) == 1:
         unpadded = (Factor(name, "the requests are equally long", None) for name in ("padding-length", "pad-token"))
-        return [rows, place, content, *unpadded]
+        return [*_beyond_rounding([rows, place, content]), *unpadded]
     padding = max(map(len, requests)) - len(target)
     change = f"0 to {padding} padded positions" if padding else "no padding to padding in the other rows"
     length = factor("padding-length", change, ("own-lengths", slot), ("equal-lengths", slot))
     token = factor("pad-token", f"token {packed.pad_token} to {pad_token}", ("pad-token", slot), ("own-lengths", slot))
+    rows, place, content, length, token = _beyond_rounding([rows, place, content, length, token])
     if content.moves:  # a neighbour of another length, or with other padding, also has other content
         length, token = (
             Factor(each.name, "it cannot be changed apart from the neighbours' content", None) if each.moves else each
             for each in (length, token)
         )
     return [rows, place, content, length, token]
+
+
+def _beyond_rounding(factors: list[Factor]) -> list[Factor]:
+    """On a GPU most factors change the rounding. Where one does more, the others are not blamed."""
+    slight = [each.result is not None and is_rounding(each.result) for each in factors]
+    if all(rounding or not each.moves for each, rounding in zip(factors, slight, strict=True)):
+        return factors
+    return [
+        replace(each, moves=False, change=f"{each.change} (rounding alone)") if rounding and each.moves else each
+        for each, rounding in zip(factors, slight, strict=True)
+    ]

@@ -11,7 +11,7 @@ _SIDES = {"A2": "A2, alone again", "A3": "A3, alone after the batch", "B": "B, b
 
 
 def judge_phases(checker: Checker, runs: Runs, requests: Sequence[str]) -> int | None:
-    """Add every check, and return the number of the first request that batching changed, if any."""
+    """Add every check. Return the number of a request that batching changed, by more than rounding if any was."""
 
     def against_first(phase: str, verb: str) -> list[Check]:
         checks = []
@@ -27,7 +27,8 @@ def judge_phases(checker: Checker, runs: Runs, requests: Sequence[str]) -> int |
         reason = f"{' and '.join(unsteady)} did not repeat A1, so a difference in B would not show what batching does."
         checker.add(Check("B equals A1", None, reason))
         return None
-    return next((number for number, check in enumerate(against_first("B", "equals")) if not check.passed), None)
+    moved = {number: check.rounding for number, check in enumerate(against_first("B", "equals")) if not check.passed}
+    return min(moved, key=moved.__getitem__, default=None)
 
 
 def _same_weights(weights: tuple[Digests, Digests] | None) -> Check:
