@@ -49,10 +49,19 @@ def mistakes(model: Model) -> Iterator[Mistake]:
         ("the next head after its own", several, lambda h, group, count: (h // group + 1) % count),
         ("the heads in reverse order", several, lambda h, group, count: count - 1 - h // group),
     ]
+    shape = first.queries.shape[1], first.keys.shape[1]
+    seen = {tuple(_mapped(lambda h, group, count: h // group, *shape))}
     for text, sites, mapping in mappings:
-        yield Mistake(
-            kinds.HEAD_MAPPING, f"gives query head h the keys and values of {text}", sites, partial(_mapped, mapping)
-        )
+        if (order := tuple(_mapped(mapping, *shape))) not in seen:  # with few heads, several mappings are the same
+            seen.add(order)
+            yield Mistake(
+                kinds.HEAD_MAPPING,
+                f"gives query head h the keys and values of {text}",
+                sites,
+                lambda each, mapping=mapping: replace(
+                    each, kv_heads=_mapped(mapping, each.queries.shape[1], each.keys.shape[1])
+                ),
+            )
 
 
 def _scaled(attention: Attention, factor: float) -> Attention:
@@ -61,9 +70,8 @@ def _scaled(attention: Attention, factor: float) -> Attention:
     return replace(attention, scale=attention.scale * factor, bias=bias)
 
 
-def _mapped(mapping: Callable[[Array, int, int], Array], attention: Attention) -> Attention:
-    heads, count = attention.queries.shape[1], attention.keys.shape[1]
-    return replace(attention, kv_heads=mapping(np.arange(heads), heads // count, count))
+def _mapped(mapping: Callable[[Array, int, int], Array], heads: int, kv_heads: int) -> Array:
+    return mapping(np.arange(heads), heads // kv_heads, kv_heads)
 
 
 def _cap(correct: float) -> Parameter:
