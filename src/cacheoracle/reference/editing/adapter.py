@@ -76,6 +76,10 @@ class Adapter(ABC):
         Return None if that changes nothing, or if no such model can be built.
         """
 
+    def named_modules(self, module: Any) -> list[tuple[str, Any]]:
+        """Return a module and those inside it, by their paths. An adapter may add some that stand for bare weights."""
+        return list(module.named_modules())
+
     def routes(self) -> dict[str, Change]:
         """Return other correct ways to compute the model on this framework's kernels, each by its description."""
         return {}

@@ -1,8 +1,11 @@
-"""Copies of a model's config with some keys changed."""
+"""Copies of a model's config with some keys changed, and the attributes that follow from them."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+Setting = tuple[Any, str, Any]  # an object, the name of an attribute, and its value
 
 
 def changed_config(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,3 +21,16 @@ def changed_config(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dic
         else:
             table[key] = value
     return changed
+
+
+@contextmanager
+def with_attributes(settings: Sequence[Setting]) -> Iterator[None]:
+    """Set these attributes for a while."""
+    old = [(owner, key, getattr(owner, key, None)) for owner, key, _ in settings]
+    try:
+        for setting in settings:
+            setattr(*setting)
+        yield
+    finally:
+        for setting in old:
+            setattr(*setting)

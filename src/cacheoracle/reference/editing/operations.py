@@ -12,6 +12,7 @@ from cacheoracle.reference.editing.activations import ACTIVATIONS, sigmoid, soft
 from cacheoracle.tensors.dtypes import Array
 
 FLOAT16_MAX = 65504.0
+_MASKED = -1e4  # an additive mask hides a key with this or less
 _BLOCK_ELEMENTS = 1 << 23  # of a weight or of attention scores in float32 at one time
 
 
@@ -263,6 +264,13 @@ def causal_mask(rows: int, keys: int, window: int | None = None, ahead: int = 0)
     """Return which keys each query sees. The queries are the last rows, and each sees `ahead` later keys too."""
     distance = np.arange(keys - rows, keys)[:, None] - np.arange(keys)
     return np.asarray((distance >= -ahead) & (distance < (window or keys)))
+
+
+def split_mask(mask: Array) -> tuple[Array, Array | None]:
+    """Return which keys each query sees, and for an additive mask what it adds to their scores."""
+    if mask.dtype == bool:
+        return mask, None
+    return (visible := mask > _MASKED), np.where(visible, mask, 0)
 
 
 def window_of(visible: Array) -> int | None:

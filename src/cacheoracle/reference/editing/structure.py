@@ -47,11 +47,11 @@ class Structure:
         """With `flat`, no module belongs to a layer. That is for a model that calls the parts of its layers itself."""
         runtime = adapter.reference.runtime
         named: dict[int | None, list[tuple[str, Any]]] = {
-            number: list(layer.named_modules()) for number, layer in enumerate(runtime.layers) if layer is not None
+            number: adapter.named_modules(layer) for number, layer in enumerate(runtime.layers) if layer is not None
         }
         numbers = {id(layer): number for number, layer in enumerate(runtime.layers) if layer is not None}
         inside = {id(module) for members in named.values() for _, module in members}
-        named[None] = [(path, module) for path, module in runtime.model.named_modules() if id(module) not in inside]
+        named[None] = [each for each in adapter.named_modules(runtime.model) if id(each[1]) not in inside]
         if flat:
             named, numbers = {None: [each for members in named.values() for each in members]}, {}
         everything = [module for members in named.values() for _, module in members]

@@ -14,8 +14,17 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from cacheoracle.reference.calls import Call, around_function, around_modules, is_float, patched
 from cacheoracle.reference.editing.adapter import Adapter, Change, Interceptor
-from cacheoracle.reference.editing.configs import changed_config
-from cacheoracle.reference.editing.operations import Attention, Norm, Rope, Selection, Weight, causal_mask, window_of
+from cacheoracle.reference.editing.configs import changed_config, with_attributes
+from cacheoracle.reference.editing.operations import (
+    Attention,
+    Norm,
+    Rope,
+    Selection,
+    Weight,
+    causal_mask,
+    split_mask,
+    window_of,
+)
 from cacheoracle.reference.mlx.arrays import MxArray, mlx_dtype
 from cacheoracle.reference.mlx.compiling import uncompiled
 from cacheoracle.reference.mlx.routes import routes
@@ -24,7 +33,6 @@ from cacheoracle.tensors.dtypes import Array, DType
 
 _LINEARS = nn.Linear, nn.QuantizedLinear, SwitchLinear, QuantizedSwitchLinear
 _EMBEDDINGS = nn.Embedding, nn.QuantizedEmbedding
-_MASKED = -1e4  # an additive mask hides a key with this or less
 
 
 class MlxAdapter(Adapter):
@@ -132,19 +140,7 @@ class MlxAdapter(Adapter):
             if path in plain and path in other
             for key, value in _differences(plain[path], other[path])
         ]
-
-        @contextmanager
-        def change() -> Iterator[None]:
-            old = [(module, key, getattr(module, key, None)) for module, key, _ in settings]
-            try:
-                for setting in settings:
-                    setattr(*setting)
-                yield
-            finally:
-                for setting in old:
-                    setattr(*setting)
-
-        return change if settings else None
+        return partial(with_attributes, settings) if settings else None
 
     def routes(self) -> dict[str, Change]:
         return routes()
@@ -172,11 +168,8 @@ class MlxAdapter(Adapter):
         rows, keys, bias = q.shape[-2], k.shape[-2], None
         if mask is None or isinstance(mask, str):
             visible = causal_mask(rows, keys, ahead=keys if mask is None else 0)
-        elif is_float(mask):
-            visible = (added := self.to_numpy(mask)) > _MASKED
-            bias = np.where(visible, added, 0)
         else:
-            visible = self.to_numpy(mask)
+            visible, bias = split_mask(self.to_numpy(mask))
         if q.ndim != 4:
             raise ValueError("attention takes [batch, head, position, dim]")
         arrays = self.all_to_numpy((q, k, v))

@@ -25,6 +25,16 @@ def from_bits(bits: Array, dtype: DType) -> TorchTensor:
     return integers.view(getattr(torch, dtype.name))
 
 
+def to_numbers(array: TorchTensor) -> Array:
+    """Return the values, with floats as float32. They may share the tensor's memory."""
+    return np.asarray((array.float() if array.is_floating_point() else array).numpy(force=True))
+
+
+def from_numbers(numbers: Array, like: TorchTensor) -> TorchTensor:
+    """Return a copy, since a model may change it in place."""
+    return torch.from_numpy(np.array(numbers, np.float32, order="C")).to(like.device, like.dtype)
+
+
 def snapshot_array(array: TorchTensor, policy: str) -> TorchTensor:
     array = array.detach()  # a new object that shares the memory
     if policy == "raw":

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,7 @@ def load_model(folder: Path, settings: Settings) -> tuple[Any, list[str]]:
     _check_folder(folder, stored, settings)
     trust = {"trust_remote_code": settings.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **trust)
-    text = config.get_text_config(decoder=True)
-    if (getattr(text, "pad_token_id", None) or 0) >= getattr(text, "vocab_size", math.inf):
-        text.pad_token_id = None  # a default beyond a small vocabulary stops the loading, and no forward uses it
+    drop_unusable_padding(config)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
@@ -48,6 +47,27 @@ def load_model(folder: Path, settings: Settings) -> tuple[Any, list[str]]:
     if settings.adapter:
         model = _with_adapter(model, Path(settings.adapter))
     return model.to(settings.device or "cpu").eval(), notes
+
+
+def drop_unusable_padding(config: Any) -> None:
+    text = config.get_text_config(decoder=True)
+    if (getattr(text, "pad_token_id", None) or 0) >= getattr(text, "vocab_size", math.inf):
+        text.pad_token_id = None  # a default beyond a small vocabulary stops the loading, and no forward uses it
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide transformers' progress bars and advice. What matters in its report on loading becomes our own note."""
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 def _check_folder(folder: Path, config: dict[str, Any], settings: Settings) -> None:
@@ -72,6 +92,8 @@ def _check_folder(folder: Path, config: dict[str, Any], settings: Settings) -> N
 
 def _default_attention(config: Any) -> str:
     """Return transformers' own default. It is named, because config.json could otherwise ask for a hub's kernel."""
+    if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+        return "eager"  # sdpa cannot cap the scores
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     return "sdpa" if getattr(kind, "_supports_sdpa", False) else "eager"
 

@@ -1,10 +1,8 @@
 """Probe a PyTorch model. RoPE, attention and routers are functions there, and get the names that they have in MLX."""
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +10,7 @@ import torch
 from cacheoracle.reference.calls import Call, around_function, around_modules, is_float
 from cacheoracle.reference.probes import ATTENTION, Probes
 from cacheoracle.reference.torch.arrays import TorchTensor
-
-_ROPE_FUNCTIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave", "apply_rotary_emb")
+from cacheoracle.reference.torch.patches import around_attention, around_rope
 
 
 class TorchProbes(Probes):
@@ -28,19 +25,13 @@ class TorchProbes(Probes):
                 self._record(frame, "", after)
         return result
 
-    def on_attention_lookup(self, lookup: Call) -> Any:
-        function = lookup()
-
-        def attend(*arguments: Any, **options: Any) -> Any:
-            call = Call(function, function, arguments, options)
-            result = call()
-            if self._stack and not self._paused:
-                frame = self._frame(call, self._stack[-1].layer, f"{self.site}.sdpa")
-                self._record(frame, ".input", call.arrays[0], only_if_new=True)
-                self._record(frame, "", result[0].transpose(1, 2))
-            return result
-
-        return attend
+    def on_attention(self, call: Call) -> Any:
+        result = call()
+        if self._stack and not self._paused:
+            frame = self._frame(call, self._stack[-1].layer, f"{self.site}.sdpa")
+            self._record(frame, ".input", call.arrays[0], only_if_new=True)
+            self._record(frame, "", result[0].transpose(1, 2))
+        return result
 
     def on_selection(self, call: Call) -> Any:
         result = call()
@@ -91,17 +82,12 @@ class TorchProbes(Probes):
 def probing(layers: Mapping[str, Any], cache: Sequence[Any] = (), **options: Any) -> Iterator[Probes]:
     probes = TorchProbes(layers, cache, **options)
     modules = [module for layer in layers.values() for module in layer.modules()]
-    sources = {sys.modules.get(type(module).__module__) for module in modules}
-    tables = {id(table): table for source in sources if (table := getattr(source, "ALL_ATTENTION_FUNCTIONS", None))}
     with ExitStack() as stack:
         stack.enter_context(around_modules(modules, probes.on_module))
         for owner in (torch, torch.Tensor):
             stack.enter_context(around_function(owner, "topk", probes.on_selection))
-        for source in sources:
-            for name in filter(partial(hasattr, source), _ROPE_FUNCTIONS):
-                stack.enter_context(around_function(source, name, probes.on_rope))
-        for table in tables.values():
-            stack.enter_context(around_function(table, "get_interface", probes.on_attention_lookup))
+        stack.enter_context(around_rope(modules, probes.on_rope))
+        stack.enter_context(around_attention(modules, probes.on_attention))
         yield probes
 
 

@@ -20,7 +20,7 @@ from cacheoracle.reference.saving import load_cache
 from cacheoracle.reference.torch.arrays import TorchTensor
 from cacheoracle.reference.torch.backend import BACKEND
 from cacheoracle.reference.torch.caches import entries_of, logical_state, writable_layer
-from cacheoracle.reference.torch.loading import load_model, stored_dtype
+from cacheoracle.reference.torch.loading import load_model, quiet, stored_dtype
 from cacheoracle.reference.torch.modules import decoder_of, layers_of
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
@@ -33,7 +33,7 @@ class Transformers(Runtime):
         if folder is None:
             raise CacheOracleError("The runtime transformers has no built-in model. Name one with --model.")
         self.folder, self.settings, self.config = folder, settings, read_config(folder)
-        with _quiet():
+        with quiet():
             self.model, self.notes = load_model(folder, settings)
         self._text_config = self.model.config.get_text_config(decoder=True)
         self.facts = {"attention": self._text_config._attn_implementation}
@@ -54,7 +54,7 @@ class Transformers(Runtime):
     def tokenizer(self) -> Any:
         if not has_tokenizer(self.folder):
             raise CacheOracleError(f"{self.folder} has no tokenizer, so it cannot take text. Pass --tokens.")
-        with _quiet():
+        with quiet():
             trust = self.settings.trust_remote_code
             return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust)
 
@@ -106,7 +106,7 @@ class Transformers(Runtime):
 
 @contextmanager
 def inference(settings: Settings) -> Iterator[None]:
-    with torch.no_grad(), _float32_precision(bool(settings.tf32)), _quiet():
+    with torch.no_grad(), _float32_precision(bool(settings.tf32)), quiet():
         yield
 
 
@@ -135,18 +135,3 @@ def _float32_precision(tf32: bool) -> Iterator[None]:
     finally:
         for switch, precision in before:
             switch.fp32_precision = precision
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide transformers' progress bars and advice. What matters in its report on loading becomes our own note."""
-    logging = transformers.utils.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()

@@ -1,0 +1,72 @@
+"""Give some modules of a model the tensors that they would have, had the model been loaded in another dtype."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from cacheoracle.reference.torch.arrays import TorchTensor
+from cacheoracle.reference.torch.rebuilding import computed_buffers, without_weights
+from cacheoracle.tensors.dtypes import FLOAT32, DType
+
+_SMALL_MODEL = 200_000_000  # parameters; up to this size, the float32 copies are kept between runs
+
+
+class Casts:
+    def __init__(self, model: Any, config: Mapping[str, Any]) -> None:
+        self._model, self._config = model, config
+        self._own: dict[int, list[TorchTensor]] = {}  # by the id of the module
+        self._names: dict[int, str] = {}
+        self._stored: dict[int, TorchTensor] = {}
+        self._computed = {id(each) for module in model.modules() for each in computed_buffers(module).values()}
+        for path, module in model.named_modules():
+            for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                if tensor.is_floating_point():
+                    self._own.setdefault(id(module), []).append(tensor)
+                    self._names.setdefault(id(tensor), f"{path}.{key}".removeprefix("."))
+                    self._stored[id(tensor)] = tensor.data
+        self._is_small = sum(each.numel() for each in self._stored.values()) <= _SMALL_MODEL
+        self._widened: dict[int, TorchTensor] = {}
+        self._as_loaded = cache(self._load)
+
+    @contextmanager
+    def applied(self, modules: Iterable[Any], dtype: DType, rounding: DType | None) -> Iterator[None]:
+        tensors = {id(tensor): tensor for module in modules for tensor in self._own.get(id(module), ())}
+        before = [(tensor, tensor.data) for tensor in tensors.values()]
+        try:
+            for tensor in tensors.values():
+                tensor.data = self._cast(tensor, dtype, rounding)
+            yield
+        finally:
+            for tensor, data in before:
+                tensor.data = data
+
+    def readable(self, tensor: TorchTensor) -> TorchTensor:
+        """Return the stored values, whatever the tensor is cast to at present."""
+        return self._widened.get(id(tensor), self._stored[id(tensor)])
+
+    def _cast(self, tensor: TorchTensor, dtype: DType, rounding: DType | None) -> TorchTensor:
+        stored, name = self._stored[id(tensor)], self._names[id(tensor)]
+        if id(tensor) in self._computed:  # such as Gemma's embedding scale, which loading rounds
+            buffer = self._as_loaded(dtype)[1].get(name, stored)
+            return stored if buffer.dtype == stored.dtype else buffer.to(stored.device)
+        if rounding and name not in self._as_loaded(rounding)[0] and stored.dtype != getattr(torch, rounding.name):
+            stored = stored.to(getattr(torch, rounding.name))
+        elif dtype == FLOAT32 and self._is_small:
+            if id(tensor) not in self._widened:
+                self._widened[id(tensor)] = stored.float()
+            return self._widened[id(tensor)]
+        return stored.float() if name in self._as_loaded(dtype)[0] else stored.to(getattr(torch, dtype.name))
+
+    def _load(self, dtype: DType) -> tuple[set[str], dict[str, TorchTensor]]:
+        """Return the names of the weights that transformers keeps in float32, and the buffers, at this dtype."""
+        wanted = getattr(torch, dtype.name)
+        twin = without_weights(self._model, self._config, wanted)
+        tensors = dict((*twin.named_parameters(), *twin.named_buffers()))
+        patterns = [pattern.replace("*", ".*") for pattern in ("lora_", *self._model._get_dtype_plan(wanted))]
+        wide = {name for name, tensor in tensors.items() if tensor.dtype == torch.float32}
+        wide |= {name for name in self._names.values() if any(re.search(pattern, name) for pattern in patterns)}
+        return wide, {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}

@@ -1,0 +1,117 @@
+"""The `Adapter` that lets a PyTorch model be edited."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from cacheoracle.reference.calls import Call, around_function, around_modules, patched
+from cacheoracle.reference.editing.adapter import Adapter, Change, Interceptor
+from cacheoracle.reference.editing.operations import Weight
+from cacheoracle.reference.session import Reference
+from cacheoracle.reference.torch.arrays import TorchTensor, from_numbers, to_numbers
+from cacheoracle.reference.torch.casting import Casts
+from cacheoracle.reference.torch.experts import Projection, projections_of, run_experts
+from cacheoracle.reference.torch.functions import Functions, RopeLayout
+from cacheoracle.reference.torch.rebuilding import config_change
+from cacheoracle.reference.torch.routes import routes
+from cacheoracle.tensors.dtypes import Array, DType
+
+
+class TorchAdapter(Adapter):
+    def __init__(self, reference: Reference) -> None:
+        super().__init__(reference)
+        modules = list(reference.model.modules())
+        self._casts = Casts(reference.model, reference.runtime.config)
+        self._projections = {id(module): found for module in modules if (found := projections_of(module))}
+        tables = {id(module.weight): module for module in modules if isinstance(module, torch.nn.Embedding)}
+        self._tied = {
+            id(module): tables[id(module.weight)]
+            for module in modules
+            if type(module) is torch.nn.Linear and id(module.weight) in tables and module.bias is None
+        }
+        self._rope_layouts: dict[Any, RopeLayout] = {}
+
+    def to_numpy(self, array: TorchTensor) -> Array:
+        return to_numbers(array)
+
+    def from_numpy(self, numbers: Array, like: TorchTensor) -> TorchTensor:
+        return from_numbers(numbers, like)
+
+    def keep(self, array: TorchTensor) -> TorchTensor:
+        return array.clone()
+
+    def named_modules(self, module: Any) -> list[tuple[str, Any]]:
+        named = list(module.named_modules())
+        return named + [
+            (f"{path}.{name}", projection)
+            for path, owner in named
+            for name, projection in self._projections.get(id(owner), {}).items()
+        ]
+
+    def linear_weight(self, module: Any) -> Weight | None:
+        if isinstance(module, Projection):
+            return self._weight(module.parameter, module.matrices)
+        if type(module) is Conv1D:  # GPT-2 stores its matrices as [in, out]
+            return self._weight(module.weight, torch.t)
+        # A subclass may compute something else, as a router or a quantized layer does.
+        is_plain = type(module) is torch.nn.Linear or type(module).__name__ == "FalconLinear"
+        return self._weight(module.weight) if is_plain and id(module) not in self._tied else None
+
+    def embedding_weight(self, module: Any) -> Weight | None:
+        return self._weight(module.weight) if isinstance(module, torch.nn.Embedding) else None
+
+    @contextmanager
+    def intercepting(self, interceptor: Interceptor, modules: Iterable[Any]) -> Iterator[None]:
+        functions, plain_lookup = Functions(interceptor, self._rope_layouts), torch.nn.Embedding.forward
+
+        def look_up(table: Any, ids: TorchTensor) -> TorchTensor:
+            """The edit goes here, and not around the module, so that it comes before a subclass's scale."""
+            return interceptor.on_module(Call(table, partial(plain_lookup, table), (ids,), {}))
+
+        def on_module(call: Call) -> Any:
+            module, projections = call.target, self._projections.get(id(call.target), {})
+            if isinstance(module, torch.nn.Embedding | torch.nn.Dropout | torch.nn.Identity):
+                return call()
+            if id(module) in self._tied:
+                return interceptor.on_tied_head(replace(call, target=self._tied[id(module)]))
+            if "Rotary" in type(module).__name__:
+                return functions.on_rotary_module(call)
+            if "down_proj" in projections:
+                call = replace(call, function=partial(run_experts, module, projections))
+            elif projections:
+                with around_function(torch.nn.functional, "linear", projections["weight"].on_linear):
+                    return interceptor.on_module(call)
+            return interceptor.on_module(call)
+
+        modules = list(modules)
+        with ExitStack() as stack:
+            stack.enter_context(patched(torch.nn.Embedding, "forward", look_up))
+            stack.enter_context(around_modules(modules, on_module))
+            stack.enter_context(functions.intercepting(modules))
+            yield
+
+    @contextmanager
+    def casting(self, modules: Iterable[Any], dtype: DType, rounding: DType | None) -> Iterator[None]:
+        with self._casts.applied(modules, dtype, rounding):
+            yield
+
+    def with_config(self, changes: Mapping[str, Any]) -> Change | None:
+        return config_change(self.reference.model, self.reference.runtime.config, changes)
+
+    def routes(self) -> dict[str, Change]:
+        return routes(self.reference.model)
+
+    def _weight(self, parameter: TorchTensor, matrices: Any = lambda tensor: tensor) -> Weight:
+        def read(start: int, stop: int) -> Array:
+            return np.asarray(to_numbers(matrices(self._casts.readable(parameter))[start:stop]))
+
+        return Weight(tuple(matrices(parameter.data).shape), read)
+
+
+ADAPTER = TorchAdapter

@@ -1,0 +1,39 @@
+"""Intercept RoPE and attention, which are functions in the files that define a transformers model."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from cacheoracle.reference.calls import Call, around_function
+
+_ROPE_FUNCTIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave", "apply_rotary_emb")
+
+
+@contextmanager
+def around_rope(modules: Iterable[Any], handle: Callable[[Call], Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for source in _sources(modules):
+            for name in filter(partial(hasattr, source), _ROPE_FUNCTIONS):
+                stack.enter_context(around_function(source, name, handle))
+        yield
+
+
+@contextmanager
+def around_attention(modules: Iterable[Any], handle: Callable[[Call], Any]) -> Iterator[None]:
+    """A layer looks its attention function up by name in each forward, so the lookup is patched."""
+
+    def on_lookup(lookup: Call) -> Callable[..., Any]:
+        function = lookup()
+        return lambda *arguments, **options: handle(Call(function, function, arguments, options))
+
+    found = (getattr(source, "ALL_ATTENTION_FUNCTIONS", None) for source in _sources(modules))
+    with ExitStack() as stack:
+        for table in {id(table): table for table in found if table}.values():
+            stack.enter_context(around_function(table, "get_interface", on_lookup))
+        yield
+
+
+def _sources(modules: Iterable[Any]) -> set[Any]:
+    return {sys.modules.get(kind.__module__) for kind in set(map(type, modules))}
