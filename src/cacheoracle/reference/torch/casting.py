@@ -51,7 +51,7 @@ class Casts:
     def _cast(self, tensor: TorchTensor, dtype: DType, rounding: DType | None) -> TorchTensor:
         stored, name = self._stored[id(tensor)], self._names[id(tensor)]
         if id(tensor) in self._computed:  # such as Gemma's embedding scale, which loading rounds
-            buffer = self._as_loaded(dtype)[1].get(name, stored)
+            buffer: TorchTensor = self._as_loaded(dtype)[1].get(name, stored)
             return stored if buffer.dtype == stored.dtype else buffer.to(stored.device)
         if rounding and name not in self._as_loaded(rounding)[0] and stored.dtype != getattr(torch, rounding.name):
             stored = stored.to(getattr(torch, rounding.name))

@@ -62,7 +62,7 @@ def config_change(model: Any, config: Mapping[str, Any], changes: Mapping[str, A
         if isinstance(getattr(other.get(path), "config", None), transformers.PreTrainedConfig) and path in plain
     }
     for live, before, after in configs.values():  # a forward reads some keys straight from the config
-        known = (key for key in vars(after) if hasattr(type(after), key) or key in vars(before))
+        known = (key for key in vars(after) if hasattr(type(after), key))
         settings += [(live, key, vars(after)[key]) for key in known if _differs(before, after, key)]
     return partial(with_attributes, settings) if settings else None
 
