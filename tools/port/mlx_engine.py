@@ -28,6 +28,13 @@ def widened_gather_mm(x, weight, *arguments, **options):
     return GATHER_MM(x.astype(mx.float32), weight.astype(mx.float32), *arguments, **options).astype(x.dtype)
 
 
+def split_linear(linear, x):
+    """Add up each half of the products on its own, as a split-K kernel does, so that no bits are the reference's."""
+    half, weight = x.shape[-1] // 2, linear.weight
+    result = x[..., :half] @ weight[:, :half].T + x[..., half:] @ weight[:, half:].T
+    return result + linear.bias if "bias" in linear else result
+
+
 def load(folder, dtype):
     mx.disable_compile()  # the CPU's JIT calls a C++ compiler for each function
     model, _ = load_model(folder)
@@ -46,7 +53,7 @@ def load(folder, dtype):
 
 def forward(model, tokens):
     cache = make_prompt_cache(model)
-    with mock.patch.object(mx, "gather_mm", widened_gather_mm):
+    with mock.patch.object(mx, "gather_mm", widened_gather_mm), mock.patch.object(nn.Linear, "__call__", split_linear):
         return cache, model(mx.array([tokens]), cache=cache)[:, -1:]
 
 

@@ -34,8 +34,6 @@ class Observation:
         array = arrays[self.name]
         if self.axis is not None and array.shape[self.axis] != len(self.positions):
             array = array.take(self.positions - (self.tokens - array.shape[self.axis]), self.axis)
-        elif self.axis is not None and self.positions[-1] != self.tokens - 1:
-            raise ValueError(f"{self.name} has other rows")
         return _finite(_as_rows(array, self.axis).reshape(self.native.shape))
 
     def stored(self, array: Array) -> Array:
