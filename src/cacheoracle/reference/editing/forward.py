@@ -66,7 +66,7 @@ class Forward:
         self.recording = Recording()
         self.layer_inputs: dict[str, DeviceArray] = {}
         self.layer: int | None = None
-        self.step = -1
+        self.step = self._attended = -1
         self.stack: list[tuple[str, Any]] = []  # the running modules, with their paths
         self.seen: dict[tuple[str, int], tuple[DeviceArray, DeviceArray]] = {}  # this layer's inputs and outputs
         self._weight = weight
@@ -101,7 +101,7 @@ class Forward:
     ) -> DeviceArray:
         site = self.function_site(kind, name)
         if kind is Attention:
-            self.reach(AT_ATTENTION)
+            self.reach_attention()
         fast = kind is Attention and self._fast and self.dtype == FLOAT32 and site in self.structure.operations
         result = convert(self.edited(site, build()).run()) if fast or site in self._edits else original()
         self.remember(site, result, result)
@@ -142,6 +142,12 @@ class Forward:
     def reach(self, phase: int) -> None:
         if self.run.stop is not None and self.layer is not None and (self.step, phase) >= self.run.stop:
             raise Stopped
+
+    def reach_attention(self) -> None:
+        """Where a layer attends twice, what it writes after the first time counts as written at its end."""
+        if self._attended != self.step:
+            self._attended = self.step
+            self.reach(AT_ATTENTION)
 
     def after_module(self, site: Site, call: Call, result: Any) -> None:
         """A subclass may look at each call that a module has finished."""

@@ -25,7 +25,7 @@ from cacheoracle.reference.editing.operations import (
     Site,
     Weight,
 )
-from cacheoracle.reference.editing.structure import AT_ATTENTION, ENTERING, FINISHED, LOGITS, Branch, Structure
+from cacheoracle.reference.editing.structure import ENTERING, FINISHED, LOGITS, Branch, Structure
 from cacheoracle.reference.entries import arrays_in, leaves
 from cacheoracle.reference.logical import DeviceArray
 from cacheoracle.tensors.dtypes import Array
@@ -56,7 +56,7 @@ class Survey(Forward):
     ) -> DeviceArray:
         site, result = self.function_site(kind, name), original()
         if kind is Attention:
-            self.reach(AT_ATTENTION)
+            self.reach_attention()
         try:
             operation = build()
             wanted = self.adapter.to_numpy(result)
