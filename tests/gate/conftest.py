@@ -13,7 +13,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from tiny_models import tiny_model
 
-from cacheoracle.gate import oracles, worker
+from cacheoracle.gate import checks, oracles, worker
 
 TOKENS = [1, 5, 9, 33, 70, 2, 18, 44, 90, 7, 64, 12]
 REFERENCE = f'[reference]\nmodel = "./model"\ntokens = {TOKENS}\n'
@@ -129,6 +129,7 @@ def port(project, llama, monkeypatch):
         return worker.TASKS[task](settings, **arguments)
 
     monkeypatch.setattr(oracles, "delegate", delegate)
+    monkeypatch.setattr(checks, "delegate", delegate)
     shutil.copytree(llama[0], project.root / "model")
     project.arrays = {name: mx.array(array) for name, array in llama[1].items()}
     project.save()

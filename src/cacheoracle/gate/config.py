@@ -1,7 +1,7 @@
 """The `[[gate]]` tables of cacheoracle.toml."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from cacheoracle import schema
 from cacheoracle.align.options import ReadOptions, parse_options
@@ -12,7 +12,7 @@ from cacheoracle.judge.result import Criteria
 from cacheoracle.pin.file import Pin
 from cacheoracle.pin.overlay import overlay
 from cacheoracle.pin.settings import Settings
-from cacheoracle.schema import TABLE, TEXT, Rule, Table
+from cacheoracle.schema import FLAG, TABLE, TEXT, Rule, Table
 from cacheoracle.tensors.names import STAGES
 
 DEFAULT_SECONDS = 600
@@ -59,6 +59,7 @@ class ParityGate(ReferenceGate):
     state: tuple[str, ...]  # globs of the offsets, cursors and flags that the engine must record
     reading: ReadOptions
     accepted: tuple[Accepted, ...]
+    check: dict[str, Any] | None = None  # with `check = true`: the criteria and the reading, as a worker takes them
 
 
 def parse_gates(pin: Pin) -> list[Gate]:
@@ -118,7 +119,28 @@ def _gate(name: str, table: Table, pin: Pin, reading: ReadOptions) -> Gate:
         state=_texts(table, "state", "layers.*.offset"),
         reading=parse_options(table.get("native", TABLE, {}), f"{table.where}: native", reading),
         accepted=_accepted(table, tolerance),
+        check=_check(table, pin, tolerance, stages) if table.get("check", FLAG, False) else None,
     )
+
+
+def _check(table: Table, pin: Pin, tolerance: DeclaredTolerance | None, stages: tuple[str, ...]) -> dict[str, Any]:
+    conflicts = {
+        "a committed oracle": "oracle" in table,
+        "a plan": "plan" in table,
+        "stages after the prefill": bool(set(stages) - {STAGES[0]}),
+        "accept entries": "accept" in table,
+        "an envelope": bool(tolerance and tolerance.envelope),
+    }
+    if conflict := next((name for name, given in conflicts.items() if given), None):
+        raise table.error(
+            f"has check = true, which runs the model on the pin's prompt and judges the prefill. It cannot have "
+            f"{conflict} too. Use a second gate for that, without `check`."
+        )
+    policies = list(_texts(table, "native_policy", "recurrent=deep"))
+    return {
+        "criteria": (tolerance.arguments if tolerance else {}) | {"native_policy": policies},
+        "reading": [pin.tables.get("native", {}), table.get("native", TABLE, {})],
+    }
 
 
 def _texts(table: Table, key: str, example: str) -> tuple[str, ...]:
@@ -169,7 +191,7 @@ _KEYS = {
     "engine": (
         *("reference", "plan", "oracle"),
         *("stages", "tensors", "state"),
-        *("native", "native_policy", "tolerance", "accept"),
+        *("native", "native_policy", "tolerance", "accept", "check"),
     ),
     "invariance": ("reference", "tolerance"),
 }

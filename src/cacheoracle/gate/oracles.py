@@ -76,6 +76,11 @@ class Oracles:
             for entry in by_use[gates + SPARE_ORACLES :]:
                 shutil.rmtree(entry)
                 self._code_file(entry).unlink(missing_ok=True)
+                shutil.rmtree(self.checks_of(entry), ignore_errors=True)
+
+    def checks_of(self, oracle: Path) -> Path:
+        """Return the folder in which gates with `check = true` keep their work for a cached oracle."""
+        return self.folder.with_name("checks") / oracle.name
 
     def _code_file(self, oracle: Path) -> Path:
         return self.folder.with_name("code") / f"{oracle.name}.json"

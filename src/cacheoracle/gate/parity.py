@@ -15,8 +15,10 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import write_text
 from cacheoracle.gate.allowances import apply_entries
 from cacheoracle.gate.attempt import Attempt
+from cacheoracle.gate.checks import judgement_of
 from cacheoracle.gate.config import ParityGate
 from cacheoracle.gate.oracles import Oracles
+from cacheoracle.gate.receipts import Record
 from cacheoracle.gate.shell import shell_arguments
 from cacheoracle.judge.result import Result
 from cacheoracle.judge.verdict import judge
@@ -51,6 +53,10 @@ def check_parity(gate: ParityGate, attempt: Attempt, oracles: Oracles) -> None:
     started = _run_engine(gate, attempt, oracle, out)
     try:
         native = _new_dump(out, started, gate, oracle)
+        if gate.check is not None:
+            judgement, source = judgement_of(gate, attempt, out, oracle, oracles.checks_of(Path(oracle.label)))
+            _conclude_check(gate, attempt, judgement, source, declared)
+            return _keep_if_failed(attempt, out, oracle)
         result = judge(native, oracle, gate.criteria, gate.reading)
     except CacheOracleError as error:
         oracles.discard_if_damaged(oracle)
@@ -61,11 +67,15 @@ def check_parity(gate: ParityGate, attempt: Attempt, oracles: Oracles) -> None:
         result = judge(native, whole, gate.criteria, gate.reading)
     attempt.keep_json("diff", result_document(result))
     _conclude(gate, attempt, result, declared)
+    return _keep_if_failed(attempt, out, result.oracle)
+
+
+def _keep_if_failed(attempt: Attempt, out: Path, oracle: Dump) -> None:
     if attempt.passed:
         shutil.rmtree(out, ignore_errors=True)
     else:
         attempt.report += f"\n\nThe engine's dump stays until the next run, in\n  {out}"
-        attempt.report += f"\nand the oracle is in\n  {result.oracle.label}"
+        attempt.report += f"\nand the oracle is in\n  {oracle.label}"
 
 
 def _declared(gate: ParityGate, oracle: Dump) -> list[Tensor]:
@@ -144,14 +154,47 @@ def _needs_bytes(result: Result) -> bool:
     return any(outcome.comparison.pair.oracle.source is None for outcome in result.unequal)
 
 
-def _conclude(gate: ParityGate, attempt: Attempt, judged: Result, declared: list[Tensor]) -> None:
-    compared = {(outcome.comparison.pair.oracle.stage, outcome.comparison.pair.name) for outcome in judged.outcomes}
+def _omissions(
+    gate: ParityGate, declared: list[Tensor], compared: set[tuple[str | None, str]], absent_state: Iterable[str]
+) -> list[str]:
     faults = []
     if missing := [tensor.label for tensor in declared if (tensor.stage, tensor.name) not in compared]:
         faults.append(f"{counted(len(missing), 'declared tensor')} missing: {some(missing)}.")
-    if unrecorded := [name for name in dict.fromkeys(judged.state.missing) if _matches(name, gate.state)]:
+    if unrecorded := [name for name in dict.fromkeys(absent_state) if _matches(name, gate.state)]:
         faults.append(f"The engine does not record the declared state {some(unrecorded)}.")
+    return faults
 
+
+def _conclude_check(gate: ParityGate, attempt: Attempt, judgement: Record, source: str, declared: list[Tensor]) -> None:
+    document, compared = judgement["document"], {(declared[0].stage, name) for name in judgement["compared"]}
+    faults = _omissions(gate, declared, compared, judgement["unrecorded"])
+    judged_well = document["verdict"] in ("identical", "within-tolerance")
+    counts = {key: len(document[key]) for key in ("ruled_out", "not_ruled_out")}
+    effects = {"effects": judgement["effects"]} if source == "computed" else {}
+    attempt.keep_json("check", document)
+    attempt.facts |= {key: document[key] for key in ("compared", "differing", "first", "causes")}
+    attempt.facts["verdict"] = "different" if faults else document["verdict"]
+    attempt.facts["check"] = {"source": source, "precision": document["precision"]} | counts | effects
+
+    parts = [judgement["headline"].removesuffix(".")]
+    if not judged_well and document["causes"]:
+        parts.append("cause: " + ", ".join(cause["id"] for cause in document["causes"]))
+    if judged_well and counts["ruled_out"]:
+        parts.append(f"{counted(counts['ruled_out'], 'mistake')} ruled out, and {counts['not_ruled_out']:,} not")
+    if gate.tolerance and document["verdict"] == "within-tolerance":
+        parts.append(f"within the tolerance: {gate.tolerance.reason}")
+    attempt.conclude(judged_well and not faults, faults[0] if faults else "; ".join(parts))
+    if attempt.passed:
+        attempt.warnings = judgement["warnings"]
+        attempt.notes = [*(cause["advice"] for cause in document["causes"]), *document["notes"]][:KEPT_NOTES]
+    else:
+        flags = [_NO_FLAGS] if any(cause["flag"] for cause in document["causes"]) else []
+        attempt.report = "\n\n".join(faults[1:] if judged_well else [*faults[1:], judgement["text"], *flags])
+
+
+def _conclude(gate: ParityGate, attempt: Attempt, judged: Result, declared: list[Tensor]) -> None:
+    compared = {(outcome.comparison.pair.oracle.stage, outcome.comparison.pair.name) for outcome in judged.outcomes}
+    faults = _omissions(gate, declared, compared, judged.state.missing)
     result, stale = apply_entries(judged, gate.accepted)
     faults += stale
     verdict: str = result.verdict

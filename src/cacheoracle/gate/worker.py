@@ -3,7 +3,9 @@
 The gate can then stop it at its time limit and survive its crash, and its memory is free before the engine starts.
 """
 
+import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import click
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.gate.attempt import Attempt
 from cacheoracle.gate.code import code_that_ran, watch_executed_files
-from cacheoracle.pin.settings import Settings
+from cacheoracle.pin.settings import MODEL_DTYPES, Settings
 from cacheoracle.reference.child import run_child
 
 
@@ -54,7 +56,41 @@ def _invariance(settings: Settings, names: list[str], tolerance: dict[str, Any])
     }
 
 
-TASKS: dict[str, Callable[..., Any]] = {"oracle": _oracle, "invariance": _invariance}
+def _check(
+    settings: Settings,
+    native: str,
+    tokens: list[int],
+    effects: str,
+    criteria: dict[str, Any],
+    reading: list[dict[str, Any]],
+    started_ns: int,
+) -> dict[str, Any]:
+    from cacheoracle.align.options import parse_options
+    from cacheoracle.check.effects import Effects
+    from cacheoracle.check.inputs import open_native
+    from cacheoracle.check.run import check
+    from cacheoracle.judge.criteria import make_criteria
+    from cacheoracle.report import sentences
+    from cacheoracle.report.check import check_document, render_check
+    from cacheoracle.report.document import to_json
+
+    options, kept = parse_options(reading[1], "native", parse_options(reading[0], "[native]")), Effects(Path(effects))
+    declared = options.dtype.name if options.dtype and options.dtype.name in MODEL_DTYPES else None
+    settings = replace(settings, tokens=tuple(tokens), dtype=settings.dtype or declared)
+    result = check(open_native(Path(native), None, options), settings, make_criteria(**criteria), options, kept)
+    return {
+        "document": json.loads(to_json(check_document(result))),
+        "headline": result.causes[0].summary if result.searched and result.causes else sentences.headline(result),
+        "text": click.unstyle(render_check(result)),
+        "warnings": sentences.warnings(result),
+        "compared": [outcome.comparison.pair.name for outcome in result.outcomes],
+        "unrecorded": result.state.missing,
+        "effects": {"reused": kept.reused, "computed": kept.computed},
+        "code": code_that_ran(started_ns),
+    }
+
+
+TASKS: dict[str, Callable[..., Any]] = {"oracle": _oracle, "check": _check, "invariance": _invariance}
 
 
 def _work(task: str, settings: dict[str, Any], arguments: dict[str, Any]) -> Any:
