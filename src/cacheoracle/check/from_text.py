@@ -99,7 +99,7 @@ def _why_none(search: GeneratedSearch) -> str:
         return f"The correct model also gives these {count}. That is no pass: many mistakes leave the text as it is."
     start = f"The correct model would not choose {refused} of the {count}"
     if not search.scores:
-        return f"{start}, which is too few to name a mistake. Generate more tokens, with greedy sampling."
+        return f"{start}, but too few different ones to name a mistake. Generate more tokens, with greedy sampling."
     best = search.ranked[0]
     rivals = [score.mistake for score in (best, *search.rivals(best)) if score.mistake]
     if search.is_far_behind(search.plain, best) and rivals[1:]:

@@ -202,7 +202,8 @@ def _blocks(sites: Iterable[Site]) -> list[str]:
 def noise_cause(search: Search) -> Cause:
     errors = tensor_errors(search)
     worst = max(errors, key=lambda each: each.plain)
-    hidden = thresholds.BAD_TENSOR * max(each.noise for each in errors)
+    # A fault and the noise add up to the error, so the fault is at most their sum.
+    hidden = max(min(each.plain + each.noise, thresholds.BAD_TENSOR * each.noise) for each in errors)
     return Cause(
         kinds.ROUNDING_NOISE,
         "pattern",

@@ -96,6 +96,7 @@ class MlxAdapter(Adapter):
             for name, handling in functions.items():
                 stack.enter_context(around_function(mx.fast, name, partial(handle, *handling)))
             stack.enter_context(around_function(mx, "argpartition", partial(self._select, interceptor)))
+            stack.enter_context(around_function(mx, "argmax", partial(self._select_largest, interceptor)))
             yield
 
     @contextmanager
@@ -199,20 +200,34 @@ class MlxAdapter(Adapter):
             lambda order: mx.moveaxis(mx.array(order.astype(np.uint32).reshape(scores.shape)), -1, axis),
         )
 
+    def _select_largest(self, interceptor: Interceptor, call: Call) -> MxArray:
+        """Some routers choose their experts one at a time."""
+        scores = call.arrays[0]
+        if call.options.get("axis") != -1 or not is_float(scores):
+            return call()
+        count, shape = scores.shape[-1], (*scores.shape[:-1], *((1,) if call.options.get("keepdims") else ()))
+        return interceptor.on_function(
+            Selection,
+            "select",
+            lambda: Selection(self.to_numpy(scores).reshape(-1, count), count - 1),
+            call,
+            lambda order: mx.array(order[:, -1].astype(np.uint32).reshape(shape)),
+        )
+
 
 def _differences(plain: Any, other: Any) -> Iterator[tuple[str, Any]]:
     """Yield the attributes that `other` sets otherwise. Weights are left out, and so are modules that hold any."""
-    for key, value in {**vars(other), **other}.items():
+    for key, value in {**vars(other), **other}.items() if type(plain) is type(other) else ():
         old = getattr(plain, key, None)
         if isinstance(value, nn.Module):
             differs = type(value) is not type(old) and not value.parameters()
         elif isinstance(value, mx.array):
             differs = key.startswith("_") and not (isinstance(old, mx.array) and mx.array_equal(value, old))
-        elif isinstance(value, list | tuple | dict) and _holds_arrays(value):
+        elif _holds_arrays(value) or _holds_arrays(old):
             differs = False
         else:
             differs = bool(value != old) and not isinstance(value, partial)
-        if differs and type(plain) is type(other):
+        if differs:
             yield key, value
 
 
