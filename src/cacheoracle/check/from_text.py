@@ -68,7 +68,7 @@ def check_generated(
     return CheckResult(
         "different",
         native,
-        reference.dump([]),
+        Dump("the reference", [], "model", tokens=prompt, config=reference.config, provenance=reference.provenance),
         criteria,
         [],
         [],

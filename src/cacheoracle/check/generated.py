@@ -11,7 +11,7 @@ import numpy as np
 from cacheoracle.check import thresholds
 from cacheoracle.check.noise import noise_edits
 from cacheoracle.check.parameters import best_whole_number, round_value
-from cacheoracle.mistakes.mistake import Mistake
+from cacheoracle.mistakes.mistake import Mistake, kinds_of_layers
 from cacheoracle.progress import progress
 from cacheoracle.reference.editing.editor import CannotRun, Editor
 from cacheoracle.reference.editing.forward import Recording, Run
@@ -128,14 +128,17 @@ class GeneratedSearch:
         best_whole_number(total, round(first) if parameter.bounds else 0, parameter.bounds or (-500, 500))
 
     def _search_layers(self) -> None:
-        steps, budget = self.editor.structure.steps, _BUDGET
+        structure, budget = self.editor.structure, _BUDGET
         templates = [each for each in self.scores if each.by_layer and len(each.layers) > 1 and not each.parameter]
-        with progress("Trying mistakes in single layers", _BUDGET) as advance:
+        with progress("Trying mistakes in some layers", _BUDGET) as advance:
             for template in sorted(templates, key=lambda each: self.scores[each].total):
-                for layer in template.layers if budget > 0 else ():
-                    self._offer(template, template.in_layers([layer]))
-                    budget -= len(steps) - steps.index(layer)
-                    advance(len(steps) - steps.index(layer))
+                for layers in (
+                    [*kinds_of_layers(structure), *([layer] for layer in template.layers)] if budget > 0 else ()
+                ):
+                    if (mistake := template.in_layers(layers)).layers not in ([], template.layers):
+                        self._offer(template, mistake)
+                        budget -= (cost := len(structure.steps) - mistake.first_step(structure))
+                        advance(cost)
 
     def _offer(self, template: Mistake, mistake: Mistake) -> Score:
         score = self._score(mistake)

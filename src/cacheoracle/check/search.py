@@ -10,10 +10,8 @@ from cacheoracle.check import thresholds
 from cacheoracle.check.fit import Estimate, Fit, Setup, is_bad, loss, ratio
 from cacheoracle.check.parameters import Trial, fitted, run_trial, with_best_start
 from cacheoracle.check.scan import Lead, Scan
-from cacheoracle.mistakes.mistake import Mistake
+from cacheoracle.mistakes.mistake import Mistake, kinds_of_layers
 from cacheoracle.progress import progress
-from cacheoracle.reference.editing.operations import Attention, ExpertWeights
-from cacheoracle.reference.editing.structure import Structure
 
 _MOST_MISTAKES = 4
 _CLOSER_LOOKS = 6
@@ -136,7 +134,7 @@ class Search:
         if not template.by_layer or len(template.layers) < 2:
             return
         kinds = [
-            layers for layers in _kinds_of_layers(self.setup.editor.structure) if set(layers) & set(own.mistake.layers)
+            layers for layers in kinds_of_layers(self.setup.editor.structure) if set(layers) & set(own.mistake.layers)
         ]
         alone = [[layer] for layer in template.layers[:2]] if own.mistake.layers == template.layers else []
         whole = replace(own.mistake, sites=template.sites)
@@ -230,17 +228,6 @@ def _likeliest(fit: Fit, templates: dict[Trial, Mistake], order: list[Mistake]) 
     return Finding(
         templates[chosen], mistake, fit.estimate(chosen.errors), rivals, next(shown, fit.observations[-1].name)
     )
-
-
-def _kinds_of_layers(structure: Structure) -> list[list[int]]:
-    """Return the sets of layers that are alike in their attention or in their MLP, where there are several kinds."""
-    windows = {site.layer: each.window or 0 for site, each in structure.find(Attention).items()}
-    routed = {site.layer for site in structure.find(ExpertWeights)}
-    kinds: dict[tuple[str, object], list[int]] = {}
-    for layer in dict.fromkeys(structure.steps):
-        for kind in ("window", windows.get(layer)), ("experts", layer in routed):
-            kinds.setdefault(kind, []).append(layer)
-    return [list(layers) for layers in dict.fromkeys(map(tuple, kinds.values()))]
 
 
 def _typical(error: np.ndarray) -> float:

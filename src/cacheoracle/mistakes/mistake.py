@@ -10,7 +10,7 @@ import numpy as np
 
 from cacheoracle.reference.editing.adapter import Change
 from cacheoracle.reference.editing.forward import Edit
-from cacheoracle.reference.editing.operations import Attention, Operation, Rope, Site
+from cacheoracle.reference.editing.operations import Attention, ExpertWeights, Operation, Rope, Site
 from cacheoracle.reference.editing.structure import Structure
 from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import Array, DType
@@ -140,3 +140,14 @@ def distinct_groups(groups: Mapping[str, Iterable[Site]]) -> Iterator[tuple[str,
         if frozenset(members) not in seen:
             seen.add(frozenset(members))
             yield label, members
+
+
+def kinds_of_layers(structure: Structure) -> list[list[int]]:
+    """Return the sets of layers that are alike in their attention or in their MLP, where there are several kinds."""
+    windows = {site.layer: each.window or 0 for site, each in structure.find(Attention).items()}
+    routed = {site.layer for site in structure.find(ExpertWeights)}
+    kinds: dict[tuple[str, object], list[int]] = {}
+    for layer in dict.fromkeys(structure.steps):
+        for kind in ("window", windows.get(layer)), ("experts", layer in routed):
+            kinds.setdefault(kind, []).append(layer)
+    return [list(layers) for layers in dict.fromkeys(map(tuple, kinds.values()))]
