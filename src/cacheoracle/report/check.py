@@ -33,7 +33,7 @@ def render_check(result: CheckResult) -> str:
     )
     blocks = [f"{word}  {lead.lstrip()}"]
     for cause in causes:
-        rows = _rows(result, cause)
+        rows = [_row(*row) for row in cause_rows(result, cause)]
         blocks.append("\n".join([wrapped(cause.summary, "Also: ", "  "), *rows] if cause is not causes[0] else rows))
     blocks[-1] += "".join(f"\n{line}" for line in _coverage(result))
     blocks.append(terminal.remarks(sentences.warnings(result), [*result.explanation.notes, *result.notes]))
@@ -45,7 +45,8 @@ def _row(label: str, text: str) -> str:
     return line.replace(label, click.style(label, bold=True), 1)
 
 
-def _rows(result: CheckResult, cause: Cause) -> list[str]:
+def cause_rows(result: CheckResult, cause: Cause) -> list[tuple[str, str]]:
+    """Return the labelled sentences about a cause. The first is its proof, under its id."""
     details = cause.details
     rows = [(cause.id, f"[{cause.proof}]  {_proof(result, cause)}")]
     if cause.id == kinds.UNKNOWN:
@@ -65,7 +66,7 @@ def _rows(result: CheckResult, cause: Cause) -> list[str]:
             rows.append(("Or", f"This fits equally: {listed}. {details['tell_apart']}"))
     elif cause.flag and not result.passed:
         rows.append(("Next", f"Pass {cause.flag} to accept this."))
-    return [_row(*row) for row in rows]
+    return rows
 
 
 def _proof(result: CheckResult, cause: Cause) -> str:

@@ -1,9 +1,9 @@
 import re
 from dataclasses import replace
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from html_page import Page
 from report_cases import cache, copied, dump_of, judged, one_zero_sign, wrong_rope_base
 
 from cacheoracle.causes.findings import Cause, Explanation
@@ -11,23 +11,6 @@ from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
 from cacheoracle.report.html import render_html
 from cacheoracle.tensors.dump import Dump, Tensor
-
-
-class Page(HTMLParser):
-    def __init__(self, result):
-        super().__init__()
-        self.tags, self.words, self.source = [], [], render_html(result)
-        self.feed(self.source)
-        self.text = " ".join(" ".join(self.words).split())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.words.append(data)
-
-    def drawn(self, tag, kind):
-        return [attributes for name, attributes in self.tags if name == tag and attributes.get("class") == kind]
 
 
 def test_one_bit_is_shown_in_the_maps_and_in_the_sign_field():

@@ -4,11 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cacheoracle.check.result import CheckResult
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.files import write_text
 from cacheoracle.judge.result import Outcome, Result
 from cacheoracle.report import sentences
 from cacheoracle.report.grid import layer_grids
+from cacheoracle.report.html.check_page import render_check_html
 from cacheoracle.report.html.depth import depth_plot
 from cacheoracle.report.html.fields import field_widths, split
 from cacheoracle.report.html.heatmap import heatmaps
@@ -28,6 +30,8 @@ def write_html(result: Result, path: Path) -> None:
 
 
 def render_html(result: Result) -> str:
+    if isinstance(result, CheckResult) and result.searched and (result.errors or result.candidates):
+        return render_check_html(result)
     source = sentences.origin(result)
     stages = dict.fromkeys(each.pair.stage for each in (source, *(o.comparison for o in result.unequal)) if each)
     return fill(
