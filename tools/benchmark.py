@@ -1,9 +1,10 @@
 """Times cacheoracle beside the tools that it replaces, and prints a Markdown table.
 
-    python tools/benchmark.py [PART]... [--scratch FOLDER]
+    python tools/benchmark.py [PART]... [--scratch FOLDER] [--tiny]
 
 The `memory` part needs 21 GiB of disk, and `paged` a file system with sparse files.
-`others` needs h5diff and h5import, and `prefill` and `gate` download SmolLM2.
+`others` needs h5diff and h5import, and `prefill`, `gate` and `check` download SmolLM2.
+The rows of `check` can also run alone, as in `check:fault`.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
+import benchmark_check
 import numpy as np
 from stopwatch import Command, Cost, cost_of, side_by_side
 
@@ -240,25 +242,36 @@ def gate(scratch: Path) -> Iterator[Row]:
 
 
 PARTS = {part.__name__: part for part in (speed, others, memory, paged, tensors, small, prefill, gate)}
+CHECK_ROWS = {f"check:{name}": rows for name, rows in benchmark_check.ROWS.items()}
+
+
+def rows_of(part: str, scratch: Path, tiny: bool) -> Iterator[Row]:
+    if part in PARTS:
+        yield from PARTS[part](scratch)
+    for name, rows in CHECK_ROWS.items():
+        if part in ("check", name):
+            yield from rows(scratch, tiny)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
+    names = [*PARTS, "check", *CHECK_ROWS]
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(names)}; default: all")
+    parser.add_argument("--tiny", action="store_true", help="run `check` on a tiny model, to test the benchmark itself")
     parser.add_argument(
         "--scratch", type=os.path.abspath, help="where to write the inputs; default: the temporary folder"
     )
     asked = parser.parse_args()
-    if unknown := set(asked.parts) - set(PARTS):
+    if unknown := set(asked.parts) - set(names):
         parser.error(f"there is no part {unknown.pop()}")
     compileall.compile_dir(Path(cacheoracle.__file__).parent, quiet=1)  # as an installer does
     versions = f"Python {platform.python_version()}, NumPy {np.__version__}"
     print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {versions}\n")
     print("| work | cacheoracle | time against | target |\n| --- | --- | --- | --- |")
-    for name in asked.parts or PARTS:
+    for name in asked.parts or [*PARTS, "check"]:
         with tempfile.TemporaryDirectory(dir=asked.scratch) as scratch:
             os.chdir(scratch)  # away from any pin
-            for row in PARTS[name](Path(scratch)):
+            for row in rows_of(name, Path(scratch), asked.tiny):
                 print(f"| {' | '.join(row)} |", flush=True)
 
 

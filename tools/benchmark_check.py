@@ -1,0 +1,174 @@
+"""The benchmark's rows for `check`. The engine is the NumPy port in tools/port. Each check is timed once."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from port.engine import Engine, Style
+from port.mistakes import swapped
+from port.model import DTYPES, Architecture, Model
+from port.seeded import matrices
+from port.trials import Plant
+from safetensors.numpy import save_file
+from stopwatch import Command, Cost, cost_of, side_by_side
+
+from cacheoracle.pin.hub import model_folder
+from cacheoracle.pin.settings import Settings
+
+MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 48
+CACHEORACLE = Path(sys.executable).with_name("cacheoracle")
+BFLOAT16 = DTYPES["bfloat16"]
+SWAP = Plant("gate-up-swapped", swapped("gate_proj", "up_proj")(None, None), {}, None)
+Row = tuple[str, str, str, str]
+
+
+@cache
+def seeded(scratch: Path, layers: int, width: int) -> Path:
+    """Write a Llama in bfloat16, one layer at a time."""
+    folder, random = scratch / f"llama-{layers}x{width}", np.random.default_rng(0)
+    config = {"model_type": "llama", "num_hidden_layers": layers, "hidden_size": width, "vocab_size": 1024}
+    config |= {"intermediate_size": width * 11 // 4, "num_attention_heads": width // 32, "rope_theta": 1e4}
+    config |= {"num_key_value_heads": max(width // 128, 1), "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+
+    def normal(mean: float, spread: float, *shape: int) -> np.ndarray:
+        return (mean + spread * random.standard_normal(shape, np.float32)).astype(BFLOAT16)
+
+    outside = {"model.embed_tokens.weight": normal(0, 0.1, 1024, width), "model.norm.weight": normal(1, 0.2, width)}
+    save_file(outside, folder / "model.safetensors")
+    for layer in range(layers):
+        shapes = matrices(Architecture(config), layer).items()
+        weights = {name: normal(0, gain / columns**0.5, rows, columns) for name, (rows, columns, gain) in shapes}
+        weights |= {f"{place}_layernorm": normal(1, 0.2, width) for place in ("input", "post_attention")}
+        named = {f"model.layers.{layer}.{name}.weight": weight for name, weight in weights.items()}
+        save_file(named, folder / f"model-{layer}.safetensors")
+    return folder
+
+
+def main_model(scratch: Path, tiny: bool) -> tuple[Path, str]:
+    if tiny:
+        return seeded(scratch, 2, 64), "a tiny Llama"
+    folder, _ = model_folder(Settings(model=MODEL))
+    assert folder is not None
+    return folder, "SmolLM2-135M"
+
+
+def prompt(count: int) -> list[int]:
+    return np.random.default_rng(0).integers(20, 1000, count).tolist()
+
+
+def port_dump(folder: Path, model: Path, count: int, style: Style, *plants: Plant) -> Path:
+    """Write the port's KV cache and last logits in bfloat16."""
+    engine = Engine(Model(model), style, plants)
+    arrays = {"logits": engine.run(prompt(count))[-1:]}
+    for role, layers in (("keys", engine.keys), ("values", engine.values)):
+        arrays |= {f"layers.{layer}.{role}": rows for layer, rows in layers.items()}
+    folder.mkdir(exist_ok=True)
+    stored = {name: np.ascontiguousarray(rows[None].astype(BFLOAT16)) for name, rows in arrays.items()}
+    save_file(stored, folder / "dump.safetensors")
+    (folder / "tokens.json").write_text(json.dumps(prompt(count)))
+    return folder
+
+
+@cache
+def prefill_cost(model: Path, count: int, dtype: str = "float32") -> Cost:
+    words = ["--model", model, "--tokens", ",".join(map(str, prompt(count))), "--dtype", dtype]
+    return side_by_side(Command([CACHEORACLE, "prefill", *words]), rounds=1)[0]
+
+
+def check_cost(native: Path, model: Path, cause: str) -> Cost:
+    words = [CACHEORACLE, "check", native, "--model", model, "--tolerance", "noise"]
+    return cost_of(Command(words, int(cause != "rounding-noise"), cause))
+
+
+def shown(cost: Cost) -> str:
+    return f"{cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB"
+
+
+def against_prefill(work: str, cost: Cost, model: Path, target: str) -> Row:
+    base = prefill_cost(model, TOKENS).seconds
+    return work, shown(cost), f"**{cost.seconds / base:.2f}** x `prefill --dtype float32` ({base:.1f} s)", target
+
+
+def fault(scratch: Path, tiny: bool) -> Iterator[Row]:
+    model, name = main_model(scratch, tiny)
+    cost = check_cost(port_dump(scratch / "fault", model, TOKENS, Style("bfloat16"), SWAP), model, "weight-swap")
+    yield against_prefill(f"`check` names swapped weights, {name}, {TOKENS} tokens", cost, model, "5")
+
+
+def correct(scratch: Path, tiny: bool) -> Iterator[Row]:
+    model, name = main_model(scratch, tiny)
+    cost = check_cost(port_dump(scratch / "correct", model, TOKENS, Style("bfloat16")), model, "rounding-noise")
+    yield against_prefill(f"`check` passes a correct port, {name}, {TOKENS} tokens", cost, model, "15")
+
+
+def gate(scratch: Path, tiny: bool) -> Iterator[Row]:
+    model, name = main_model(scratch, tiny)
+    pin = f"[reference]\nmodel = {json.dumps(str(model))}\ntokens = {prompt(TOKENS)}\n"
+    pin += '[[gate]]\nname = "parity"\nengine = "cp made/* {out}"\ntensors = ["layers.*", "logits"]\ncheck = true\n'
+    (scratch / "cacheoracle.toml").write_text(pin + 'tolerance = { noise = true, reason = "other kernels" }\n')
+    computed, cached = (
+        Command([CACHEORACLE, "gate", "--json"], 0, f'"check": {{"source": "{source}"')
+        for source in ("computed", "cached")
+    )
+    port_dump(scratch / "made", model, TOKENS, Style("bfloat16"))
+    first, unchanged = cost_of(computed), side_by_side(cached, rounds=3)[0]
+    port_dump(scratch / "made", model, TOKENS, Style("bfloat16", rounds_scores=False))
+    moved = cost_of(computed)
+    kept = sum(file.stat().st_size for file in (scratch / ".cacheoracle/checks").rglob("*")) / (1 << 20)
+    (scratch / "cacheoracle.toml").unlink()  # the other rows take no pin
+    yield against_prefill(f"an unchanged gate with `check = true`, {name}", unchanged, model, "1")
+    versus = f"**{moved.seconds / first.seconds:.2f}** x its first run ({first.seconds:.1f} s)"
+    yield f"that gate after the engine's last bits changed, with {kept:.0f} MiB of effects", shown(moved), versus, ""
+
+
+def forward_seconds(model: Path, count: int) -> float:
+    """Time the float32 forward without the start of Python and the loading, which do not grow."""
+    from cacheoracle.reference.session import Reference
+    from cacheoracle.reference.stages import prefill
+
+    reference, times = Reference(Settings(model=str(model), tokens=tuple(prompt(count)), dtype="float32")), []
+    for _ in range(3):
+        start = time.perf_counter()
+        prefill(reference)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def tokens(scratch: Path, tiny: bool) -> Iterator[Row]:
+    layers, width, counts = (2, 64, (8, 80)) if tiny else (3, 256, (TOKENS, 10 * TOKENS))
+    model = seeded(scratch, layers, width)
+    short, long = (
+        check_cost(port_dump(scratch / f"tokens{count}", model, count, Style("bfloat16")), model, "rounding-noise")
+        for count in counts
+    )
+    work = f"a pass with {counts[1]} tokens, on a {layers}-layer Llama of width {width}"
+    growth = forward_seconds(model, counts[1]) / forward_seconds(model, counts[0])
+    versus = f"**{long.seconds / short.seconds:.2f}** x {counts[0]} tokens ({short.seconds:.1f} s)"
+    yield work, shown(long), versus, f"{growth:.2f}, as the forward"
+    growth = prefill_cost(model, counts[1]).mebibytes / prefill_cost(model, counts[0]).mebibytes
+    versus = f"**{long.mebibytes / short.mebibytes:.2f}** x {counts[0]} tokens ({short.mebibytes:.0f} MiB)"
+    yield "its peak memory", f"{long.mebibytes:.0f} MiB", versus, f"{growth:.2f}, as `prefill`"
+
+
+def memory(scratch: Path, tiny: bool) -> Iterator[Row]:
+    model, count = seeded(scratch, 2, 64) if tiny else seeded(scratch, 48, 1024), 12
+    size = sum(file.stat().st_size for file in model.glob("*.safetensors")) / 1e9
+    cost = check_cost(port_dump(scratch / "large", model, count, Style("float32"), SWAP), model, "weight-swap")
+    base = prefill_cost(model, count, "bfloat16").mebibytes
+    work = f"peak memory, `check` names swapped weights in a bfloat16 Llama of {size:.2f} GB, {count} tokens"
+    yield work, shown(cost), f"**{cost.mebibytes / base:.2f}** x `prefill` ({base:.0f} MiB)", "1.5"
+
+
+ROWS: dict[str, Callable[[Path, bool], Iterator[Row]]] = {
+    "fault": fault,
+    "pass": correct,
+    "gate": gate,
+    "tokens": tokens,
+    "memory": memory,
+}
