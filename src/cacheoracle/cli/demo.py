@@ -9,19 +9,20 @@ from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import whole_folder
 from cacheoracle.progress import progress
-from cacheoracle.report.demo import demo_document, render_demo
 
 
 @click.command()
-@click.option("--keep", type=PATH, metavar="DIR", help="Leave the dumps in this new folder.")
+@click.option("--keep", type=PATH, metavar="DIR", help="Leave the dumps and the small model in this new folder.")
 @device_option
 @json_option
 def command(keep: Path | None, device: str | None, as_json: bool) -> int:
-    """Run the founding case: a false alarm from a snapshot, a pass, and a real defect.
+    """Name two planted mistakes, then compare caches bit for bit: a false alarm, a pass and a real defect.
 
-    It uses the built-in seeded model, and downloads nothing.
+    It uses small seeded models, and downloads nothing.
     """
     from cacheoracle.experiments.demo import run_demo
+    from cacheoracle.experiments.demo_mistakes import plant_mistakes
+    from cacheoracle.report.demo import demo_document, render_demo
 
     with ExitStack() as stack:
         if keep:
@@ -30,8 +31,10 @@ def command(keep: Path | None, device: str | None, as_json: bool) -> int:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         with progress("Running the model"):
             steps = run_demo(folder, device)
-        show(as_json, lambda: demo_document(steps), lambda: render_demo(steps))
-    return 0 if all(step.as_expected for step in steps) else 1
+        mistakes = plant_mistakes(folder, device)
+        document = demo_document(mistakes, steps)
+        show(as_json, lambda: document, lambda: render_demo(mistakes, steps))
+    return 0 if document["passed"] else 1
 
 
 def _check_free(path: Path) -> None:

@@ -1,8 +1,10 @@
 """Make mlx-lm models whose weights are the same on every machine. The built-in model is one of them."""
 
 import importlib
+import json
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -56,6 +58,12 @@ def builtin_model() -> Any:
 def seeded_model(config: Mapping[str, Any], seed: int = 0, dtype: DType = BFLOAT16) -> Any:
     architecture = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     return seed_weights(architecture.Model(architecture.ModelArgs.from_dict(dict(config))), seed, dtype)
+
+
+def save_seeded_model(config: Mapping[str, Any], folder: Path) -> None:
+    folder.mkdir()
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(seeded_model(config).parameters())))
+    (folder / "config.json").write_text(json.dumps(dict(config)))
 
 
 def seed_weights(model: Any, seed: int, dtype: DType = BFLOAT16) -> Any:
