@@ -75,6 +75,7 @@ def test_names_and_prompts_stay_text():
 @pytest.mark.slow
 def test_every_report_can_be_written_for_text_alone(cli, tmp_path):
     port, _ = load_model(tiny_model(tmp_path / "model"))
+    port.set_dtype(mx.float32)
     for layer in port.layers:
         layer.mlp.gate_proj, layer.mlp.up_proj = layer.mlp.up_proj, layer.mlp.gate_proj
     tokens = [(37 * n + 11) % 128 for n in range(8)]
