@@ -74,8 +74,12 @@ def test_names_and_prompts_stay_text():
 
 @pytest.mark.slow
 def test_every_report_can_be_written_for_text_alone(cli, tmp_path):
-    port, _ = load_model(tiny_model(tmp_path / "model"))
-    port.set_dtype(mx.float32)
+    file = str(tiny_model(tmp_path / "model") / "model.safetensors")
+    weights = mx.load(file)
+    weights["lm_head.weight"] *= 16  # text tells little where the logits are nearly flat
+    mx.eval(weights)
+    mx.save_safetensors(file, weights)
+    port, _ = load_model(tmp_path / "model")
     for layer in port.layers:
         layer.mlp.gate_proj, layer.mlp.up_proj = layer.mlp.up_proj, layer.mlp.gate_proj
     tokens = [(37 * n + 11) % 128 for n in range(8)]
