@@ -26,7 +26,7 @@ def check_document(result: CheckResult) -> dict[str, Any]:
 
 def render_check(result: CheckResult) -> str:
     if not result.searched:
-        return terminal.render(result)
+        return "\n\n".join([terminal.render(result), *(wrapped(each) for each in _sides(result))])
     word, causes = terminal.verdict_word(result.verdict), result.causes
     lead = wrapped(
         causes[0].summary if causes else "No mistake had been found yet.", " " * (len(result.verdict) + 2), "  "
@@ -36,8 +36,18 @@ def render_check(result: CheckResult) -> str:
         rows = [_row(*row) for row in cause_rows(result, cause)]
         blocks.append("\n".join([wrapped(cause.summary, "Also: ", "  "), *rows] if cause is not causes[0] else rows))
     blocks[-1] += "".join(f"\n{line}" for line in _coverage(result))
+    blocks[-1] += "".join(f"\n{_row('Sides', each)}" for each in _sides(result))
     blocks.append(terminal.remarks(sentences.warnings(result), [*result.explanation.notes, *result.notes]))
     return "\n\n".join(filter(None, blocks))
+
+
+def _sides(result: CheckResult) -> list[str]:
+    """Say which library is which, unless mlx-lm is the only one that is known."""
+    engine, reference = (dump.provenance.get("runtime") for dump in (result.native, result.oracle))
+    if reference is None or {engine, reference} <= {None, "mlx-lm"}:
+        return []
+    named = f"{engine!s:.40} ({result.native.label})" if engine else result.native.label
+    return [f"The engine is {named}, and the reference is {reference}."]
 
 
 def _row(label: str, text: str) -> str:

@@ -120,6 +120,14 @@ def test_casting_one_layer_at_a_time_gives_the_bits_of_a_model_loaded_so(tmp_pat
     assert cacheoracle.diff(prefill(reference), prefill(settings)).verdict == "identical"
 
 
+def test_float32_weights_in_a_narrow_checkpoint_keep_their_bits(tmp_path):
+    model = architectures.seeded("qwen3")
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16() if weight.ndim > 1 else weight.data
+    model.save_pretrained(tmp_path)
+    assert_logits(editor_of(tmp_path).run(Run()), model.float())
+
+
 def checked(cli, engine_model, model, *engine_options):
     tokens = ",".join(map(str, TOKENS))
     assert cli("prefill", "--model", engine_model, "--tokens", tokens, "--dump", "port", *engine_options).status == 0
@@ -130,6 +138,14 @@ def checked(cli, engine_model, model, *engine_options):
 @pytest.mark.parametrize("name", ["gemma3_text", "qwen3_next"])
 def test_the_runtime_is_identical_to_its_own_prefill(cli, saved, name):
     assert checked(cli, saved(name), saved(name), "--runtime", "transformers")["verdict"] == "identical"
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_next"])
+def test_a_correct_port_to_mlx_lm_passes_and_the_report_names_both_sides(cli, saved, name):
+    assert cli("prefill", "--model", saved(name), "--tokens", ",".join(map(str, TOKENS)), "--dump", "port").status == 0
+    ran = cli("check", "port", "--model", saved(name), "--runtime", "transformers", "--tolerance", "noise")
+    assert ran.status == 0, ran.out + ran.err
+    assert "The engine is mlx-lm (port), and the reference is transformers." in ran.out
 
 
 def test_another_attention_kernel_is_a_route(cli, saved):

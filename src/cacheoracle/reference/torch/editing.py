@@ -27,7 +27,7 @@ class TorchAdapter(Adapter):
     def __init__(self, reference: Reference) -> None:
         super().__init__(reference)
         modules = list(reference.model.modules())
-        self._casts = Casts(reference.model, reference.runtime.config)
+        self._casts = Casts(reference.model, reference.runtime.config, getattr(reference.runtime, "folder", None))
         self._projections = {id(module): found for module in modules if (found := projections_of(module))}
         tables = {id(module.weight): module for module in modules if isinstance(module, torch.nn.Embedding)}
         self._tied = {
