@@ -28,7 +28,7 @@ COMMANDS = {
     "primitive": "Hold one operation to its contracts, over every input.",
     "gate": "Run the gates of cacheoracle.toml, and write a receipt.",
     "doctor": "Measure what snapshots and exports alter on this device.",
-    "demo": "Show a false alarm, a pass and a real defect.",
+    "demo": "Name two planted mistakes, and compare caches bit for bit.",
 }
 ERROR_STATUS = 2
 INTERRUPTED_STATUS = 130
