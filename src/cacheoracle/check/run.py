@@ -262,6 +262,8 @@ def _limits_of(search: Search, finished: bool) -> list[str]:
         notes.append(f"{unseen} not checked. Dump the logits too.")
     if flips := len(search.fit.routing.flips):
         notes.append(f"Rounding decided {counted(flips, 'near tie')} of a router otherwise; the reference followed.")
+    if search.findings and search.fit.first_bad is None and finished:
+        notes.append("Check again after the fix: a further mistake was not looked for in single layers.")
     if search.scan and search.scan.unscreened:
         notes.append(f"{len(search.scan.unscreened)} mistakes were tried in all layers, but not in each layer alone.")
     return notes

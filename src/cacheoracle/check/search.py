@@ -15,7 +15,7 @@ from cacheoracle.progress import progress
 
 _MOST_MISTAKES = 4
 _CLOSER_LOOKS = 6
-_BUDGET, _SECOND_BUDGET = 5000, 600  # runs of one layer, in the search for mistakes in single layers
+_BUDGET = 5000  # runs of one layer, in the search for mistakes in single layers
 _FAR_BEHIND = 36  # log odds against a mistake, by which it is not worth a run to the last layer
 _PRIOR = 3.0  # the log odds for a mistake with no parameter, and again for one that is not confined to a layer
 
@@ -79,7 +79,8 @@ class Search:
         fit, steps = scan.fit, self.setup.editor.structure.steps
         wide = scan.in_all_layers()
         if fit.first_bad is None:
-            yield scan, wide, scan.in_single_layers(steps, _SECOND_BUDGET if fit.mistakes else _BUDGET)
+            # Once the engine has failed, a faint mistake in one layer can wait for the next check.
+            yield scan, wide, [] if fit.mistakes else scan.in_single_layers(steps, _BUDGET)
             return
         bad_step = fit.first_bad.moment[0]
         clean_step = max((each.moment[0] for each in fit.observations if each.moment[0] < bad_step), default=0)
