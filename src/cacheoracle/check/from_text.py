@@ -50,8 +50,10 @@ def check_generated(
         found = Candidate(
             score.mistake.id, sentence(score.mistake, structure), "confirmed" if score is best else "ruled-out"
         )
-        close = score is not best and not search.is_far_behind(score, best)
-        return replace(found, status="too-faint", advice=_ASK) if close else found
+        if score is not best and not search.is_far_behind(score, best):
+            return replace(found, status="too-faint", advice=_ASK)
+        unseen = abs(score.total - search.plain.total) < search.lead  # it could be there beside the confirmed one
+        return replace(found, status="untested", advice=_ASK) if unseen and score is not best else found
 
     candidates = [candidate(score) for score in search.ranked]
     alternatives = [{"id": each.id, "mistake": each.mistake} for each in candidates if each.status == "too-faint"]

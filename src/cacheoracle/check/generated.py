@@ -47,6 +47,7 @@ class GeneratedSearch:
         self._run = Run(logit_rows=len(self.generated))
         self._baseline = self.editor.run(self._run)
         self._spread = self._baseline.arrays["logits"][0].std(-1)
+        self.lead = thresholds.LEAD_SPREADS * float(self._spread.mean())
         self.plain = self._score(None)
         self.refused = self.refusals(self.plain)
 
@@ -75,11 +76,14 @@ class GeneratedSearch:
         least = min(score.total for score in self.scores.values())
         return sorted(
             self.scores.values(),
-            key=lambda score: (max(score.total, least + 0.1), bool(score.mistake and score.mistake.parameter)),
+            key=lambda score: (
+                max(score.total, least + self.lead / 25),
+                bool(score.mistake and score.mistake.parameter),
+            ),
         )
 
     def is_far_behind(self, score: Score, best: Score) -> bool:
-        return score.total >= max(thresholds.LEAD_FACTOR * best.total, best.total + thresholds.LEAD_LOGITS)
+        return score.total >= max(thresholds.LEAD_FACTOR * best.total, best.total + self.lead)
 
     def rivals(self, best: Score) -> list[Score]:
         """Return the explanations of another kind that are not far enough behind."""

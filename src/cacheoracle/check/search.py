@@ -180,7 +180,11 @@ class Search:
 
     def _confirms(self, fit: Fit) -> bool:
         """Return whether the new mistakes leave only noise, in all tensors or at least in the first bad layer."""
-        clean = {each: not is_bad(error, thresholds.CONFIRMED_TENSOR) for each, error in fit.errors.items()}
+        first = min(mistake.first_step(self.setup.editor.structure) for mistake in fit.mistakes)
+        untouched = [ratio(error) for each, error in fit.errors.items() if each.moment[0] < first]
+        # Tensors that no mistake reaches show how much noisier than the reference this engine is.
+        limit = float(np.clip(1.25 * max(untouched, default=0), thresholds.CONFIRMED_TENSOR, thresholds.BAD_TENSOR))
+        clean = {each: not is_bad(error, limit) for each, error in fit.errors.items()}
         if all(clean.values()):
             return True
         bad = self.fit.first_bad

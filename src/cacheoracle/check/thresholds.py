@@ -28,4 +28,5 @@ NEAR_TIE = 6.0
 # For text alone. A greedy token's logit may lie under the largest by this many times the noise of the logits.
 TOKEN_GAP = 6.0
 CONVICTING_TOKENS = 4  # the correct model must refuse at least so many different pairs of consecutive tokens
-LEAD_FACTOR, LEAD_LOGITS = 2.8, 2.9  # any other explanation must leave so many times the gaps, and so much more
+# Any other explanation must leave this many times the gaps, and this many standard deviations of the logits more.
+LEAD_FACTOR, LEAD_SPREADS = 2.8, 1.0

@@ -60,10 +60,11 @@ def mistake_cause(mistake: Mistake, structure: Structure, config: Mapping[str, A
     if len(mistake.layers) == 1 and len(set(structure.steps)) > 1:
         params["layer"] = mistake.layers[0]
     settings = keys_of(config)
+    has_keys = mistake.id not in (kinds.WEIGHT_SWAP, kinds.STEP_SKIPPED, kinds.RESIDUAL_SOURCE)
     keys = (
         [mistake.config_key]
         if mistake.config_key
-        else [key for key in settings if cause_of(key.rpartition(".")[2]) == mistake.id]
+        else [key for key in settings if has_keys and cause_of(key.rpartition(".")[2]) == mistake.id]
     )
     if mistake.config_key:
         params["key"] = mistake.config_key

@@ -12,7 +12,7 @@ from cacheoracle.report import sentences, terminal
 from cacheoracle.report.document import result_document
 from cacheoracle.text import counted, percent, some, wrapped
 
-_LABEL_WIDTH = 12
+_LABEL_WIDTH = 14
 
 
 def check_document(result: CheckResult) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _sides(result: CheckResult) -> list[str]:
 
 
 def _row(label: str, text: str) -> str:
-    line = wrapped(text, f"  {label:<{_LABEL_WIDTH - 2}}  ", " " * (_LABEL_WIDTH + 2))
+    line = wrapped(text, f"  {label:<{_LABEL_WIDTH}}  ", " " * (_LABEL_WIDTH + 4))
     return line.replace(label, click.style(label, bold=True), 1)
 
 
