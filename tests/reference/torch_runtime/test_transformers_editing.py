@@ -57,6 +57,7 @@ def seeded(name, **overrides):
         ("deepseek_v3", {"Rope": 4, "Attention": 2, "Activation": 3, "ExpertWeights": 1}),  # RoPE moves the dims
         ("gpt_oss", ROUTED),  # attention has sinks, and the experts are transposed and interleaved
         ("qwen3_next", {"Rope": 2, "Attention": 1, "Activation": 4, "ExpertWeights": 2}),
+        ("falcon_h1", {"Rope": 4, "Attention": 2}),  # its config holds an infinity
     ],
 )
 def test_each_operation_is_found_and_numpy_computes_it_as_the_model_does(saved, name, counts):
@@ -108,10 +109,15 @@ def test_the_weights_and_the_choice_of_experts_can_be_edited(saved):
 
 @pytest.mark.parametrize(
     ("name", "stored", "dtype"),
-    [("gemma3_text", "bfloat16", FLOAT32), ("gemma3_text", "float32", FLOAT16), ("deepseek_v3", "float32", BFLOAT16)],
+    [
+        ("gemma3_text", "bfloat16", FLOAT32),
+        ("gemma3_text", "float32", FLOAT16),
+        ("deepseek_v3", "float32", BFLOAT16),
+        ("falcon_h1", "float32", BFLOAT16),
+    ],
 )
 def test_casting_one_layer_at_a_time_gives_the_bits_of_a_model_loaded_so(tmp_path, name, stored, dtype):
-    """Gemma's embedding scale is rounded at this width, and DeepSeek keeps its router in float32."""
+    """Gemma's embedding scale is rounded at this width, DeepSeek's router stays float32, and Falcon has buffers."""
     settings = settings_of(architectures.save(name, tmp_path, dtype=getattr(torch, stored), hidden_size=48))
     reference = Reference(settings)
     by_layer = exact_prefill(adapter_for(reference), TOKENS, dtype, [len(TOKENS)])

@@ -28,15 +28,15 @@ def without_weights(model: Any, config: Mapping[str, Any], dtype: Any) -> Any:
     if config.get("model_type") != kind.model_type:  # the language model was loaded out of a multimodal one
         config = config.get("text_config", config)
     with quiet(), torch.random.fork_rng([]):
-        parsed = kind.from_dict(copy.deepcopy(dict(config)))
+        parsed = kind.from_dict(kind._decode_special_floats(copy.deepcopy(dict(config))))  # such as an infinite limit
         drop_unusable_padding(parsed)
         attention = model.config.get_text_config(decoder=True)._attn_implementation
         with torch.device("meta"):
             twin = type(model)._from_config(parsed, dtype=dtype, attn_implementation=attention)
         for module in twin.modules():
-            buffers = computed_buffers(module)
-            module._is_hf_initialized = not buffers
-            for key, buffer in buffers.items():
+            # Any module around a buffer may be the one that fills it. The others are skipped, to save time.
+            module._is_hf_initialized = not any(map(computed_buffers, module.modules()))
+            for key, buffer in computed_buffers(module).items():
                 setattr(module, key, torch.zeros_like(buffer, device="cpu"))
         twin.initialize_weights()
     return twin.eval()
