@@ -1,19 +1,17 @@
 """The docs' examples run, their links lead somewhere, and their flags exist."""
 
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import click
 import pytest
+from doc_examples import FENCE, ROOT, run_examples
 
+from cacheoracle.causes.kinds import KINDS
 from cacheoracle.cli import COMMANDS, cli
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
 def anchors(page):
@@ -38,25 +36,30 @@ def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
 
 
+def test_every_cause_is_documented():
+    text = (ROOT / "docs/causes.md").read_text() + (ROOT / "docs/check.md").read_text()
+    assert [name for name in KINDS if f"`{name}`" not in text] == []
+
+
+def pages(*names, marks):
+    return [pytest.param(f"docs/{name}.md", marks=marks) for name in names]
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
         "docs/api.md",
-        *(pytest.param(f"docs/{name}.md", marks=pytest.mark.slow) for name in ("snapshots", "stages", "trace")),
-        *(pytest.param(f"docs/{name}.md", marks=pytest.mark.weights) for name in ("reference", "pin")),
+        *pages("mlx", "serving", "text", marks=[pytest.mark.slow, pytest.mark.cpu]),
+        *pages("snapshots", "stages", "trace", marks=pytest.mark.slow),
+        *pages("reference", "pin", marks=pytest.mark.weights),
+        *pages("llamacpp", marks=pytest.mark.llamacpp),
     ],
 )
 def test_the_examples_run_and_print_what_is_shown(page, tmp_path):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    outputs = []
-    for language, text in FENCE.findall((ROOT / page).read_text()):
-        if language in ("sh", "python"):
-            script = re.sub(r"(?m)^(.*)  # exits with (\d)$", r"\1 && exit 99 || test $? = \2", text)
-            command = ["bash", "-ec", script] if language == "sh" else [sys.executable, "-c", text]
-            ran = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-            assert ran.returncode == 0, ran.stdout + ran.stderr
-            outputs.append(ran.stdout)
-        elif language == "text" and page == "README.md":
-            assert text in outputs[-1]
-    assert outputs
+    run_examples(page, tmp_path, Path(sys.executable).parent)
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_the_readme_does_both_jobs(tmp_path):
+    run_examples("README.md", tmp_path, Path(sys.executable).parent)
