@@ -54,4 +54,4 @@ def test_a_formula_bug_is_area_wide_at_its_probe(cli, tmp_path, seed):
     found = cli("sweep", *SIDES, "--json").json
     (fault,) = found["faults"]
     assert (fault["tensor"], fault["area_wide"], found["parted"]) == ("agrad.norm", True, "step-001")
-    assert "Area-wide error arises at agrad.norm in step-000" in cli("sweep", *SIDES).out
+    assert "Widespread error arises at agrad.norm in step-000" in cli("sweep", *SIDES).out

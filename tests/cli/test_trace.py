@@ -26,7 +26,7 @@ def test_probes_that_change_a_bit_are_reported(cli, model, runtime, repeats):
 
 def test_an_origin_that_watching_changes_is_reported(cli, model):
     ran = cli("trace", *model, "--runtime", "planted_layers:shy", "--origin", "layers.1.keys", "--index", "0,0,0,0")
-    assert (ran.status, "Watching changed this element" in ran.out) == (1, True)
+    assert (ran.status, "Tracing changed this element" in ran.out) == (1, True)
 
 
 def test_the_source_of_the_founding_negative_zero(cli):

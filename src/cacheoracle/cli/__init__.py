@@ -17,15 +17,15 @@ COMMANDS = {
     "check": "Name the porting mistake in an engine's cache, logits or text.",
     "init": "Pin the reference in cacheoracle.toml.",
     "prefill": "Run the reference on a prompt; hash and dump its cache.",
-    "run": "The same through rollback, decoding, restoring and reopening.",
+    "run": "Run the reference through rollback, decoding, restoring and reloading.",
     "diff": "Say where and why two dumps differ.",
-    "probe": "Show what each snapshot policy does to a dump's bits.",
-    "inspect": "List a dump.",
+    "probe": "Show which bits of a dump each way of copying a cache changes.",
+    "inspect": "List a dump's tensors, and show how it is read.",
     "verify": "Check the hashes of a dump or a receipt.",
-    "invariance": "Compare the model with itself.",
-    "trace": "Record the tensors between the caches.",
+    "invariance": "Test whether batching, chunking or rollback changes a model's results.",
+    "trace": "Record the tensors inside each layer of the reference.",
     "sweep": "Compare two series of dumps.",
-    "primitive": "Hold one operation to its contracts, over every input.",
+    "primitive": "Test one operation's results and gradients, over every bit pattern.",
     "gate": "Run the gates of cacheoracle.toml, and write a receipt.",
     "doctor": "Measure what snapshots and exports alter on this device.",
     "demo": "Name two planted mistakes, and compare caches bit for bit.",
@@ -60,9 +60,9 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="cacheoracle")
 def cli() -> None:
-    """Compare an engine's KV cache with a pinned MLX reference, bit for bit, and learn why they differ.
+    """Find the bug in a port (check), or prove its KV cache bit for bit (prefill, diff, gate).
 
-    Exit status: 0 pass, 1 different, 2 could not judge, 3 the measurement made the difference.
+    Exit status: 0 pass, 1 different, 2 could not judge, 3 only a snapshot of the cache changed its bits.
     """
 
 
@@ -99,7 +99,10 @@ def _unforeseen(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] in ("mlx", "mlx_lm"):
         return f"This command runs a model, and {error.name} is not installed. Install mlx-lm, and on Linux 'mlx[cpu]'."
     if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "transformers", "peft"):
-        return f"The runtime transformers needs {error.name}, which is not installed. Install 'cacheoracle[torch]'."
+        return (
+            f"The runtime transformers needs {error.name}, which is not installed. "
+            "In a clone of cacheoracle, run pip install '.[torch]'."
+        )
     if isinstance(error, OSError):
         subject = error.filename or "Input or output failed"
         return f"{subject}: {error.strerror or error}. Check the path, its permissions and the disk."

@@ -35,10 +35,12 @@ def command(
     as_json: bool,
     **asked: Any,
 ) -> int:
-    """Name an engine's porting mistake, by making each known one in the reference.
+    """Find the bug in a port. Each known mistake is made in the reference, and compared with the engine.
 
     NATIVE holds the engine's KV cache, hidden states, logits or generated.json, and the prompt's ids in tokens.json.
     The engine's precision is read from its values. If it computes in a narrower dtype than it dumps, pass --dtype.
+
+    Example: cacheoracle check native/ --model MODEL --tolerance noise
     """
     from cacheoracle.check.inputs import open_native
     from cacheoracle.check.result import CheckInterrupted

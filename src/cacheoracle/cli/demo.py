@@ -16,7 +16,7 @@ from cacheoracle.progress import progress
 @device_option
 @json_option
 def command(keep: Path | None, device: str | None, as_json: bool) -> int:
-    """Name two planted mistakes, then compare caches bit for bit: a false alarm, a pass and a real defect.
+    """Name two planted mistakes, then compare caches bit for bit: a false alarm, a pass and a real bug.
 
     It uses small seeded models, and downloads nothing.
     """

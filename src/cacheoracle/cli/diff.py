@@ -18,7 +18,7 @@ from cacheoracle.judge.verdict import judge
 @click.argument("native", type=PATH)
 @click.argument("oracle", type=PATH)
 @criteria_options
-@click.option("--floor", type=PATH, help="The reference dumped in float32, to measure the noise.")
+@click.option("--floor", type=PATH, help="The reference in another dtype, to measure the noise.")
 @read_options
 @html_option
 @click.option("--markdown", is_flag=True, help="Print the report as a block to paste into a bug report.")

@@ -10,7 +10,7 @@ from cacheoracle.report.snapshots import doctor_document, render_doctor, render_
 @click.option("--markdown", is_flag=True, help="Print the report as a block to paste into an issue.")
 @json_option
 def command(device: str | None, markdown: bool, as_json: bool) -> int:
-    """Measure what each policy and export does to every bit pattern on this device.
+    """Measure which bit patterns each snapshot policy and export changes on this device.
 
     It fails if a path that cacheoracle relies on alters a bit.
     """

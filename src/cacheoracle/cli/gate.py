@@ -32,11 +32,11 @@ def _complete_name(ctx: click.Context, param: click.Parameter, begun: str) -> li
 @click.command()
 @click.argument("names", metavar="[GATE]...", nargs=-1, shell_complete=_complete_name)
 @click.option("--staged", is_flag=True, help="For a hook: refuse unless the files are those that git has staged.")
-@click.option("--record", is_flag=True, help="Write each gate's `oracle` manifest anew, from the reference.")
+@click.option("--record", is_flag=True, help="Rewrite each gate's `oracle` manifest from the reference.")
 @click.option("--list", "listing", is_flag=True, help="Check the gates' tables and list them. Nothing runs.")
 @click.option("--receipts", type=FOLDER, help="The folder for the receipt. Default: receipts/ beside the pin.")
 @click.option("--junit", type=FILE, help="Also write the results to this file as JUnit XML.")
-@click.option("--summary", type=FILE, envvar="GITHUB_STEP_SUMMARY", show_envvar=True, help="Append Markdown here.")
+@click.option("--summary", type=FILE, envvar="GITHUB_STEP_SUMMARY", show_envvar=True, help="Append a Markdown report.")
 @click.option("--correct", type=FILE, metavar="RECEIPT", help="Write a --note that corrects a receipt. Nothing runs.")
 @click.option("--note", metavar="TEXT", help="What the receipt gets wrong.")
 @json_option

@@ -21,7 +21,7 @@ from cacheoracle.writers import WRITERS, install_writer
 @click.argument("model", required=False)
 @setting_options("model")
 @click.option("--switch", "switches", multiple=True, metavar="NAME=VALUE", help="Pin this environment variable too.")
-@click.option("--force", is_flag=True, help="Pin anew what is there now. Settings that are not given, and gates, stay.")
+@click.option("--force", is_flag=True, help="Update the pin. Gates and the other settings are kept.")
 @click.option("--writer", type=click.Choice(list(WRITERS)), help="Add a one-file dump writer for an engine to include.")
 @json_option
 def command(

@@ -19,7 +19,7 @@ from cacheoracle.text import safe
 @read_options
 @json_option
 def command(path: Path, reading: ReadOptions, as_json: bool) -> int:
-    """List a dump: its origin, and each tensor's shape, hashes and health.
+    """List a dump: its origin, and each tensor's shape, hashes, NaNs and infinities.
 
     The hashes of a cacheoracle dump come from its manifest; `verify` checks them against the bytes.
     """

@@ -37,15 +37,15 @@ def command(
     as_json: bool,
     **rest: Any,
 ) -> int:
-    """Compare the model with itself. With no experiment named, all run.
+    """Run the model in two ways that should give the same bits. With no experiment named, all run.
 
     \b
     repeat    Do three fresh processes give the same bits?
     pack      Do requests change when others are batched with them?
     chunk     Does chunked prefill equal whole prefill?
     decode    Does one forward of K tokens equal K steps?
-    rollback  Do rejected drafts leave a trace?
-    restore   Does warm equal cold, and does a bank keep its hash?
+    rollback  Do rejected draft tokens change the cache?
+    restore   Does a restored cache equal the original, and does its snapshot stay intact?
     causal    Does a later token change an earlier row?
     observer  Does snapshotting or probing change what is computed?
 

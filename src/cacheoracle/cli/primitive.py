@@ -34,7 +34,7 @@ def command(
     as_json: bool,
     **naming: Any,
 ) -> int:
-    """Run one operation over every input that matters, and hold it to its contracts.
+    """Test one operation for overflow, wrong gradients, changed inputs and results that do not repeat.
 
     OPERATION is a name in mlx.core or mlx.nn, or module:function, or file.py:function.
     """

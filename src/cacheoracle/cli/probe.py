@@ -24,7 +24,7 @@ from cacheoracle.report.snapshots import probe_document, render_probe
 def command(
     path: Path, policy: tuple[str, ...], dump_path: Path | None, device: str | None, reading: ReadOptions, as_json: bool
 ) -> int:
-    """Install a dump's tensors in a real cache, and show what each snapshot policy changes.
+    """Put a dump's tensors in an mlx-lm cache, and show what each snapshot policy changes.
 
     With --dtype, a float32 export is first narrowed to the dtype that the engine computes in.
     """

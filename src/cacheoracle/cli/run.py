@@ -20,7 +20,7 @@ _IN_A_PLAN = ("prompt", "tokens", "chat_template", "template_args", "prefill_ste
 
 @click.command()
 @model_options
-@click.option("--plan", "plan_path", type=PATH, help="Walk the path of this plan.json.")
+@click.option("--plan", "plan_path", type=PATH, help="Feed the tokens of this plan.json.")
 @click.option("--drafts", type=int, help=f"Tokens in the verify forward. Default: {Walk.drafts}.")
 @click.option("--accepted", type=int, help="How many of them are kept. Default: half.")
 @click.option("--decode", type=int, help=f"Tokens decoded in each later stage. Default: {Walk.decode}.")
@@ -40,7 +40,7 @@ def command(
     as_json: bool,
     **walk: Any,
 ) -> int:
-    """Take the reference through a cache's whole life, and hash or dump every stage.
+    """Run the reference past the prefill, and hash or dump its cache at every stage.
 
     The stages: cold-prefill; verify (drafts in one forward, then rollback); cold (decode); warm (restore a snapshot,
     prefill a further turn, decode); reopen (save, load in a new process, decode).

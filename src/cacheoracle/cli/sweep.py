@@ -18,8 +18,8 @@ from cacheoracle.cli.output import json_option, show
     type=click.Choice(["steps", "batches"]),
     help="Whether each sample starts from the weights that the last one left, or stands alone. Default: by name.",
 )
-@click.option("--envelope", type=FILE, help="Pass if every sample lies inside this envelope.")
-@click.option("--write-envelope", "measured", type=FILE, help="Write the measured errors as an envelope.")
+@click.option("--envelope", type=FILE, help="Pass if every error is within this file's bounds.")
+@click.option("--write-envelope", "measured", type=FILE, help="Write the measured errors as bounds.")
 @click.option("--margin", type=float, help="How many times the measured errors that envelope allows. Default: 2.")
 @criteria_options
 @read_options

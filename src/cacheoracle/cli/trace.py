@@ -29,7 +29,7 @@ def command(
     index: str | None,
     as_json: bool,
 ) -> int:
-    """Record the tensors between the caches, in order of execution, or follow one element to its origin.
+    """Record the tensors inside each layer (probes), in order of execution, or follow one element to its origin.
 
     The model also runs without probes, and the status is 1 if probing changed a bit.
     """

@@ -26,7 +26,7 @@ class Criteria:
     complete: bool = False  # every tensor of the oracle must be there
     tolerance: Tolerance | None = None
     accept_noise: bool = False
-    native_deep: frozenset[str] = frozenset()  # groups that the engine itself banks by a deep clone
+    native_deep: frozenset[str] = frozenset()  # groups that the engine copies with `x + zeros`
     floor: Dump | None = None  # the reference in float32, for a measured noise floor
     explain: bool = True
     shared_only: bool = False  # what the native holds beyond the oracle is left out with a note, and is no error

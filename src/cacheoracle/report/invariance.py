@@ -35,14 +35,14 @@ def render_invariance(result: Invariance) -> str:
         table([(each.name, _word(each), summary_of(each)) for each in result.experiments]),
     ]
     if any(each.rounding_only for each in result.experiments):
-        blocks.append("Rounding is no fault. To accept it, pass --tolerance noise.")
+        blocks.append("Rounding is not a bug. To accept it, pass --tolerance noise.")
     if result.provenance:
         blocks.append(wrapped(_origin(result.provenance)))
     # Several failures often have one cause, and the report should fit a screen.
     failed = sorted((each for each in result.experiments if each.failures), key=lambda each: each.rounding_only)
     blocks += map(_failure, failed[:1])
     if failed[1:]:
-        blocks.append(f"Name one alone for its details, as in `cacheoracle invariance {failed[1].name}`.")
+        blocks.append(f"For the details of one, run it alone: `cacheoracle invariance {failed[1].name}`.")
     blocks += [wrapped(f"{each.name}: {each.reason}", rest="  ") for each in result.experiments if each.reason]
     unjudged = [
         f"{each.name} did not judge whether {check.name}. {check.detail}"
@@ -68,7 +68,7 @@ def summary_of(experiment: Experiment) -> str:
         comparisons = [each.compared for each in experiment.checks if each.compared]
         return f"every bit is equal in {counted(len(comparisons), 'comparison')} ({sum(comparisons):,} tensors)"
     if check.result is None:
-        return f"it does not hold that {check.name}"
+        return f"it is not true that {check.name}"
     if check.passed:
         results = [each.result for each in experiment.checks if each.result is not None]
         largest = max(outcome.comparison.max_error for each in results for outcome in each.outcomes)

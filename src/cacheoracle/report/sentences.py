@@ -162,7 +162,7 @@ def next_steps(result: Result) -> list[str]:
     ]:
         stored = " As stored the bits are equal, so the snapshot hid this." if hidden[0].stored.equal else ""
         steps.append(
-            f"{hidden[0].comparison.pair.label} is judged by its bits before the snapshot, from the witness.{stored} "
+            f"{hidden[0].comparison.pair.label} is compared as it was before the snapshot.{stored} "
             "If your engine copies these layers with `x + zeros`, pass --native-policy GROUP=deep."
         )
     if unseen := [each.comparison.pair for each in result.unequal if not each.comparison.pair.has_bytes]:

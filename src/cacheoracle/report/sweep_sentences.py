@@ -47,7 +47,7 @@ def findings(sweep: Sweep) -> list[tuple[str, str]]:
             found.append(("Faults", f"None found in {_among(sweep)}."))
         found.append(("Events", _events(sweep)))
         if sweep.over == "steps":
-            found.append(("Parting", _parting(sweep)))
+            found.append(("Diverged", _parting(sweep)))
     if harmless := Counter(each for sample in sweep.together for each in sample.harmless):
         kinds = [f"{cause} at {label_of(key)} in {samples(sweep, n)}" for (cause, key), n in harmless.items()]
         found.append(("Bits", f"{some(kinds, 2)}. It is not counted as a fault."))
@@ -73,14 +73,14 @@ def _faults(sweep: Sweep) -> list[str]:
         share = f", {percent(fault.share)} of its elements beyond noise" if fault.share else ""
         last = f" The last clean probe is {clean}." if (clean := fault.cause.details.get("last_clean")) else ""
         found.append(
-            f"{'Area-wide' if fault.area_wide else 'Unexplained'} error arises at {label_of(fault.probe)} in {names}: "
+            f"{'Widespread' if fault.area_wide else 'Unexplained'} error arises at {label_of(fault.probe)} in {names}: "
             f"relative L2 {percent(fault.relative_error)}{share}.{last}"
         )
     return [*found, f"--json has faults in {len(more):,} more places."] if (more := groups[MOST_FAULTS:]) else found
 
 
 def _among(sweep: Sweep) -> str:
-    return samples(sweep, len(sweep.together)) + ("" if sweep.parted is None else " before the runs part")
+    return samples(sweep, len(sweep.together)) + ("" if sweep.parted is None else " before the runs diverge")
 
 
 def _events(sweep: Sweep) -> str:
@@ -100,7 +100,7 @@ def _parting(sweep: Sweep) -> str:
     if sweep.parted is None:
         drifting = [sample.name for sample in sweep.samples if sample.fault and sample.fault.inherited]
         aside = f" They drift above the noise in {some(drifting)}, and come back." if drifting else ""
-        return f"The runs have not parted by {sweep.samples[-1].name}.{aside}"
+        return f"The runs have not diverged by {sweep.samples[-1].name}.{aside}"
     before, sample = sweep.together[-1], sweep.samples[sweep.parted]
     if sweep.never_agreed:
         return f"The forward pass differs from {sweep.parted_at} on. Check that both runs began with the same weights."
@@ -112,7 +112,7 @@ def _parting(sweep: Sweep) -> str:
         reason = f"{'straight ' if eventful is before else ''}after the routing event in {eventful.name}"
     else:
         reason = "as rounding adds up, with no event or fault before"
-    return f"The runs part at {sample.name}, {reason}."
+    return f"The runs diverge at {sample.name}, {reason}."
 
 
 def warnings(sweep: Sweep, wrote_envelope: bool = False) -> list[str]:
@@ -122,7 +122,7 @@ def warnings(sweep: Sweep, wrote_envelope: bool = False) -> list[str]:
         for text in sentences.health_warnings([each])
     ]
     if wrote_envelope and (faulty := next((each for each in sweep.together if each.fault), None)):
-        found.append(f"The envelope takes in more than noise from {faulty.name}, so a gate would pass that too.")
+        found.append(f"The envelope includes more than noise from {faulty.name}, so a gate would pass that too.")
     if sweep.native.resolve() == sweep.oracle.resolve():
         found.append("Both series are the same folder, so nothing was tested.")
     return found

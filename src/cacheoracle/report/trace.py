@@ -107,17 +107,17 @@ def _conclusions(origin: Origin) -> list[str]:
     said, last, oldest = [], origin.steps[-1], origin.steps[0]
     if origin.disturbed:
         said.append(
-            f"Watching changed this element: an ordinary run gives {' '.join(_bits(origin.unobserved))}. The steps are "
+            f"Tracing changed this element: an ordinary run gives {' '.join(_bits(origin.unobserved))}. The steps are "
             "those of the model run uncompiled, one operation at a time, so they may not be the reference's own."
         )
     said += [_first_appearance(step) for step in origin.steps if step.first]
     if oldest.operation == "unseen":
         what = f"The {oldest.value.special} is already in" if oldest.value.special else "The steps start at"
-        said.append(f"{what} an array whose making cannot be watched, such as the result of a custom kernel.")
+        said.append(f"{what} an array whose computation cannot be traced, such as the result of a custom kernel.")
     if last.operation == "snapshot" and origin.stored != origin.unobserved:
         said.append(
             f"The {last.site} snapshot then changed it from {' '.join(_bits(origin.unobserved))} to "
-            f"{' '.join(_bits(origin.stored))}. Those bits are the measurement's: the model never held them."
+            f"{' '.join(_bits(origin.stored))}. The model never held those bits."
         )
     return said or ["No -0.0, NaN or infinity arises in these steps."]
 
@@ -132,4 +132,4 @@ def _first_appearance(step: Step) -> str:
     place = f"{step.operation} in {step.site}" if step.site else step.operation
     if operands:
         return f"The {special} first appears in {place}, from {operands}."
-    return f"The {special} first appears in {place}, which computes it from many elements and takes it from none."
+    return f"The {special} first appears in {place}, from many elements, none of which causes it alone."

@@ -85,7 +85,7 @@ def test_events_may_not_fire_much_more_often(cli, tmp_path):
 
 def test_an_envelope_around_a_fault_comes_with_a_warning(cli, tmp_path):
     write_series(tmp_path, 2, {1: off_by(0.1, "04.agrad.norm")})
-    assert "takes in more than noise from batch-1" in cli("sweep", *SIDES, "--write-envelope", "envelope.json").out
+    assert "includes more than noise from batch-1" in cli("sweep", *SIDES, "--write-envelope", "envelope.json").out
 
 
 def test_none_is_written_around_a_nan(cli, tmp_path):

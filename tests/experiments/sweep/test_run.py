@@ -51,7 +51,7 @@ def test_runs_part_after_an_event_and_what_follows_is_no_fault(cli, tmp_path):
     found = cli("sweep", *SIDES, "--json").json
     assert (found["parted"], found["measured"], found["faults"]) == ("step-3", 3, [])
     assert probe(found, "01.fwd.norm")["usual"]["max"] < 1e-5
-    assert "The runs part at step-3, straight after the routing event in step-2." in cli("sweep", *SIDES).out
+    assert "The runs diverge at step-3, straight after the routing event in step-2." in cli("sweep", *SIDES).out
 
 
 def test_a_bug_that_first_fires_late_is_a_fault_and_no_drift(cli, tmp_path):
@@ -81,6 +81,6 @@ def test_the_page_plots_each_tier_and_marks_the_event_and_the_parting(cli, tmp_p
     assert cli("sweep", *SIDES, "--html", "sweep.html").status == 1
     page = (tmp_path / "sweep.html").read_text()
     assert (page.count('<path class="trace"'), page.count("<circle"), page.count('<path class="event"')) == (3, 12, 1)
-    assert ">the runs part</text>" in page
+    assert ">the runs diverge</text>" in page
     assert "step &lt;b&gt;-2" in page
     assert "step <b>" not in page

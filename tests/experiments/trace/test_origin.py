@@ -98,4 +98,4 @@ def test_an_operation_off_the_tape_is_not_called_the_source(tmp_path):
     wrap(reference.model.layers[0].self_attn.v_proj, lambda sound, x: mx.array(np.full((1, 5, 64), -0.0, np.float32)))
     found = origin(reference, "layers.0.values", (0, 0, 0, 0))
     assert (found.steps[0].operation, found.source) == ("unseen", None)
-    assert "already in an array whose making cannot be watched" in render_origin(found)
+    assert "already in an array whose computation cannot be traced" in render_origin(found)

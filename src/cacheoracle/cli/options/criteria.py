@@ -16,9 +16,9 @@ def tolerance_options(command: Command) -> Command:
         command,
         click.option("--atol", type=float, help="Accept this absolute error. It never accepts a NaN."),
         click.option("--rtol", type=float, help="Accept this error, relative to the oracle's value."),
-        click.option("--tolerance", type=click.Choice(["noise"]), help="Pass where rounding noise is the sole cause."),
+        click.option("--tolerance", type=click.Choice(["noise"]), help="Pass if only rounding differs."),
         click.option(
-            "--max-hidden", type=float, help="The share of a tensor that such a pass may hide. [default: 0.2]"
+            "--max-hidden", type=float, help="The largest relative error that such a pass may miss. Default: 0.2."
         ),
     )
 
@@ -29,7 +29,12 @@ def criteria_options(command: Command) -> Command:
         command,
         click.option("--complete", is_flag=True, help="Fail if NATIVE lacks any tensor of ORACLE."),
         tolerance_options,
-        click.option("--native-policy", multiple=True, metavar="GROUP=deep", help="The engine deep-clones this group."),
+        click.option(
+            "--native-policy",
+            multiple=True,
+            metavar="GROUP=deep",
+            help="Use this if your engine copies these layers with `x + zeros`.",
+        ),
     )
 
 

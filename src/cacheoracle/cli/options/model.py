@@ -42,8 +42,8 @@ _option("--dtype", "Cast the weights. Default: as stored.", metavar="bfloat16|fl
 _option("--device", "Default: for MLX, Metal where there is one; else the CPU.", metavar="|".join([*TITLES, GPU]))
 _option("--attention", "transformers' attention implementation. Default: its own.", metavar="eager|sdpa|...")
 _option("--tf32/--no-tf32", "Let the GPU multiply float32 in TF32. Default: not for a float32 reference.", "tf32")
-_option("--policy", f"How the cache is snapshot for the dump: raw (the default), lazy or deep. {_GROUPS}", **_POLICY)
-_option("--bank-policy", "How it is snapshot to be restored. Default: lazy.", **_POLICY)
+_option("--policy", f"How to copy the cache: raw (bytes; default), lazy (a view) or deep (x + 0). {_GROUPS}", **_POLICY)
+_option("--bank-policy", "How to copy the cache that is later restored. Default: lazy.", **_POLICY)
 _option("--restore", "Restore by a view (the default) or by x + zeros.", metavar="share|clone")
 _option("--profile", "The profile whose switches MTPLX's server applies, such as sustained. Default: none.")
 _option(

@@ -11,7 +11,7 @@ from cacheoracle.align.options import OPTION_NAMES, ReadOptions, parse_options
 from cacheoracle.cli.options import Command, with_options
 
 _OPTIONS = (
-    click.option("--shape", metavar="1,2,46,256", help="The shape of headerless files. Default: the counterpart's."),
+    click.option("--shape", metavar="1,2,46,256", help="The shape of headerless files. Default: the other side's."),
     click.option("--dtype", help="The dtype of files that do not state one."),
     click.option("--axes", metavar="position,head,dim", help="The order in memory of the axes of keys and values."),
     click.option("--skip", metavar="BYTES", help="The size of a header before the elements of headerless files."),
@@ -22,7 +22,7 @@ _OPTIONS = (
     click.option("--positions", metavar="START:STOP", help="Compare only these of the oracle's rows."),
     click.option("--layer-map", metavar="0=3,1=7", help="The oracle's number for each layer, or a shift such as -1."),
     click.option(
-        "--rope-layout", metavar="paired|split|same", help="How the keys' rotary dims lie, against the oracle's."
+        "--rope-layout", metavar="paired|split|same", help="The order of the keys' rotary dims, if not the oracle's."
     ),
     click.option("--rotation", metavar="hadamard[:N]|none", help="A rotation to undo in keys and values."),
 )

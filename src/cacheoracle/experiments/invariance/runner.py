@@ -26,8 +26,8 @@ QUESTIONS = {
     "pack": "Do requests change when others are batched with them?",
     "chunk": "Does chunked prefill equal whole prefill?",
     "decode": "Does one forward of K tokens equal K steps?",
-    "rollback": "Do rejected drafts leave a trace?",
-    "restore": "Does warm equal cold, and does a bank keep its hash while a borrower writes?",
+    "rollback": "Do rejected draft tokens change the cache?",
+    "restore": "Does a restored cache equal the original, and does its snapshot stay intact?",
     "causal": "Does a later token change an earlier row?",
     "observer": "Does snapshotting or probing change what is computed?",
 }

@@ -31,7 +31,7 @@ class Sweep:
     missing: list[str]  # samples that only the oracle has
     enforced: Envelope | None
     samples: list[SweepSample] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)  # of the samples before the runs part
+    tally: Tally = field(default_factory=Tally)  # of the samples before the runs diverge
     parted: int | None = None  # the index of the step from which on the runs are apart
     concerns: dict[tuple[str, str], tuple[str, Concern]] = field(default_factory=dict)  # the first of each kind
 
@@ -74,7 +74,7 @@ class Sweep:
         return self.exit_status == 0
 
     def envelope(self, margin: float = DEFAULT_MARGIN) -> Envelope:
-        """Return the errors measured before the runs part."""
+        """Return the errors measured before the runs diverge."""
         if not 1 <= margin < 1e300:
             raise CacheOracleError(f"The margin is {margin}. Give a finite number of at least 1.")
         if odd := next((sample for sample in self.together if sample.unbounded), None):

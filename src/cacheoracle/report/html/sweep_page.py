@@ -47,7 +47,7 @@ def _course(sweep: Sweep) -> Plot:
     }
     marks = [(at, "event", "routing event") for at, sample in enumerate(sweep.together) if sample.events]
     if sweep.parted is not None:
-        marks.append((0 if sweep.never_agreed else sweep.parted, "parted", "the runs part"))
+        marks.append((0 if sweep.never_agreed else sweep.parted, "parted", "the runs diverge"))
     names = [sample.name for sample in sweep.samples]
     numbers = [re.fullmatch("[^0-9]*0*([0-9]+)", name) for name in names]
     labels = [match[1] for match in numbers if match]
