@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -58,3 +59,9 @@ def test_the_reference_outside_its_back_ends_imports_with_no_framework():
     script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import {', '.join(modules)}"
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
+
+
+def test_no_public_class_name_is_defined_twice():
+    trees = (ast.parse(path.read_text()) for path in PACKAGE.glob("**/*.py"))
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1 and not name.startswith("_")]

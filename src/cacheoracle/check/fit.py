@@ -46,7 +46,7 @@ class Estimate:
 
 
 @dataclass(frozen=True, eq=False)
-class Setup:
+class FitSetup:
     editor: Editor
     observations: list[Observation]
     dtype: DType  # in which the engine computes
@@ -56,7 +56,7 @@ class Setup:
 
 
 class Fit:
-    def __init__(self, setup: Setup, mistakes: Sequence[Mistake] = ()) -> None:
+    def __init__(self, setup: FitSetup, mistakes: Sequence[Mistake] = ()) -> None:
         self.setup, self.mistakes, self.observations = setup, tuple(mistakes), setup.observations
         self.end: Moment = self.observations[-1].moment
         self.routing = Routing(list(setup.editor.structure.find(Selection)))

@@ -12,7 +12,7 @@ from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.check import inputs, thresholds, wording
 from cacheoracle.check.effects import Effects
-from cacheoracle.check.fit import Fit, Setup
+from cacheoracle.check.fit import Fit, FitSetup
 from cacheoracle.check.from_text import check_generated
 from cacheoracle.check.inputs import EngineOutput
 from cacheoracle.check.observations import Observation, observe
@@ -119,7 +119,7 @@ class _Check:
         """`diff` is asked for its causes only: whether the error is noise is measured here."""
         return judge(self.native, oracle, replace(criteria, accept_noise=False, shared_only=True), self.options)
 
-    def _setup(self, editor: Editor, observations: list[Observation]) -> Setup:
+    def _setup(self, editor: Editor, observations: list[Observation]) -> FitSetup:
         given = {
             int(match[1]): each.native
             for each in observations
@@ -136,7 +136,7 @@ class _Check:
             # An engine that computes in a narrow dtype may have cast the weights to it. That is noise, and known.
             run = min((replace(run, rounding=self.dtype), run), key=partial(_distance, editor, observations))
         few = sum(len(each.native) for each in observations) < 600 or len(editor.structure.steps) <= 8
-        return Setup(editor, observations, self.dtype, run, _NOISE_RUNS_OF_FEW_ROWS if few else _NOISE_RUNS)
+        return FitSetup(editor, observations, self.dtype, run, _NOISE_RUNS_OF_FEW_ROWS if few else _NOISE_RUNS)
 
     def _catalogue(self, compared: Result, fit: Fit) -> list[Mistake]:
         guesses = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from cacheoracle.check import thresholds
-from cacheoracle.check.fit import Estimate, Fit, Setup, is_bad, loss, ratio
+from cacheoracle.check.fit import Estimate, Fit, FitSetup, is_bad, loss, ratio
 from cacheoracle.check.parameters import Trial, fitted, run_trial, with_best_start
 from cacheoracle.check.scan import Lead, Scan
 from cacheoracle.mistakes.mistake import Mistake, kinds_of_layers
@@ -33,7 +33,7 @@ class Finding:
 class Search:
     """Its fields hold what has been found so far, also if `run` is interrupted."""
 
-    setup: Setup
+    setup: FitSetup
     catalogue: Callable[[Fit], list[Mistake]]
     plain: Fit
     fit: Fit = field(init=False)  # with the confirmed mistakes

@@ -34,7 +34,7 @@ RUNNING = "CACHEORACLE_GATING"  # the folders whose gates this process runs unde
 
 
 @dataclass(frozen=True)
-class Run:
+class GateRun:
     attempts: list[Attempt]
     left_out: list[Gate]
     path: Path
@@ -45,7 +45,7 @@ class Run:
         return bool(self.receipt["passed"])
 
 
-def run_gates(pin: Pin, names: Sequence[str], folder: Path, staged: bool = False, record: bool = False) -> Run:
+def run_gates(pin: Pin, names: Sequence[str], folder: Path, staged: bool = False, record: bool = False) -> GateRun:
     """Every selected gate runs, whatever became of the others, and the receipt goes to `folder`."""
     gates, root, pin_text = parse_gates(pin), pin.path.parent.resolve(), read_text(pin.path)
     if unknown := [name for name in names if name not in [gate.name for gate in gates]]:
@@ -77,7 +77,7 @@ def run_gates(pin: Pin, names: Sequence[str], folder: Path, staged: bool = False
         evidence = {name: text for attempt in attempts for name, text in attempt.evidence.items()}
         # Under its own name, commands that run in the evidence's folder would take it for their pin.
         evidence[f"{PIN_NAME}.txt"] = redactor.text(pin_text)
-        return Run(attempts, left_out, *receipts.write_receipt(folder, identity, fields, evidence))
+        return GateRun(attempts, left_out, *receipts.write_receipt(folder, identity, fields, evidence))
 
 
 def _attempt(attempt: Attempt, oracles: Oracles) -> None:

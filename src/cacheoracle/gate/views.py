@@ -8,7 +8,7 @@ import click
 
 from cacheoracle.gate.attempt import Attempt
 from cacheoracle.gate.config import Gate
-from cacheoracle.gate.run import Run
+from cacheoracle.gate.run import GateRun
 from cacheoracle.report.terminal import verdict_word
 from cacheoracle.text import safe, table, wrapped
 
@@ -27,14 +27,14 @@ def render_gates(gates: list[Gate]) -> str:
     return table([("gate", "kind", "time limit"), *((gate.name, gate.kind, f"{gate.timeout:g} s") for gate in gates)])
 
 
-def run_document(run: Run, receipt: Path) -> dict[str, Any]:
+def run_document(run: GateRun, receipt: Path) -> dict[str, Any]:
     allowed = any(attempt.facts.get("verdict") == "within-tolerance" for attempt in run.attempts)
     verdict = "different" if not run.passed else "within-tolerance" if allowed else "identical"
     shared = "passed", "completed", "summary", "commit", "dirty", "changed", "not_run", "gates"
     return {"verdict": verdict, "receipt": str(receipt)} | {key: run.receipt[key] for key in shared}
 
 
-def render_run(run: Run, receipt: Path) -> str:
+def render_run(run: GateRun, receipt: Path) -> str:
     word, _, headline = run.receipt["summary"][0].partition(": ")
     width = max(len(safe(attempt.gate.name)) for attempt in run.attempts)
     lines = [f"{verdict_word(word.lower())}  {safe(headline)}", ""]
@@ -52,7 +52,7 @@ def render_run(run: Run, receipt: Path) -> str:
     return "\n".join([*lines, "", f"Receipt: {safe(receipt)}"])
 
 
-def render_step_summary(run: Run) -> str:
+def render_step_summary(run: GateRun) -> str:
     from cacheoracle.report.markdown import escaped, fenced
 
     lines = [f"### cacheoracle gate: {escaped(run.receipt['summary'][0])}", ""]
@@ -66,7 +66,7 @@ def render_step_summary(run: Run) -> str:
     return "\n".join([*lines, "", f"Receipt: {escaped(run.path.name)}, seal `{run.receipt['seal']}`", "", ""])
 
 
-def write_run_junit(run: Run, path: Path) -> None:
+def write_run_junit(run: GateRun, path: Path) -> None:
     from cacheoracle.report.junit import JunitCase, write_junit
 
     cases = []

@@ -48,7 +48,7 @@ class Pairing:
 
 
 @dataclass(frozen=True)
-class Rope:
+class RopeSchedule:
     base: float
     scaling: Mapping[str, Any] = field(default_factory=dict)
 
@@ -99,14 +99,14 @@ class Rope:
                 return np.asarray(plain / np.array(factors))
         return np.asarray(plain * (1 - stretched + stretched / self.factor))
 
-    def with_factor(self, factor: float) -> "Rope":
+    def with_factor(self, factor: float) -> "RopeSchedule":
         return replace(self, scaling={**self.scaling, "factor": factor})
 
     def _number(self, key: str, default: float) -> float:
         return positive(self.scaling.get(key)) or default
 
 
-PLAIN = Rope(1e4)  # for trying other bases, with no scaling
+PLAIN = RopeSchedule(1e4)  # for trying other bases, with no scaling
 _MSCALES = ("mscale", 1.0), ("mscale_all_dim", 0.0)
 _BETAS = ("beta_fast", 32.0), ("beta_slow", 1.0)
 

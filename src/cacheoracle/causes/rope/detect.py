@@ -14,7 +14,7 @@ from cacheoracle.causes.pair import TensorPair
 from cacheoracle.causes.reading import distance, finite, rows_in, spread_rows
 from cacheoracle.causes.replay import Hypothesis
 from cacheoracle.causes.rope import hypotheses, no_config, positions
-from cacheoracle.causes.rope.config import Pairing, Rope, rotary_spans
+from cacheoracle.causes.rope.config import Pairing, RopeSchedule, rotary_spans
 from cacheoracle.causes.rope.fit import FREE, KeySample, Phases, RopeFault
 from cacheoracle.causes.stage import StageState
 from cacheoracle.causes.views import Recomputed
@@ -61,7 +61,7 @@ def _candidates(
 ) -> Iterator[Iterable[RopeFault]]:
     """Yield candidates in groups, the cheap and likely ones first. A config may be wrong, so the data is asked too."""
     dims, layer, limit = sample.native.shape[2], analysis.pair.layer, analysis.noise.limit
-    spans, ropes = rotary_spans(dims, state.config, layer), [Rope(*each) for each in state.config.ropes(layer)]
+    spans, ropes = rotary_spans(dims, state.config, layer), [RopeSchedule(*each) for each in state.config.ropes(layer)]
     every = _fitting_phases(sample, spans, limit)
     if not state.config.rotates(layer):
         yield (each for phases in every[:_MOST_PAIRINGS] for each in hypotheses.unwanted_rotation(phases, ropes))
@@ -98,7 +98,7 @@ def _fitting_phases(sample: KeySample, spans: list[Span], limit: float) -> list[
 
 
 def _other_pairings(
-    sample: KeySample, theirs: list[Span], ours: list[Span], ropes: list[Rope], limit: float
+    sample: KeySample, theirs: list[Span], ours: list[Span], ropes: list[RopeSchedule], limit: float
 ) -> Iterator[Iterable[RopeFault]]:
     """Any rotation keeps the total length of the rotary dims, and leaves the other dims alone."""
     lengths = [np.sqrt(np.square(side).sum(2)) for side in (sample.native, sample.oracle)]

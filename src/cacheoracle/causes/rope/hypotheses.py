@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from cacheoracle.causes import kinds
-from cacheoracle.causes.rope.config import PLAIN, Pairing, Rope
+from cacheoracle.causes.rope.config import PLAIN, Pairing, RopeSchedule
 from cacheoracle.causes.rope.fit import (
     FREE,
     ROUND_BASES,
@@ -23,7 +23,7 @@ from cacheoracle.tensors.dtypes import Array
 NOT_ROTATED = "keys are not rotated at all"
 
 
-def frequencies(phases: Phases, ropes: list[Rope]) -> Iterator[RopeFault]:
+def frequencies(phases: Phases, ropes: list[RopeSchedule]) -> Iterator[RopeFault]:
     """Yield the faults whose angles grow in proportion to the position."""
     for rank, rope in enumerate(ropes):
         for fault in faults_of(phases, rope):
@@ -31,9 +31,9 @@ def frequencies(phases: Phases, ropes: list[Rope]) -> Iterator[RopeFault]:
                 yield replace(fault, complexity=fault.complexity + rank)
 
 
-def faults_of(phases: Phases, rope: Rope) -> Iterator[RopeFault]:
+def faults_of(phases: Phases, rope: RopeSchedule) -> Iterator[RopeFault]:
     dims, slack = phases.pairing.dims, phases.slack
-    theirs, plain = rope.frequencies(dims), Rope(rope.base)
+    theirs, plain = rope.frequencies(dims), RopeSchedule(rope.base)
     gain = 1.0 if phases.gain == 1 else 1 / rope.gain if abs(phases.gain * rope.gain - 1) < 0.02 else phases.gain
     yield RopeFault(kinds.ROPE_MISSING, {}, NOT_ROTATED, phases.linear_rotation(-theirs, gain))
     if rope.scaled:
@@ -46,7 +46,7 @@ def faults_of(phases: Phases, rope: Rope) -> Iterator[RopeFault]:
     for own in [rope, plain] if rope.scaled else [rope]:
         unscaled = "" if own is rope else f", without its {rope.kind} scaling"
 
-        def cost(bases: Array, own: Rope = own) -> Array:
+        def cost(bases: Array, own: RopeSchedule = own) -> Array:
             return phases.slope_cost(own.frequencies(dims, bases) - theirs)
 
         base, digits = roundest(grid_minimize(cost), cost, slack)
@@ -80,7 +80,7 @@ def _multiple(phases: Phases, unit: Array, theirs: Array) -> tuple[float, int]:
     return roundest(best, lambda scales: phases.slope_cost(scales[:, None] * unit - theirs), phases.slack)
 
 
-def unwanted_rotation(phases: Phases, ropes: list[Rope]) -> Iterator[RopeFault]:
+def unwanted_rotation(phases: Phases, ropes: list[RopeSchedule]) -> Iterator[RopeFault]:
     """The model applies no RoPE in this layer, so the only fault is to apply one."""
     text, params = "applies RoPE, which the model leaves out there", {"unrotated_layer": True}
     for rope in ropes:
@@ -91,7 +91,7 @@ def unwanted_rotation(phases: Phases, ropes: list[Rope]) -> Iterator[RopeFault]:
         yield RopeFault(kinds.ROPE_FREQUENCY, params, text, phases.linear_rotation(phases.slopes), FREE)
 
 
-def free_frequencies(phases: Phases, ropes: list[Rope]) -> Iterator[RopeFault]:
+def free_frequencies(phases: Phases, ropes: list[RopeSchedule]) -> Iterator[RopeFault]:
     """No formula fits, but each pair still rotates at a steady rate."""
     slopes, weights = phases.slopes, phases.weights
     if phases.sample.positions.size < 6 or not phases.is_rotated:
@@ -107,7 +107,9 @@ def free_frequencies(phases: Phases, ropes: list[Rope]) -> Iterator[RopeFault]:
     yield RopeFault(kinds.ROPE_FREQUENCY, {}, text, apply, FREE)
 
 
-def pairings(sample: KeySample, ours: Pairing, theirs: Pairing, ropes: list[Rope], free: bool) -> Iterator[RopeFault]:
+def pairings(
+    sample: KeySample, ours: Pairing, theirs: Pairing, ropes: list[RopeSchedule], free: bool
+) -> Iterator[RopeFault]:
     """Undo the oracle's rotation, and apply another one to other pairs."""
 
     def rotation_of(own: Array, other: Array, gain: float = 1.0) -> Rotation:
@@ -131,7 +133,7 @@ def pairings(sample: KeySample, ours: Pairing, theirs: Pairing, ropes: list[Rope
         rough = grid_minimize(near, rounds=3)
         base = grid_minimize(wide, np.sort(np.append(rough * np.geomspace(0.8, 1.25, 9), ROUND_BASES)), 8)
         base, complexity = roundest(base, wide, 0.02 * float(wide(np.array([base]))[0]))
-        ropes = [Rope(base)]
+        ropes = [RopeSchedule(base)]
     if ours.dims == theirs.dims:
         name, text = kinds.ROPE_PAIRING, f"rotates {ours} together, where the oracle rotates {theirs}"
     else:

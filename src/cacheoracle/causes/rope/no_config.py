@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cacheoracle.causes import kinds
-from cacheoracle.causes.rope.config import PLAIN, Rope
+from cacheoracle.causes.rope.config import PLAIN, RopeSchedule
 from cacheoracle.causes.rope.fit import FREE, ROUND_BASES, Phases, RopeFault, base_penalty, grid_minimize, roundest
 from cacheoracle.causes.rope.hypotheses import faults_of
 from cacheoracle.tensors.dtypes import Array
@@ -36,7 +36,7 @@ def frequencies(phases: Phases) -> Iterator[RopeFault]:
 
     for cost in (scaled_cost, based_cost):
         base, digits = roundest(grid_minimize(cost), cost, phases.slack)
-        for each in faults_of(phases, Rope(base)):
+        for each in faults_of(phases, RopeSchedule(base)):
             if each.kind != kinds.ROPE_MISSING or phases.slopes[0] < -0.9:
                 note = " (inferred without a config.json, for an oracle that does not scale)" if each.params else ""
                 fault = replace(

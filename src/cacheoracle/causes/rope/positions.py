@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from cacheoracle.causes import kinds
-from cacheoracle.causes.rope.config import PLAIN, Rope
+from cacheoracle.causes.rope.config import PLAIN, RopeSchedule
 from cacheoracle.causes.rope.fit import ROUND_BASES, Phases, RopeFault, base_penalty
 from cacheoracle.causes.rope.hypotheses import NOT_ROTATED
 from cacheoracle.causes.rope.no_config import frequency_tables, unknown_offset
@@ -28,7 +28,7 @@ _ROUNDED = {  # whether positions, frequencies and their product are rounded
 }
 
 
-def offsets(phases: Phases, ropes: list[Rope], onset: int) -> Iterator[RopeFault]:
+def offsets(phases: Phases, ropes: list[RopeSchedule], onset: int) -> Iterator[RopeFault]:
     """From the position `onset` on, rows are rotated by a whole number of positions."""
     for fault in _offsets(phases, ropes, onset):
         # Angles wrap, so a small offset under a scaling that nobody stated looks like a large one with an odd base.
@@ -40,7 +40,7 @@ def offsets(phases: Phases, ropes: list[Rope], onset: int) -> Iterator[RopeFault
             yield fault
 
 
-def _offsets(phases: Phases, ropes: list[Rope], onset: int) -> Iterator[RopeFault]:
+def _offsets(phases: Phases, ropes: list[RopeSchedule], onset: int) -> Iterator[RopeFault]:
     positions = phases.sample.positions
     if not (positions == onset).any():
         return
@@ -96,7 +96,7 @@ def _offsets_of(products: Array, table: Array, farthest: int) -> Array:
     return np.where(np.abs(products).any(1), best, 0)
 
 
-def precision(phases: Phases, ropes: list[Rope]) -> Iterator[RopeFault]:
+def precision(phases: Phases, ropes: list[RopeSchedule]) -> Iterator[RopeFault]:
     dims, few = phases.pairing.dims, Phases(phases.sample.thinned(47), phases.pairing)
     at = few.sample.positions[:, None].astype(np.float64)
     bases = np.array([rope.base for rope in ropes]) if ropes else ROUND_BASES

@@ -17,7 +17,7 @@ from cacheoracle.experiments.primitive.forward import check_output, check_range
 from cacheoracle.experiments.primitive.quantization import check_quantization
 from cacheoracle.experiments.primitive.truth import Formula, truth_of
 from cacheoracle.progress import progress
-from cacheoracle.reference.mlx.operations.operation import Named, NoBackward, Operation
+from cacheoracle.reference.mlx.operations.operation import Named, NoBackward, Primitive
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from cacheoracle.tensors.dump import Dump
 
@@ -36,7 +36,7 @@ def audit_operation(
     if dtype not in (BFLOAT16, FLOAT16, FLOAT32):
         raise CacheOracleError(f"An operation is not run in {dtype}. Choose bfloat16, float16 or float32.")
     with progress(f"Checking {named.name}"), np.errstate(all="ignore"):
-        operation = Operation(named)
+        operation = Primitive(named)
         checks = _checks(operation, step, native=False)
         cases = _cases(operation, dtype, inputs, seed, "quantization" in checks)
         for case in cases:
@@ -63,7 +63,7 @@ def audit_operation(
 def audit_native(named: Named, dumps: Sequence[Dump], *, step: float | None = None) -> Audit:
     """`dumps` are runs of one kernel on the same inputs. The named operation says what is true."""
     with progress(f"Checking {dumps[0].label}"), np.errstate(all="ignore"):
-        operation = Operation(named)
+        operation = Primitive(named)
         checks = _checks(operation, step, native=True)
         cases = read_cases(dumps[0])
         checks["repeat"].skipped = "give --native again, with a second run's dump"
@@ -89,7 +89,7 @@ def audit_native(named: Named, dumps: Sequence[Dump], *, step: float | None = No
     return Audit(operation.spelled(len(cases[0].inputs)), cases, _finished(checks), dumps[0], native=True)
 
 
-def _checks(operation: Operation, step: float | None, native: bool) -> Checks:
+def _checks(operation: Primitive, step: float | None, native: bool) -> Checks:
     if step is not None and not (math.isfinite(step) and step > 0):
         raise CacheOracleError(f"--step is {step}. Give a finite number above zero.")
     quantizes = operation.has_inverse or step is not None
@@ -106,7 +106,7 @@ def _finished(checks: Checks) -> list[ContractCheck]:
 
 
 def _cases(
-    operation: Operation, dtype: DType, given: Sequence[samples.Input], seed: int, quantizes: bool
+    operation: Primitive, dtype: DType, given: Sequence[samples.Input], seed: int, quantizes: bool
 ) -> list[Case]:
     count = len(operation.array_names)
     if not (given or quantizes or operation.parameters) and layout.is_elementwise(operation, count):
@@ -118,7 +118,7 @@ def _cases(
     return [Case(name, samples.array_inputs(inputs, name, dtype, seed), False) for name in names]
 
 
-def _reference(native: Case, operation: Operation, label: str) -> Case:
+def _reference(native: Case, operation: Primitive, label: str) -> Case:
     """Return what MLX makes of a native kernel's inputs."""
     shape = operation.forward(native.inputs)[0][0].shape
     if shape != native.outputs[0].shape:
@@ -131,7 +131,7 @@ def _reference(native: Case, operation: Operation, label: str) -> Case:
     return reference
 
 
-def _check_numbers(checks: Checks, case: Case, operation: Operation, reference: Case | None = None) -> None:
+def _check_numbers(checks: Checks, case: Case, operation: Primitive, reference: Case | None = None) -> None:
     with operation.widened(case.arguments) as wide:
         truth = truth_of(operation.wide_forward, case)
         if wide == case.dtype and not reference:
@@ -147,7 +147,7 @@ def _check_numbers(checks: Checks, case: Case, operation: Operation, reference: 
             check_gradient(checks["derivative"], case, number, truths)
 
 
-def _wide_backward(operation: Operation, case: Case, number: int) -> Formula | None:
+def _wide_backward(operation: Primitive, case: Case, number: int) -> Formula | None:
     assert case.incoming is not None
     formula = partial(operation.wide_backward, incoming=case.numbers(case.incoming), number=number)
     try:

@@ -9,7 +9,7 @@ import numpy as np
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.primitive.cases import Case
 from cacheoracle.experiments.primitive.samples import Input, array_inputs
-from cacheoracle.reference.mlx.operations.operation import Operation
+from cacheoracle.reference.mlx.operations.operation import Primitive
 from cacheoracle.tensors.dtypes import FLOAT32, Array
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.sources import Shape
@@ -20,7 +20,7 @@ _LABELS = re.compile("targets?|labels?|indices|y")
 _MOST_ATTEMPTS = 400
 
 
-def is_elementwise(operation: Operation, count: int) -> bool:
+def is_elementwise(operation: Primitive, count: int) -> bool:
     """Return whether each result follows its own inputs, wherever they stand and whatever stands beside them."""
     rng = np.random.default_rng(0)
     arguments = (2 * rng.standard_normal((count, 64))).astype(np.float32)
@@ -37,7 +37,7 @@ def is_elementwise(operation: Operation, count: int) -> bool:
     return shapes_fit and np.allclose(whole[chosen], part, rtol=1e-3, atol=1e-6, equal_nan=True)
 
 
-def fitting_inputs(operation: Operation) -> list[Input]:
+def fitting_inputs(operation: Primitive) -> list[Input]:
     """Return the first of the usual shapes on which the operation runs, and if possible gives finite results."""
     errors: list[CacheOracleError] = []
     runs: list[list[Input]] = []
@@ -55,7 +55,7 @@ def fitting_inputs(operation: Operation) -> list[Input]:
     raise errors[0]
 
 
-def parameter_inputs(operation: Operation) -> list[Input]:
+def parameter_inputs(operation: Primitive) -> list[Input]:
     """A fresh layer's gain is all ones, which would hide a backward that drops it."""
     return [
         Input(shape, "positive" if len(shape) == 1 and not name.endswith("bias") else "normal")
@@ -63,7 +63,7 @@ def parameter_inputs(operation: Operation) -> list[Input]:
     ]
 
 
-def _candidates(operation: Operation) -> Iterator[list[Input]]:
+def _candidates(operation: Primitive) -> Iterator[list[Input]]:
     others = operation.array_names[1:]
     for kind in ("index",) if "Embedding" in operation.name else ("normal", "unit"):
         for shape in _first_shapes(operation):
@@ -71,7 +71,7 @@ def _candidates(operation: Operation) -> Iterator[list[Input]]:
                 yield [Input(shape, kind), *rest, *parameter_inputs(operation)]
 
 
-def _first_shapes(operation: Operation) -> list[Shape]:
+def _first_shapes(operation: Primitive) -> list[Shape]:
     widths = list(dict.fromkeys([32, *(size for size in operation.sizes if 0 < size <= 4096)]))
     if spatial := re.search("([123])d$", operation.name):
         return [(2, *[(12, 6, 4)[int(spatial[1]) - 1]] * int(spatial[1]), width) for width in (4, *widths)]

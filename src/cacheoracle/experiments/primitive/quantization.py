@@ -6,7 +6,7 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.primitive.cases import Case
 from cacheoracle.experiments.primitive.findings import ContractCheck
 from cacheoracle.experiments.primitive.truth import smallest_normal
-from cacheoracle.reference.mlx.operations.operation import Operation
+from cacheoracle.reference.mlx.operations.operation import Primitive
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import FLOAT8_E4M3, Array
 
@@ -15,7 +15,7 @@ _FLOAT_MODES = {"mxfp4": (1, 0, 2), "nvfp4": (1, 0, 2), "mxfp8": (3, -6, 8)}
 _NVFP4_LEAST_GROUP = 6 * 2.0**-10  # a group below it has a scale that rounds to zero
 
 
-def check_quantization(check: ContractCheck, case: Case, operation: Operation, step: float | None) -> None:
+def check_quantization(check: ContractCheck, case: Case, operation: Primitive, step: float | None) -> None:
     """Without an inverse the operation is itself the round trip. Without `step`, its second output holds the scales."""
     restored = operation.restore(case.outputs) if operation.has_inverse else case.outputs[0]
     x = case.arguments[0]
@@ -37,7 +37,7 @@ def check_quantization(check: ContractCheck, case: Case, operation: Operation, s
     )
 
 
-def _steps(case: Case, operation: Operation, x: Array) -> Array:
+def _steps(case: Case, operation: Primitive, x: Array) -> Array:
     scales = case.outputs[1] if len(case.outputs) > 1 else None
     if scales is None or not scales.size or x.size % scales.size:
         raise CacheOracleError(

@@ -16,13 +16,13 @@ from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
 from cacheoracle.reference.child import run_child
-from cacheoracle.reference.mlx.operations.operation import Named, NoBackward, Operation
+from cacheoracle.reference.mlx.operations.operation import Named, NoBackward, Primitive
 from cacheoracle.tensors.dump import Dump
 
 FRESH_PROCESSES = 2
 
 
-def fill(case: Case, operation: Operation, seed: int, differentiate: bool) -> str:
+def fill(case: Case, operation: Primitive, seed: int, differentiate: bool) -> str:
     """Run the forward, then the backward. If there are no gradients, return the reason."""
     case.outputs, after = operation.forward(case.inputs)
     case.after = [("forward", *pair) for pair in zip(case.inputs, after, strict=True)]
@@ -90,7 +90,7 @@ def check_fresh_processes(check: ContractCheck, cases: list[Case], named: Named)
     check.remarks.append(f"{FRESH_PROCESSES} fresh processes")
 
 
-def rerun(cases: list[Case], operation: Operation) -> Dump:
+def rerun(cases: list[Case], operation: Primitive) -> Dump:
     again = [Case(case.name, case.inputs, case.elementwise, incoming=case.incoming) for case in cases]
     for case, first in zip(again, cases, strict=True):
         fill(case, operation, 0, differentiate=bool(first.gradients))
@@ -99,4 +99,4 @@ def rerun(cases: list[Case], operation: Operation) -> Dump:
 
 def _repeat_here(named: dict[str, Any], first: str, again: str) -> None:
     with np.errstate(all="ignore"):
-        write_dump(rerun(read_cases(load(Path(first))), Operation(Named(**named))), Path(again))
+        write_dump(rerun(read_cases(load(Path(first))), Primitive(Named(**named))), Path(again))

@@ -11,7 +11,7 @@ from cacheoracle.formats.limits import MOST_HEADER_BYTES
 from cacheoracle.formats.readers import FileOptions, is_ignored
 from cacheoracle.formats.torch.sglang import named_by_file
 from cacheoracle.formats.torch.storage import Storages, is_array
-from cacheoracle.formats.torch.unpickling import Node, read_pickle
+from cacheoracle.formats.torch.unpickling import PickledObject, read_pickle
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import KV_AXES, ROLES
 from cacheoracle.tensors.positions import Positions
@@ -51,11 +51,11 @@ class _Finder:
         self.tensors: list[Tensor] = []
         self.visits_left = 4 * size  # a small pickle can name one list many times over
 
-    def visit(self, name: str, node: object, parents: tuple[Node, ...]) -> None:
+    def visit(self, name: str, node: object, parents: tuple[PickledObject, ...]) -> None:
         self.visits_left -= 1
         if self.visits_left < 0 or len(parents) > _MOST_DEPTH:
             raise CacheOracleError(f"{self.path} nests too many objects. Save only the tensors, in a dict.")
-        if not isinstance(node, Node) or node in parents or (name and is_ignored(self.options.ignore, name)):
+        if not isinstance(node, PickledObject) or node in parents or (name and is_ignored(self.options.ignore, name)):
             return
         if is_array(node):
             self.tensors.append(self.storages.tensor(name, node))
@@ -73,12 +73,14 @@ class _Finder:
                 self._live_rows(tensor, facts).with_hints(engine="transformers") for tensor in self.tensors[first:]
             ]
 
-    def _is_legacy_cache(self, name: str, node: Node) -> bool:
+    def _is_legacy_cache(self, name: str, node: PickledObject) -> bool:
         """transformers' older cache is a tuple with (keys, values) for each layer."""
         if not node.items or (name and not _CACHE_NAME.search(name.rpartition(".")[2])):
             return False
         for pair in node.items:
-            if not (isinstance(pair, Node) and 2 <= len(pair.items) <= 3 and all(map(is_array, pair.items[:2]))):
+            if not (
+                isinstance(pair, PickledObject) and 2 <= len(pair.items) <= 3 and all(map(is_array, pair.items[:2]))
+            ):
                 return False
             keys, values, *rest = (self.storages.tensor(name, each).shape for each in filter(is_array, pair.items))
             if len(keys) != len(KV_AXES) or keys[:3] != values[:3] or any(rest):  # a third may give the window's size
@@ -101,14 +103,14 @@ class _Finder:
         return tensor.with_hints(window=window if type(window) is int and window > 0 else None)
 
 
-def _children(node: Node) -> list[tuple[str, Any]]:
+def _children(node: PickledObject) -> list[tuple[str, Any]]:
     """Return a container's entries or items, or else an object's public attributes, or else its arguments."""
     if node.entries:
         return [(_key(key, index), value) for index, (key, value) in enumerate(node.entries)]
     if node.items:
-        return [(str(index), item) for index, item in enumerate(node.items) if isinstance(item, Node)]
-    if isinstance(state := node.state, Node):
-        parts = [state] if state.entries else [part for part in state.items if isinstance(part, Node)]
+        return [(str(index), item) for index, item in enumerate(node.items) if isinstance(item, PickledObject)]
+    if isinstance(state := node.state, PickledObject):
+        parts = [state] if state.entries else [part for part in state.items if isinstance(part, PickledObject)]
         attributes = [(key, value) for part in parts for key, value in part.entries if isinstance(key, str)]
         return [(key, value) for key, value in attributes if not key.startswith("_")]
     return [(str(index), argument) for index, argument in enumerate(node.arguments)]
@@ -116,6 +118,6 @@ def _children(node: Node) -> list[tuple[str, Any]]:
 
 def _key(key: object, index: int) -> str:
     """A key such as ("k", 3) is spelled as k.3. One that has no spelling goes by its place."""
-    parts = key.items[:8] if isinstance(key, Node) and key.items else [key]
+    parts = key.items[:8] if isinstance(key, PickledObject) and key.items else [key]
     plain = all(isinstance(part, str) or (isinstance(part, int) and abs(part) < 1 << 63) for part in parts)
     return ".".join(map(str, parts)) if plain else str(index)

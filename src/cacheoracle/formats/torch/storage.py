@@ -9,7 +9,7 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.archive import Archive
 from cacheoracle.formats.limits import MOST_CELLS, checked_shape
 from cacheoracle.formats.rare_dtypes import decoded_bytes, rare_quantization
-from cacheoracle.formats.torch.unpickling import Global, Node
+from cacheoracle.formats.torch.unpickling import Global, PickledObject
 from cacheoracle.tensors.dtypes import UINT8, Array, find_dtype
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.sources import Box, InFile, Shape, Source, extent, with_range
@@ -26,7 +26,7 @@ _SMALL_READ = 1 << 14  # elements; reading this many costs about as much as star
 
 def is_array(node: object) -> bool:
     """Sparse, quantized and NumPy arrays count too, so that they are refused and not passed over."""
-    return isinstance(node, Node) and (
+    return isinstance(node, PickledObject) and (
         node.maker.startswith(("torch._utils._rebuild", _SUBCLASS)) or node.maker.endswith("._reconstruct")
     )
 
@@ -40,17 +40,23 @@ class Storages:
             with archive.open(order) as stream:
                 self._big_endian = stream.read(8) == b"big"
 
-    def tensor(self, name: str, node: Node) -> Tensor:
+    def tensor(self, name: str, node: PickledObject) -> Tensor:
         where = f"{self._archive.file.path}:{name}".removesuffix(":")
         maker, arguments = _unwrapped(node)
         flags = arguments[_REBUILDERS.get(maker, 0) :]
-        if maker not in _REBUILDERS or any(isinstance(each, Node) and each.entries for each in flags):
+        if maker not in _REBUILDERS or any(isinstance(each, PickledObject) and each.entries for each in flags):
             raise CacheOracleError(
                 f"{where} is no plain, dense PyTorch tensor (it is made by {maker:.80}). Save it as one, or leave it "
                 "out with --ignore."
             )
         match arguments:
-            case [Node("persistent", ["storage", Global(kind), str(key), *_]), int(offset), Node(), Node(), *rest]:
+            case [
+                PickledObject("persistent", ["storage", Global(kind), str(key), *_]),
+                int(offset),
+                PickledObject(),
+                PickledObject(),
+                *rest,
+            ]:
                 pass
             case _:
                 raise CacheOracleError(f"{where} has no valid storage, offset, sizes and strides. Save it again.")
@@ -78,12 +84,12 @@ class Storages:
         )
 
 
-def _unwrapped(node: Node) -> tuple[str, list[Any]]:
+def _unwrapped(node: PickledObject) -> tuple[str, list[Any]]:
     """A parameter, or a tensor of a subclass, wraps the record of a plain tensor."""
     match node.arguments:
-        case [Node() as inner, *_] if node.maker in _PARAMETERS:
+        case [PickledObject() as inner, *_] if node.maker in _PARAMETERS:
             return inner.maker, inner.arguments
-        case [Global(maker), _, Node() as inner, *_] if node.maker == _SUBCLASS:
+        case [Global(maker), _, PickledObject() as inner, *_] if node.maker == _SUBCLASS:
             return maker, inner.items
     return node.maker, node.arguments
 

@@ -17,7 +17,7 @@ class Global(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class PickledObject:
     """A node stands for a container, or for the object that calling `maker` would give."""
 
     maker: str  # "list" for lists, tuples and sets; "dict"; "persistent" for a reference to data outside the pickle
@@ -55,7 +55,7 @@ def read_pickle(data: bytes) -> Any:
 
 def _use_marked(name: str, marked: list[Any], stack: list[Any]) -> None:
     if name in ("TUPLE", "LIST", "FROZENSET"):
-        stack.append(Node("list", items=marked))
+        stack.append(PickledObject("list", items=marked))
     elif name in ("APPENDS", "ADDITEMS"):
         stack[-1].items += marked
     elif name == "SETITEMS":
@@ -71,16 +71,16 @@ def _step(name: str, argument: Any, stack: list[Any]) -> None:
     if name in _CONSTANTS:
         stack.append(_CONSTANTS[name])
     elif name in _TUPLES or name in ("EMPTY_LIST", "EMPTY_SET"):
-        stack.append(Node("list", items=pop(_TUPLES.get(name, 0))))
+        stack.append(PickledObject("list", items=pop(_TUPLES.get(name, 0))))
     elif name == "EMPTY_DICT":
-        stack.append(Node("dict"))
+        stack.append(PickledObject("dict"))
     elif name in ("GLOBAL", "STACK_GLOBAL"):
         stack.append(Global(".".join(argument.split(" ") if name == "GLOBAL" else pop(2))))
     elif name in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
         maker, arguments, *_ = pop(3 if name == "NEWOBJ_EX" else 2)
-        stack.append(Node(maker.name if isinstance(maker, Global) else "object", arguments.items))
+        stack.append(PickledObject(maker.name if isinstance(maker, Global) else "object", arguments.items))
     elif name == "BINPERSID":
-        stack.append(Node("persistent", stack.pop().items))
+        stack.append(PickledObject("persistent", stack.pop().items))
     elif name in ("BUILD", "APPEND", "SETITEM"):
         popped = pop(2 if name == "SETITEM" else 1)
         if name == "BUILD":

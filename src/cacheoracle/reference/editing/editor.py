@@ -18,7 +18,7 @@ from cacheoracle.reference.editing.forward import Forward, Recording, Run, Stopp
 from cacheoracle.reference.editing.operations import Weight
 from cacheoracle.reference.editing.recognition import same
 from cacheoracle.reference.editing.structure import Moment, Structure
-from cacheoracle.reference.editing.survey import Survey
+from cacheoracle.reference.editing.survey import StructureSurvey
 from cacheoracle.reference.entries import leaves
 from cacheoracle.reference.session import Reference
 from cacheoracle.tensors.bits import round_to, values
@@ -113,7 +113,7 @@ class Editor:
 
     def _survey(self) -> Recording:
         live = self.adapter.make_cache()
-        return self._execute(Survey(self.adapter, self.structure, Run(), self._reader(Run()), live), live)
+        return self._execute(StructureSurvey(self.adapter, self.structure, Run(), self._reader(Run()), live), live)
 
     def _can_resume(self, plain: Recording) -> bool:
         """Some layers read what earlier ones left in their caches, and then no layer can be skipped."""

@@ -33,7 +33,7 @@ from cacheoracle.tensors.dtypes import Array
 _FUNCTION_TOLERANCE = 2e-3  # float32 angles, and kernels that use TF32, are this far from NumPy
 
 
-class Survey(Forward):
+class StructureSurvey(Forward):
     def __init__(
         self, adapter: Adapter, structure: Structure, run: Run, weight: Callable[[Weight], Weight], cache: list[Any]
     ) -> None:

@@ -17,7 +17,7 @@ from cacheoracle.reference.session import Reference
 from cacheoracle.reference.torch.arrays import TorchTensor, from_numbers, to_numbers
 from cacheoracle.reference.torch.casting import Casts
 from cacheoracle.reference.torch.experts import Projection, projections_of, run_experts
-from cacheoracle.reference.torch.functions import Functions, RopeLayout
+from cacheoracle.reference.torch.functions import Functions, RotaryOrder
 from cacheoracle.reference.torch.rebuilding import config_change
 from cacheoracle.reference.torch.routes import routes
 from cacheoracle.tensors.dtypes import Array, DType
@@ -35,7 +35,7 @@ class TorchAdapter(Adapter):
             for module in modules
             if type(module) is torch.nn.Linear and id(module.weight) in tables and module.bias is None
         }
-        self._rope_layouts: dict[Any, RopeLayout] = {}
+        self._rope_layouts: dict[Any, RotaryOrder] = {}
 
     def to_numpy(self, array: TorchTensor) -> Array:
         return to_numbers(array)

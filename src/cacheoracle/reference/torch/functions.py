@@ -20,7 +20,7 @@ from cacheoracle.tensors.dtypes import Array
 
 
 @dataclass(frozen=True)
-class RopeLayout:
+class RotaryOrder:
     """How one function orders what it takes and gives. `Rope` has the positions next to last, and moves no dim."""
 
     position_axis: int
@@ -40,13 +40,13 @@ class RopeLayout:
 
 
 _LAYOUTS = [
-    RopeLayout(axis, *pairing)
+    RotaryOrder(axis, *pairing)
     for axis, pairing in itertools.product((-2, 1), ((False, False), (True, False), (True, True)))
 ]
 
 
 class Functions:
-    def __init__(self, interceptor: Interceptor, layouts: dict[Any, RopeLayout]) -> None:
+    def __init__(self, interceptor: Interceptor, layouts: dict[Any, RotaryOrder]) -> None:
         self._interceptor, self._layouts = interceptor, layouts
         # By the address of a table of cosines or sines. Holding the table keeps its address from being reused.
         self._angles: dict[int, tuple[Rope, TorchTensor]] = {}
@@ -89,11 +89,11 @@ class Functions:
             outputs[at] = layout.as_model_gives(rotated)
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
-    def _layout(self, call: Call, angles: Rope, output: TorchTensor) -> RopeLayout | None:
+    def _layout(self, call: Call, angles: Rope, output: TorchTensor) -> RotaryOrder | None:
         """Return the layout that comes nearest to the function's output. The survey tests whether it is right."""
         x = call.arrays[0]
 
-        def distance(layout: RopeLayout) -> float:
+        def distance(layout: RotaryOrder) -> float:
             return float(np.linalg.norm(layout.rope(x, angles).run() - to_numbers(layout.as_rope_gives(output))))
 
         key = call.target, tuple(x.shape)

@@ -29,7 +29,7 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Row:
+class CandidateRow:
     candidate: Candidate
     bar: Bar | None
 
@@ -46,7 +46,7 @@ def render_check_html(result: CheckResult) -> str:
         headline=causes[0].summary if causes else "No mistake had been found yet.",
         causes=[(cause, cause_rows(result, cause)) for cause in causes[:MOST_REMARKS]],
         depth=_depth_plot(result),
-        confirmed=[Row(each, _bar(each)) for each in confirmed],
+        confirmed=[CandidateRow(each, _bar(each)) for each in confirmed],
         remaining=_grouped(remaining, lambda each: each.advice or ""),
         ruled_out=_grouped(ruled_out, lambda each: each.id),
         more=len(result.candidates) - len(candidates),
@@ -59,10 +59,10 @@ def render_check_html(result: CheckResult) -> str:
     )
 
 
-def _grouped(candidates: Iterable[Candidate], key: Callable[[Candidate], str]) -> dict[str, list[Row]]:
-    groups: dict[str, list[Row]] = {}
+def _grouped(candidates: Iterable[Candidate], key: Callable[[Candidate], str]) -> dict[str, list[CandidateRow]]:
+    groups: dict[str, list[CandidateRow]] = {}
     for each in candidates:
-        groups.setdefault(key(each), []).append(Row(each, _bar(each)))
+        groups.setdefault(key(each), []).append(CandidateRow(each, _bar(each)))
     return groups
 
 

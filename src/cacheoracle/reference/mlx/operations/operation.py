@@ -36,7 +36,7 @@ class NoBackward(Exception):
     """MLX has no derivative for this operation."""
 
 
-class Operation:
+class Primitive:
     """A layer's constants go to its constructor, and its parameters count as its last inputs."""
 
     def __init__(self, named: Named) -> None:

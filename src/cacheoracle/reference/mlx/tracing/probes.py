@@ -10,7 +10,7 @@ import mlx.core as mx
 from cacheoracle.reference.calls import Call, around_function, around_modules
 from cacheoracle.reference.mlx.arrays import MxArray
 from cacheoracle.reference.mlx.compiling import uncompiled
-from cacheoracle.reference.mlx.tracing.routing import Selection, choice_given_to, in_expert_order
+from cacheoracle.reference.mlx.tracing.routing import RouterChoice, choice_given_to, in_expert_order
 from cacheoracle.reference.probes import ATTENTION, Frame, Probes
 
 # The fused operations that a module may call directly, between its children.
@@ -22,7 +22,7 @@ class MlxProbes(Probes):
     def on_selection(self, call: Call) -> MxArray:
         order = call()
         if self._stack and not ATTENTION.search(self.site):
-            self._selection = Selection.of(call, order) or self._selection
+            self._selection = RouterChoice.of(call, order) or self._selection
         return order
 
     def _run_module(self, call: Call, layer: str, site: str) -> Any:

@@ -10,13 +10,13 @@ from cacheoracle.reference.mlx.arrays import MxArray
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class RouterChoice:
     ranked: MxArray  # as it was passed: some models negate the scores and take the front, others take the back
     order: MxArray
     kth: int
 
     @classmethod
-    def of(cls, call: Call, order: MxArray) -> "Selection | None":
+    def of(cls, call: Call, order: MxArray) -> "RouterChoice | None":
         """Describe a call of `argpartition`. Return None for a selection of groups, which uses another axis."""
         given = dict(zip(("a", "kth", "axis"), call.arguments, strict=False)) | dict(call.options)
         ranked = given["a"]
