@@ -7,12 +7,13 @@ from functools import cache
 
 import numpy as np
 
-from cacheoracle.check.fit import Errors, Fit, is_bad, loss
+from cacheoracle.check.fit import Errors, Fit, is_bad, loss, ratio
 from cacheoracle.mistakes.mistake import Mistake, Parameter
 from cacheoracle.reference.editing.structure import Moment
 
 _MOST_STEPS = 6
 _GRID = 9
+_NEARLY_ROUND = 0.003
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +60,17 @@ def fitted(fit: Fit, mistake: Mistake, stop: Moment | None = None) -> Trial | No
             break
         other = at(parameter.from_axis(here + float(np.clip(share, -8, 8)) * (there - here)))
     best = min((trial for trial in trials.values() if _value(trial) != parameter.correct), key=lambda trial: trial.loss)
-    rounded = at(
-        round_value(parameter, _value(best), 3 * spread if math.isfinite(spread) else 0, fit.setup.dtype.epsilon)
-    )
-    return rounded if math.isfinite(rounded.loss) and fit.estimate(best.errors, rounded.errors).log_odds < 12 else best
+    value = _value(best)
+    nearest = round_value(parameter, value, 3 * spread if math.isfinite(spread) else 0, fit.setup.dtype.epsilon)
+    # The engine's own rounding can shift a fit by more than its standard error, so a very round value gets a try too.
+    for rounded in (float(f"{value:.1g}"), nearest):
+        if rounded != parameter.correct and (rounded == nearest or abs(rounded / value - 1) < _NEARLY_ROUND):
+            errors = at(rounded).errors
+            if math.isfinite(at(rounded).loss) and all(
+                ratio(errors[each]) < 1.05 * ratio(error) + 0.1 for each, error in best.errors.items()
+            ):
+                return at(rounded)
+    return best
 
 
 def with_best_start(fit: Fit, trial: Trial, stop: Moment) -> Trial:

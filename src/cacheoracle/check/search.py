@@ -108,12 +108,16 @@ class Search:
     def _choose(self, scan: Scan, wide: list[Lead], local: list[Lead]) -> Finding | None:
         """Fit the most promising leads in each set of layers, and return the likeliest if the engine shows it."""
         fit, trials = scan.fit, dict[Trial, Mistake]()
-        leads = [*_strongest(wide), *_strongest(local)]
+        leads, most = [*_strongest(wide), *_strongest(local)], 0.0
         with progress("Fitting the likeliest mistakes", len(leads)) as advance:
             for lead in leads:
                 if lead not in scan.fitted:
-                    scan.fitted[lead] = [each for each in self._in_each_scope(scan, lead) if self._shows(fit, each)]
+                    scan.fitted[lead] = [
+                        each for each in self._in_each_scope(scan, lead, most) if self._shows(fit, each)
+                    ]
                 trials |= dict.fromkeys(scan.fitted[lead], lead.template)
+                if fit.first_bad is not None:
+                    most = max([most, *(_gain(fit, each) for each in scan.fitted[lead])])
                 advance(1)
         if trials and scan.horizon < fit.end:
             best = min(trials, key=lambda trial: trial.loss)
@@ -124,15 +128,20 @@ class Search:
             trials = {whole: trials[each] for each in distinct.values() if (whole := self._to_the_end(fit, each))}
         return _likeliest(fit, trials, list(scan.templates)) if trials else None
 
-    def _in_each_scope(self, scan: Scan, lead: Lead) -> Iterator[Trial]:
-        """Yield the lead's mistake in its own layers, in all layers, and in each kind of layer."""
+    def _in_each_scope(self, scan: Scan, lead: Lead, most: float) -> Iterator[Trial]:
+        """Yield the lead's mistake in its own layers, in all layers, and in each kind of layer.
+
+        `most` is the largest gain so far. A lead that stays far behind it is not followed further.
+        """
+        if lead.gain < most / 4 or (lead.gain < most / 2 and not lead.mistake.parameter):
+            return
         template, own = lead.template, fitted(scan.fit, lead.mistake, scan.horizon)
         if own is None:
             return
         if own.mistake.positions:
             own = with_best_start(scan.fit, own, scan.horizon)
         yield own
-        if not template.by_layer or len(template.layers) < 2:
+        if not template.by_layer or len(template.layers) < 2 or _gain(scan.fit, own) < 0.8 * most:
             return
         kinds = [
             layers for layers in kinds_of_layers(self.setup.editor.structure) if set(layers) & set(own.mistake.layers)
@@ -157,7 +166,7 @@ class Search:
         return whole
 
     def _shows(self, fit: Fit, trial: Trial) -> bool:
-        mistake, before = trial.mistake, loss({each: fit.errors[each] for each in trial.errors})
+        mistake = trial.mistake
         parameter, least = mistake.parameter, thresholds.SMALLEST_FACTOR * max(self.setup.dtype.epsilon, 1e-4)
         is_factor = parameter and not parameter.bounds and parameter.name != "base"
         if parameter and is_factor and abs(float(mistake.value or 0) / parameter.correct - 1) < least:
@@ -166,7 +175,7 @@ class Search:
             return False
         needed = thresholds.SHOWS_WHEN_FITTED if mistake.parameter or len(mistake.layers) == 1 else thresholds.SHOWS
         if fit.first_bad is not None:
-            return trial.loss < before and estimate.value > 0.5 and estimate.from_absent > thresholds.PROMISING
+            return _gain(fit, trial) > 0 and estimate.value > 0.5 and estimate.from_absent > thresholds.PROMISING
         whole = abs(estimate.from_present) < thresholds.RULED_OUT or abs(estimate.value - 1) < 0.2
         return estimate.value > 0.5 and estimate.from_absent >= needed and whole
 
@@ -193,6 +202,10 @@ class Search:
         own = [each for each in clean if each.moment[0] <= bad.moment[0]]
         drop = ratio(self.fit.errors[bad]) / max(ratio(fit.errors[bad]), 1e-9)
         return all(clean[each] for each in own) and drop >= thresholds.CLEAR_DROP
+
+
+def _gain(fit: Fit, trial: Trial) -> float:
+    return loss({each: fit.errors[each] for each in trial.errors}) - trial.loss
 
 
 def _strongest(leads: Sequence[Lead]) -> list[Lead]:
