@@ -1,4 +1,4 @@
-"""How much rounding noise a correct engine may show in each tensor. docs/noise.md derives the figures."""
+"""How much rounding noise a correct engine may show in each tensor. docs/causes.md gives the method."""
 
 import math
 from collections.abc import Collection, Mapping

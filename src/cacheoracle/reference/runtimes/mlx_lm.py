@@ -1,4 +1,4 @@
-"""This is the import path that docs/runtimes.md gives for `MlxLm`. It imports MLX only when the class is used."""
+"""This is the import path that docs/reference.md gives for `MlxLm`. It imports MLX only when the class is used."""
 
 from cacheoracle.reference.runtimes import runtime_class
 
