@@ -37,7 +37,9 @@ def check_generated(
     dtype = BFLOAT16 if dtype == FLOAT32 and not reference.settings.dtype else dtype
     with progress("Running the reference"):
         editor = Editor(adapter, [*prompt, *generated[:-1]])
-        search = GeneratedSearch(editor, generated, dtype, isinstance(given, str))
+        search = GeneratedSearch(
+            editor, generated, dtype, reference.runtime.tokenizer.decode if isinstance(given, str) else None
+        )  # type: ignore[attr-defined]
     structure = editor.structure
     best = search.run(
         catalogue(Model(structure, ModelConfig(config), config, adapter.with_config, len(editor.tokens), dtype))
@@ -61,7 +63,7 @@ def check_generated(
         best.mistake,
         structure,
         config,
-        generated=len(generated),
+        generated=search.count,
         refused_without=int(search.refused.sum()),
         refused_with=int(search.refusals(best).sum()),
         alternatives=alternatives,
@@ -96,7 +98,7 @@ def _ids_of(reference: Reference, text: str) -> list[int]:
 
 
 def _why_none(search: GeneratedSearch) -> str:
-    refused, count = int(search.refused.sum()), counted(len(search.generated), "generated token")
+    refused, count = int(search.refused.sum()), counted(search.count, "generated token")
     if not refused:
         return f"The correct model also gives these {count}. That is no pass: many mistakes leave the text as it is."
     start = f"The correct model would not choose {refused} of the {count}"

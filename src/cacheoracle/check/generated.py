@@ -3,7 +3,7 @@
 The reference reads those tokens too. If it makes the engine's mistake, each is its own first choice, or nearly so.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,7 +22,6 @@ _NOISE_RUNS = 2
 _LEADING_TOKENS = 16  # the noise that matters is that of the likeliest tokens
 _REFINED = 4  # so many of the best mistakes get their parameter and their layer searched
 _BUDGET = 1500  # runs of one layer, in the search for mistakes in single layers
-_RETOKENIZED = 0.2  # text may be cut into other tokens than were generated, which spoils up to this share of them
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +39,11 @@ class GeneratedSearch:
     editor: Editor  # on the prompt, and all generated tokens but the last
     generated: Sequence[int]
     dtype: DType
-    from_text: bool
+    decode: Callable[[list[int]], str] | None = None  # given where the tokens were cut from text
     scores: dict[Mistake, Score] = field(default_factory=dict)  # the best of each mistake in the catalogue
 
     def __post_init__(self) -> None:
+        self.count = len(self.generated)  # of the tokens that are known to be the engine's own
         self._run = Run(logit_rows=len(self.generated))
         self._baseline = self.editor.run(self._run)
         self._spread = self._baseline.arrays["logits"][0].std(-1)
@@ -53,16 +53,14 @@ class GeneratedSearch:
 
     def run(self, templates: Sequence[Mistake]) -> Score | None:
         """Return the mistake that gives these tokens, if one does and no other comes near."""
-        pairs = set(
-            zip(np.array([-1, *self.generated[:-1]])[self.refused], np.array(self.generated)[self.refused], strict=True)
-        )
-        if len(pairs) < thresholds.CONVICTING_TOKENS:
+        if not self._convicts():
             return None
         templates = [each for each in templates if list(each.sites) != [LOGITS]]  # these keep the order of the logits
         with progress("Trying each mistake", len(templates)) as advance:
             for template in templates:
                 self.scores[template] = self._score(template)
                 advance(1)
+        self._end_at_other_cut()
         if not self._fits(self.ranked[0]) or self.ranked[0].mistake.parameter:  # type: ignore[union-attr]
             self._search_parameters()
         if not self._fits(self.ranked[0]):
@@ -99,11 +97,33 @@ class GeneratedSearch:
         noise = np.zeros(len(plain))
         for seed in range(_NOISE_RUNS):
             noise += np.take_along_axis(self._logits(score.mistake, seed) - plain, leading, -1).var(-1) / _NOISE_RUNS
-        return np.asarray(score.gaps > thresholds.TOKEN_GAP * np.sqrt(np.maximum(noise, np.median(noise))))
+        return np.asarray(
+            score.gaps > thresholds.TOKEN_GAP * np.sqrt(np.maximum(noise, np.median(noise)))[: self.count]
+        )
+
+    def _convicts(self) -> bool:
+        """A text that repeats itself shows no more than its first round does."""
+        pairs = zip([-1, *self.generated], self.generated, self.refused, strict=False)
+        return len({(before, token) for before, token, refused in pairs if refused}) >= thresholds.CONVICTING_TOKENS
 
     def _fits(self, score: Score) -> bool:
-        allowed = min(_RETOKENIZED * len(self.generated), self.refused.sum() / 3) if self.from_text else 0
-        return self.is_far_behind(self.plain, score) and self.refusals(score).sum() <= allowed
+        return self._convicts() and self.is_far_behind(self.plain, score) and not self.refusals(score).any()
+
+    def _end_at_other_cut(self) -> None:
+        """Text can be cut into tokens in several ways. What follows a cut that is not the engine's is no evidence.
+
+        Such a cut shows where the best mistake prefers another token that the text also goes on with.
+        """
+        best = self.ranked[0]
+        if self.decode is None or not np.isfinite(best.total):
+            return
+        for at, choice in enumerate(self._logits(best.mistake).argmax(-1).tolist()):
+            rest = list(self.generated[at:])
+            if choice != rest[0] and (piece := self.decode([choice])) and self.decode(rest).startswith(piece):
+                self.count, self.refused = at, self.refused[:at]
+                self.plain = replace(self.plain, gaps=self.plain.gaps[:at])
+                self.scores = {each: replace(score, gaps=score.gaps[:at]) for each, score in self.scores.items()}
+                return
 
     def _search_parameters(self) -> None:
         fitted = [template for template in self.scores if template.parameter]
@@ -153,9 +173,9 @@ class GeneratedSearch:
         try:
             logits = self._logits(mistake)
         except CannotRun:
-            return Score(mistake, np.full(len(self.generated), np.inf))
+            return Score(mistake, np.full(self.count, np.inf))
         gaps = logits.max(-1) - logits[np.arange(len(logits)), self.generated]
-        return Score(mistake, np.where(np.isfinite(gaps), gaps, np.inf))
+        return Score(mistake, np.where(np.isfinite(gaps), gaps, np.inf)[: self.count])
 
     def _logits(self, mistake: Mistake | None, noise_seed: int | None = None) -> Array:
         """Each row is scaled to the correct model's spread, or a mistake that flattens it would fit any token."""

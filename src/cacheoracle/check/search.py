@@ -133,7 +133,7 @@ class Search:
 
         `most` is the largest gain so far. A lead that stays far behind it is not followed further.
         """
-        if lead.gain < most / 4 or (lead.gain < most / 2 and not lead.mistake.parameter):
+        if lead.gain < most / (8 if lead.mistake.parameter else 2):
             return
         template, own = lead.template, fitted(scan.fit, lead.mistake, scan.horizon)
         if own is None:
@@ -209,13 +209,17 @@ def _gain(fit: Fit, trial: Trial) -> float:
 
 
 def _strongest(leads: Sequence[Lead]) -> list[Lead]:
-    """Return the leads with the largest gains. Those that are as good as the best all get their turn."""
-    ranked = sorted(leads, key=lambda lead: -lead.gain)
-    return [
-        lead
-        for at, lead in enumerate(ranked[: 4 * _CLOSER_LOOKS])
-        if lead.gain > (0.1 if at < _CLOSER_LOOKS else 0.9) * ranked[0].gain
-    ]
+    """Return the leads with the largest gains, and the best of each other cause that comes near.
+
+    Those that are as good as the best all get their turn, since only later tensors may tell them apart.
+    """
+    ranked, chosen = sorted(leads, key=lambda lead: -lead.gain), list[Lead]()
+    for lead in ranked:
+        alike = sum(each.mistake.id == lead.mistake.id for each in chosen)
+        share = 0.1 if alike < 2 and len(chosen) < _CLOSER_LOOKS else 0.2 if not alike else 0.9
+        if lead.gain > share * ranked[0].gain and alike < 2 * _CLOSER_LOOKS and len(chosen) < 4 * _CLOSER_LOOKS:
+            chosen.append(lead)
+    return chosen
 
 
 def _likeliest(fit: Fit, templates: dict[Trial, Mistake], order: list[Mistake]) -> Finding:

@@ -21,6 +21,9 @@ class ByteTokenizer:
 
     chat_template = "<|role|>\ncontent\n"
 
+    def decode(self, ids: list[int]) -> str:
+        return bytes(ids).decode(errors="replace")
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(text.encode(errors="surrogateescape"))
 
