@@ -121,7 +121,12 @@ class Search:
                 advance(1)
         if trials and scan.horizon < fit.end:
             best = min(trials, key=lambda trial: trial.loss)
-            close = [each for each in trials if fit.estimate(each.errors, best.errors).log_odds > -_FAR_BEHIND]
+            close = [
+                each
+                for each in trials
+                if _gain(fit, each) > 0.9 * _gain(fit, best)
+                or fit.estimate(each.errors, best.errors).log_odds > -_FAR_BEHIND
+            ]
             distinct = {
                 (trials[each], tuple(each.mistake.layers)): each for each in sorted(close, key=lambda each: -each.loss)
             }
@@ -155,15 +160,14 @@ class Search:
                 yield trial
 
     def _to_the_end(self, fit: Fit, trial: Trial) -> Trial | None:
-        """Where it explains the later tensors too, they sharpen its parameter."""
-        whole = run_trial(fit, trial.mistake)
-        if (
-            whole
-            and trial.mistake.parameter
-            and all(ratio(error) < 2 * thresholds.BAD_TENSOR for error in whole.errors.values())
-        ):
-            return fitted(fit, trial.mistake)
-        return whole
+        """Where it explains the later tensors too, they sharpen its parameter. A later fault would only bias it."""
+        whole, last = run_trial(fit, trial.mistake), fit.observations[-1]
+        if whole is None or not trial.mistake.parameter:
+            return whole
+        if _typical(whole.errors[last]) > max(_typical(fit.errors[last]) / 4, 2 * thresholds.BAD_TENSOR):
+            return whole
+        sharper = fitted(fit, trial.mistake)
+        return sharper if sharper and max(map(_typical, sharper.errors.values())) < thresholds.BAD_TENSOR else whole
 
     def _shows(self, fit: Fit, trial: Trial) -> bool:
         mistake = trial.mistake
@@ -215,6 +219,8 @@ def _strongest(leads: Sequence[Lead]) -> list[Lead]:
     """
     ranked, chosen = sorted(leads, key=lambda lead: -lead.gain), list[Lead]()
     for lead in ranked:
+        if any(each.template is lead.template and each.mistake.layers == lead.mistake.layers for each in chosen):
+            continue
         alike = sum(each.mistake.id == lead.mistake.id for each in chosen)
         share = 0.1 if alike < 2 and len(chosen) < _CLOSER_LOOKS else 0.2 if not alike else 0.9
         if lead.gain > share * ranked[0].gain and alike < 2 * _CLOSER_LOOKS and len(chosen) < 4 * _CLOSER_LOOKS:
