@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import ml_dtypes
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from mlx_lm.models import llama
 from mlx_lm.models.cache import KVCache
 from mlx_lm.utils import load_model
+from safetensors.numpy import save_file
 from tiny_models import tiny_model, write_tokenizer
 
 import cacheoracle
@@ -166,6 +168,17 @@ def test_a_routers_near_ties_count_as_noise_and_experts_run_in_bfloat16(cli, tmp
     ran = cli("check", native, "--model", model, *NOISE, "--json")
     assert ran.status == 0
     assert any("near tie" in note for note in ran.json["notes"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("faulty", [False, True])
+def test_an_fp8_cache_with_scales_has_its_own_noise(cli, model, tmp_path, faulty):
+    file = dump(tmp_path / "native", engine(model, swap_gate_and_up) if faulty else engine(model)) / "dump.safetensors"
+    arrays = {name: np.array(x.astype(mx.float32)) for name, x in mx.load(str(file)).items() if name != "logits"}
+    stored = {name: (x / 0.03).astype(ml_dtypes.float8_e4m3fn) for name, x in arrays.items()}
+    save_file(stored | {f"{name}.scale": np.float32([0.03]) for name in arrays}, file)
+    ran = cli("check", "native", "--model", model, *NOISE, "--json")
+    assert (ran.status, proven(ran.json)) == ((1, [("weight-swap", {})]) if faulty else (0, []))
 
 
 def test_the_references_own_dump_is_identical(cli, model):

@@ -9,7 +9,7 @@ from cacheoracle.align.pair import Pair
 from cacheoracle.reference.editing.editor import Editor
 from cacheoracle.reference.editing.structure import Moment
 from cacheoracle.tensors.bits import round_to, values
-from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, Array, DType
+from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, Array, DType, find_dtype
 from cacheoracle.tensors.hints import Quantization
 from cacheoracle.tensors.names import TensorKey
 
@@ -38,6 +38,10 @@ class Observation:
 
     def stored(self, array: Array) -> Array:
         """Return the numbers as the engine's way of storing this tensor would round them."""
+        coded = find_dtype(self.quantization.decoded_from or "") if self.quantization else None
+        if coded and coded.is_float:  # fp8 with a scale, which keeps the values out of its subnormals
+            scale = np.float32(np.abs(array).max() / 200 or 1)
+            return np.asarray(values(round_to(array / scale, coded), coded) * scale)
         if self.quantization and self.precision.size > 1:
             size = self.quantization.group_size if self.width % (self.quantization.group_size or 1) == 0 else 0
             groups = array.reshape(-1, size or self.width)

@@ -194,7 +194,7 @@ class _Check:
             causes += [cause for cause in stored if cause.id == kinds.METADATA]
         elif any(cause.id not in kinds.HARMLESS for cause in stored) or (clean and (stored or other_fault)):
             return _result(compared, criteria=self.criteria, candidates=wording.candidates(search))
-        if not clean:
+        if not clean and finished:
             causes.append(wording.unknown_cause(search, self._trace_command(), patterns))
         elif not causes and finished:
             causes.append(wording.noise_cause(search))

@@ -1,6 +1,7 @@
 """Mistakes in loading weights: a dropped bias, a wrong layout, and another module's weights."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -21,11 +22,16 @@ def mistakes(model: Model) -> Iterator[Mistake]:
     weighted: dict[Site, Weighted] = {**linears}
     weighted |= {site: norm for site, norm in model.structure.find(Norm).items() if norm.weight is not None}
     yield from _biases(weighted)
-    yield from _layouts(linears)
+    yield from _layouts({site: each for site, each in linears.items() if _is_small(each) or site.layer is not None})
     yield from _fused_layouts(model, linears)
     yield from _code_orders(model, linears)
     yield from _sibling_swaps(model, weighted)
     yield from _layer_swaps(weighted)
+
+
+def _is_small(linear: Linear) -> bool:
+    """A transposed weight is held whole in float32, twice. A large vocabulary's head would not fit."""
+    return math.prod(linear.weight.shape) <= 1 << 25
 
 
 def _biases(weighted: dict[Site, Weighted]) -> Iterator[Mistake]:

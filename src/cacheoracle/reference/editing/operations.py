@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -83,7 +84,8 @@ class Weight:
         """Return the weight with a change that needs a whole matrix and keeps its shape."""
         if len(self.shape) == 3:
             return self.by_rows(lambda experts: np.stack([change(matrix) for matrix in experts]))
-        return replace(self, read=lambda start, stop: change(self.whole())[start:stop])
+        changed = cache(lambda: change(self.whole()))
+        return replace(self, read=lambda start, stop: changed()[start:stop])
 
 
 @dataclass(frozen=True, eq=False)
