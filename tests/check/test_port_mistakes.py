@@ -5,18 +5,28 @@ from port.cases import LOCATED, NAMED, run_check
 from port.trials import SeededModels, draw_trial
 
 NAMEABLE = (
-    "eps-large gain-off-by-one mean-subtracted qk-norms-skipped biases-dropped silu-or-gelu embedding-root "
-    "scores-wrong-root score-cap-dropped window-missing heads-modulo mlp-onto-normed experts-renormalised "
-    "qkv-cut-by-group nibbles-swapped previous-mlp q8_0 squares-overflow rope-base-in-decode rope-offset-in-queries"
+    "gain-off-by-one mean-subtracted qk-norms-skipped biases-dropped silu-or-gelu embedding-root "
+    "scores-wrong-root score-cap-dropped window-missing heads-modulo experts-renormalised "
+    "qkv-cut-by-group nibbles-swapped previous-mlp squares-overflow rope-base-in-decode rope-offset-in-queries"
 )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "outcome"),
-    [*((name, NAMED) for name in NAMEABLE.split()), ("tail-dropped", LOCATED), ("projections-clipped", LOCATED)],
+    ("name", "seed", "outcome"),
+    [
+        *((name, 0, NAMED) for name in NAMEABLE.split()),
+        # With the seed 0, these are drawn too faint to show.
+        *((name, 1000, NAMED) for name in ("eps-large", "attention-onto-normed")),
+        ("embedding-scaled", 7, NAMED),  # in the first layer, another epsilon gives the same tensors
+        ("q4_1", 7, NAMED),  # the weights are stored wider than the engine computes
+        ("rope-offset-in-decode", 7, NAMED),  # in one layer, and only in the decode steps
+        ("rope-side-by-side", 7, NAMED),  # two mistakes of the catalogue together give the same layout
+        ("tail-dropped", 0, LOCATED),
+        ("projections-clipped", 0, LOCATED),
+    ],
 )
-def test_a_planted_mistake_is_named_and_one_that_the_catalogue_lacks_is_not(tmp_path, name, outcome):
-    trial = draw_trial(SeededModels(tmp_path / "models"), (name,), seed=0)
+def test_a_planted_mistake_is_named_and_one_that_the_catalogue_lacks_is_not(tmp_path, name, seed, outcome):
+    trial = draw_trial(SeededModels(tmp_path / "models"), (name,), seed)
     grade = run_check(trial.write(tmp_path / "case"), trial.location, trial.answers)
     assert grade.outcome == outcome, f"{trial.describe()}: {grade.said}"

@@ -1,6 +1,7 @@
 """The result of `check` for generated tokens alone. They can show a mistake, but they can never rule all out."""
 
 from dataclasses import replace
+from typing import Any
 
 from cacheoracle.causes.findings import Explanation
 from cacheoracle.check.generated import GeneratedSearch, Score
@@ -38,8 +39,8 @@ def check_generated(
     with progress("Running the reference"):
         editor = Editor(adapter, [*prompt, *generated[:-1]])
         search = GeneratedSearch(
-            editor, generated, dtype, reference.runtime.tokenizer.decode if isinstance(given, str) else None
-        )  # type: ignore[attr-defined]
+            editor, generated, dtype, _tokenizer(reference).decode if isinstance(given, str) else None
+        )
     structure = editor.structure
     best = search.run(
         catalogue(Model(structure, ModelConfig(config), config, adapter.with_config, len(editor.tokens), dtype))
@@ -87,12 +88,16 @@ def check_generated(
     )
 
 
-def _ids_of(reference: Reference, text: str) -> list[int]:
-    """The text continues the prompt, so it gets no chat template and no special tokens."""
+def _tokenizer(reference: Reference) -> Any:
     tokenizer = getattr(reference.runtime, "tokenizer", None)
     if tokenizer is None:
         raise CacheOracleError("This runtime has no tokenizer for --generated. Put the ids in a generated.json.")
-    if not (ids := [int(token) for token in tokenizer.encode(text, add_special_tokens=False)]):
+    return tokenizer
+
+
+def _ids_of(reference: Reference, text: str) -> list[int]:
+    """The text continues the prompt, so it gets no chat template and no special tokens."""
+    if not (ids := [int(token) for token in _tokenizer(reference).encode(text, add_special_tokens=False)]):
         raise CacheOracleError("--generated gives no token. Pass the text that the engine wrote after the prompt.")
     return ids
 

@@ -34,6 +34,7 @@ from cacheoracle.reference.session import Reference
 from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import FLOAT32, DType
 from cacheoracle.tensors.dump import Dump
+from cacheoracle.tensors.names import TensorKey
 from cacheoracle.text import counted, percent
 
 _RESIDUAL = re.compile(r"layers\.([0-9]+)\.input")
@@ -97,6 +98,8 @@ class _Check:
             or not any(pair.has_bytes for pair in pairs)
         ):
             return _result(compared)
+        if _is_only_layout(compared):
+            return _result(compared)
         with progress("Measuring the noise"):
             editor = Editor(self.adapter, self.tokens)
             observations = observe(pairs, editor)
@@ -157,6 +160,7 @@ class _Check:
                 self.dtype,
                 fit.first_bad_position,
                 guesses,
+                any(TensorKey.of(each.name).role == "keys" for each in fit.observations),
             )
         )
 
@@ -241,6 +245,12 @@ def _distance(editor: Editor, observations: list[Observation], run: Run) -> floa
     return sum(float(abs(each.native - each.rows(arrays)).mean() / (abs(each.native).mean() or 1)) for each in first)
 
 
+def _is_only_layout(compared: Result) -> bool:
+    """Return whether `diff` has proven that the right numbers were stored in another order, and found no more."""
+    causes = compared.causes
+    return bool(causes) and all(kinds.KINDS[each.id].family == "layout" and each.proof != "pattern" for each in causes)
+
+
 def _has_other_fault(compared: Result) -> bool:
     """Return whether something differs that no rounding can explain, and that the observations leave out."""
     if compared.state.differences or (compared.criteria.complete and compared.missing):
@@ -264,6 +274,8 @@ def _limits_of(search: Search, finished: bool) -> list[str]:
         notes.append(f"Rounding decided {counted(flips, 'near tie')} of a router otherwise; the reference followed.")
     if search.findings and search.fit.first_bad is None and finished:
         notes.append("Check again after the fix: a further mistake was not looked for in single layers.")
+    if search.exhausted and search.fit.first_bad:
+        notes.append("The search reached its limit of work. With the KV cache or each layer's input it goes further.")
     if search.scan and search.scan.unscreened:
         notes.append(f"{len(search.scan.unscreened)} mistakes were tried in all layers, but not in each layer alone.")
     return notes

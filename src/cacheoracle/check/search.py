@@ -17,6 +17,7 @@ _MOST_MISTAKES = 4
 _CLOSER_LOOKS = 6
 _BUDGET = 5000  # runs of one layer, in the search for mistakes in single layers
 _FAR_BEHIND = 36  # log odds against a mistake, by which it is not worth a run to the last layer
+_MOST_STEPS = 20_000  # runs of one layer in all, after which the search widens no further
 _PRIOR = 3.0  # the log odds for a mistake with no parameter, and again for one that is not confined to a layer
 
 
@@ -44,10 +45,14 @@ class Search:
     def __post_init__(self) -> None:
         self.fit = self.plain
 
+    @property
+    def exhausted(self) -> bool:
+        return self.setup.editor.steps_run > _MOST_STEPS
+
     def run(self) -> None:
         """A mistake that only lowers the error is kept on trial, since a second one may explain the rest."""
         fit, pending, sizes = self.fit, list[Finding](), dict[tuple[str, tuple[int, ...]], float]()
-        while len(fit.mistakes) < _MOST_MISTAKES and len(pending) < 2:
+        while len(fit.mistakes) < _MOST_MISTAKES and len(pending) < 2 and not (pending and self.exhausted):
             scan = Scan(fit, self.catalogue(fit), sizes)
             if not pending:
                 self.scan = scan
@@ -72,6 +77,8 @@ class Search:
                 ):
                     return finding
                 found.append((loss(errors, scan.horizon), -len(found), finding))
+            if self.exhausted:
+                break
         return min(found)[2] if found else None
 
     def _rounds(self, scan: Scan) -> Iterator[tuple[Scan, list[Lead], list[Lead]]]:
@@ -101,7 +108,7 @@ class Search:
             late = Scan(fit, [each.from_position(start, len(self.setup.editor.tokens)) for each in usable])
             leads = late.in_all_layers() + late.in_all_layers(far=True)
             yield late, leads, []
-            yield late, leads, late.in_single_layers(suspects, _BUDGET)
+            yield late, leads, [lead for far in (False, True) for lead in late.in_single_layers(suspects, _BUDGET, far)]
         if others := scan.in_single_layers(set(steps) - suspects, _BUDGET):
             yield scan, wide, local + others
 
@@ -222,7 +229,7 @@ def _strongest(leads: Sequence[Lead]) -> list[Lead]:
         if any(each.template is lead.template and each.mistake.layers == lead.mistake.layers for each in chosen):
             continue
         alike = sum(each.mistake.id == lead.mistake.id for each in chosen)
-        share = 0.1 if alike < 2 and len(chosen) < _CLOSER_LOOKS else 0.2 if not alike else 0.9
+        share = 0.1 if alike < 3 and len(chosen) < _CLOSER_LOOKS else 0.2 if not alike else 0.9
         if lead.gain > share * ranked[0].gain and alike < 2 * _CLOSER_LOOKS and len(chosen) < 4 * _CLOSER_LOOKS:
             chosen.append(lead)
     return chosen
@@ -248,14 +255,20 @@ def _likeliest(fit: Fit, templates: dict[Trial, Mistake], order: list[Mistake]) 
         same = not fit.has_effect(against)
         if same and other.mistake.id == mistake.id and other.mistake.config_key:
             mistake = replace(mistake, config_key=other.mistake.config_key)
-        if (same or against.log_odds > -(thresholds.TOLD_APART**2) / 2) and not (
-            same and other.mistake.id == chosen.mistake.id
-        ):
+        restates = (
+            same or (other.mistake.sites == mistake.sites and other.mistake.value is not None)
+        ) and _says_the_same(other.mistake, mistake)
+        if (same or against.log_odds > -(thresholds.TOLD_APART**2) / 2) and not restates:
             rivals.append(other.mistake)
     shown = (each.name for each, error in chosen.errors.items() if np.mean(np.square(fit.errors[each] - error)) > 1e-4)
     return Finding(
         templates[chosen], mistake, fit.estimate(chosen.errors), rivals, next(shown, fit.observations[-1].name)
     )
+
+
+def _says_the_same(one: Mistake, other: Mistake) -> bool:
+    factors = [each.params.get("factor", each.value) for each in (one, other)]
+    return one.id == other.id and (None in factors or math.isclose(*factors, rel_tol=0.05))
 
 
 def _typical(error: np.ndarray) -> float:

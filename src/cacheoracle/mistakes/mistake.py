@@ -119,6 +119,7 @@ class Model:
     dtype: DType  # in which the engine computes
     first_bad_position: int | None = None
     guesses: Mapping[str, float] = field(default_factory=dict)  # parameters that `diff` has read from the dump
+    shows_keys: bool = False  # the dump holds keys
 
     def guess(self, name: str) -> tuple[float, ...]:
         return (self.guesses[name],) if name in self.guesses else ()

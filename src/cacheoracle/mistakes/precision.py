@@ -28,8 +28,9 @@ def mistakes(model: Model) -> Iterator[Mistake]:
     for name, (block, quantize) in FORMATS.items():
         sites = [each.site for each in tables.values() if not each.weight.bits and each.weight.shape[-1] % block == 0]
         groups = {"": sites, ", but for the embedding and the head": [site for site in sites if site.layer is not None]}
+        groups[", but for the embedding"] = [site for site in sites if site.kind is Linear]
         for place, members in distinct_groups(groups):
-            change = partial(with_rows_changed, change=partial(in_blocks, quantize, block))
+            change = partial(_quantized, partial(in_blocks, quantize, block))
             text, rounding = f"runs weights that are quantized to {name}{place}", _q8_inputs if name[0] == "Q" else None
             yield Mistake(
                 kinds.WEIGHT_PRECISION, text, members, change, {"format": name}, rounding=rounding, by_layer=False
@@ -53,6 +54,11 @@ def mistakes(model: Model) -> Iterator[Mistake]:
         yield Mistake(kinds.OVERFLOW, text, structure.find(Attention), partial(replace, largest_product=largest))
         sums = [*structure.find(Linear), *(site for site in structure.find(ModuleOutput) if not site.path)]
         yield Mistake(kinds.OVERFLOW, "overflows float16 in a projection or in the residual stream", sums, _in_float16)
+
+
+def _quantized(quantize: Callable[[Array], Array], each: Linear | Embedding) -> Linear | Embedding:
+    """A converter quantizes the stored weights, and not those that were cast to the engine's dtype."""
+    return with_rows_changed(replace(each, weight=each.weight.unrounded or each.weight), quantize)
 
 
 def _in_float16(operation: Operation) -> Operation:

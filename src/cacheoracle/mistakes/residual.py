@@ -16,7 +16,10 @@ def mistakes(model: Model) -> Iterator[Mistake]:
     structure = model.structure
     embeddings = [site for site in structure.find(Embedding) if site.layer is None]
     root = math.sqrt(model.config.hidden_size or 64)
-    yield _scale("the embedding", embeddings[:1], 1 / root, root)
+    yield _scale("the embedding", embeddings[:1])
+    for text, factor in (("divides, or fails to multiply,", 1 / root), ("multiplies", root)):
+        text = f"{text} the embedding by the square root of the hidden size"
+        yield Mistake(kinds.SCALE_FACTOR, text, embeddings[:1], partial(_scaled, factor=factor), {"factor": factor})
     yield _scale("the logits", [LOGITS], 1 / root)
     for site in embeddings[1:]:
         yield Mistake(kinds.STEP_SKIPPED, f"leaves out {site.path}", [site], partial(_scaled, factor=0))

@@ -21,7 +21,8 @@ def mistakes(model: Model) -> Iterator[Mistake]:
         yield Mistake(kinds.ROPE_MISSING, f"leaves out RoPE{which}", sites, partial(replace, frequencies=np.empty(0)))
         yield from _pairings(which, {site: ropes[site] for site in sites})
         yield from _frequencies(model, which, {site: ropes[site] for site in sites})
-        yield from _positions(model, which, sites)
+        if model.shows_keys or sites != keys:  # else moving the keys is the same as moving the queries back
+            yield from _positions(model, which, sites)
     yield from _precisions(model, list(ropes))
 
 

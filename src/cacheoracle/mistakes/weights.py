@@ -205,7 +205,8 @@ def _layer_swaps(weighted: dict[Site, Weighted]) -> Iterator[Mistake]:
     sites = [site for site in weighted if site.layer is not None]
     layers = sorted({int(site.layer or 0) for site in sites})
     sources: dict[str, Callable[[int], int]] = {
-        "the previous layer's": lambda layer: layers[layers.index(layer) - 1],
+        "the previous layer's": lambda layer: layers[max(layers.index(layer) - 1, 0)],
+        "the previous layer's (in layer 0 the last one's)": lambda layer: layers[layers.index(layer) - 1],
         "the next layer's": lambda layer: layers[(layers.index(layer) + 1) % len(layers)],
     }
     for fixed in layers if len(layers) <= _FEW_LAYERS else layers[:1]:
@@ -215,7 +216,7 @@ def _layer_swaps(weighted: dict[Site, Weighted]) -> Iterator[Mistake]:
         for block in dict.fromkeys(site.path.partition(".")[0] for site in sites)
     }
     for label, members in distinct_groups({**blocks, "the whole layer": sites, **by_path(sites)}):
-        for text, source in list(sources.items())[: None if len(by_path(members)) > 1 else 3]:
+        for text, source in list(sources.items())[: None if len(by_path(members)) > 1 else 4]:
             others = {site: weighted.get(site._replace(layer=source(int(site.layer or 0)))) for site in members}
             found = {site: other for site, other in others.items() if other and _fits(weighted[site], other)}
             yield _borrowing(f"uses {text} weights for {label}", found)

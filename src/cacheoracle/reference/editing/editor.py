@@ -54,6 +54,7 @@ class Editor:
         self._room = 8 * parameters if parameters <= _SMALL_MODEL else _LAYER_BYTES
         self._weights = cache(self._weight)
         self.resumable = False
+        self.steps_run = 0  # a measure of the work so far that is the same on every machine
         with adapter.reference.guard("run"):
             plain = self._survey()
             if not self.structure.steps:
@@ -99,6 +100,7 @@ class Editor:
         ):
             result = reference.runtime.forward(reference.token_array(self.tokens), live)
             forward.finish(*(result if isinstance(result, tuple) else (result, None)))
+        self.steps_run += forward.step + 1 - run.start
         recording, arrays = forward.recording, dict(forward.layer_inputs)
         for prefix, entry in leaves(live):
             moment = structure.moments.get(prefix, (0, 0))
@@ -144,4 +146,4 @@ class Editor:
                     self._room += self._widened.pop(next(iter(self._widened))).nbytes
             return block
 
-        return replace(stored, read=read)
+        return replace(stored, read=read, unrounded=stored if rounding else None)

@@ -72,20 +72,21 @@ class Weight:
     shape: tuple[int, ...]
     read: Callable[[int, int], Array]  # a range of the first axis
     bits: int | None = None  # of its codes, if it is stored quantized
+    unrounded: "Weight | None" = None  # as it is stored, where this run rounds it to a narrower dtype
 
     def whole(self) -> Array:
         return self.read(0, self.shape[0])
 
     def by_rows(self, change: Callable[[Array], Array]) -> "Weight":
         """Return the weight with a change that treats each row on its own."""
-        return replace(self, read=lambda start, stop: change(self.read(start, stop)))
+        return Weight(self.shape, lambda start, stop: change(self.read(start, stop)), self.bits)
 
     def by_matrix(self, change: Callable[[Array], Array]) -> "Weight":
         """Return the weight with a change that needs a whole matrix and keeps its shape."""
         if len(self.shape) == 3:
             return self.by_rows(lambda experts: np.stack([change(matrix) for matrix in experts]))
         changed = cache(lambda: change(self.whole()))
-        return replace(self, read=lambda start, stop: changed()[start:stop])
+        return Weight(self.shape, lambda start, stop: changed()[start:stop], self.bits)
 
 
 @dataclass(frozen=True, eq=False)
