@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from cacheoracle.causes import kinds
 from cacheoracle.check import thresholds
 from cacheoracle.check.noise import noise_edits
 from cacheoracle.check.parameters import best_whole_number, round_value
 from cacheoracle.mistakes.mistake import Mistake, kinds_of_layers
 from cacheoracle.progress import progress
 from cacheoracle.reference.editing.editor import CannotRun, Editor
-from cacheoracle.reference.editing.forward import Recording, Run
+from cacheoracle.reference.editing.forward import Edit, Recording, Run
+from cacheoracle.reference.editing.operations import Attention, causal_mask
 from cacheoracle.reference.editing.structure import LOGITS
 from cacheoracle.tensors.dtypes import Array, DType
 
@@ -177,6 +179,12 @@ class GeneratedSearch:
         gaps = logits.max(-1) - logits[np.arange(len(logits)), self.generated]
         return Score(mistake, np.where(np.isfinite(gaps), gaps, np.inf)[: self.count])
 
+    def _without_later_tokens(self, attention: Attention) -> Attention:
+        """The engine could not see a token before it generated it. A model that can will copy it, and fit any text."""
+        rows, keys = attention.queries.shape[2], attention.keys.shape[2]
+        in_prompt = np.arange(keys) <= keys - len(self.generated)
+        return replace(attention, visible=attention.visible & (causal_mask(rows, keys) | in_prompt))
+
     def _logits(self, mistake: Mistake | None, noise_seed: int | None = None) -> Array:
         """Each row is scaled to the correct model's spread, or a mistake that flattens it would fit any token."""
         run, structure = self._run, self.editor.structure
@@ -184,6 +192,8 @@ class GeneratedSearch:
             run = replace(
                 run, edits=mistake.edits(noise_seed is not None), changes=[mistake.config] if mistake.config else []
             )
+        if mistake and mistake.id == kinds.ATTENTION_MASK:
+            run = replace(run, edits=[*run.edits, Edit(structure.find(Attention), self._without_later_tokens)])
         if noise_seed is not None:
             run = replace(
                 run, edits=[*run.edits, *noise_edits(structure, [], self.dtype, noise_seed)], dtype=self.dtype
