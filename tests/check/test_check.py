@@ -211,20 +211,6 @@ def test_text_alone_names_a_mistake(cli, model, tmp_path):
     assert "gives 40 of the 40 generated tokens" in by_text.out
 
 
-@pytest.mark.slow
-def test_text_from_an_engine_with_no_mask_is_named(cli, model, tmp_path, monkeypatch):
-    """Such an engine sees the whole prompt at once, but never a token that it has yet to generate."""
-    port, cache = engine(model), [KVCache(), KVCache()]
-    with monkeypatch.context() as patch:
-        patch.setattr(llama, "create_attention_mask", lambda *arguments, **options: None)
-        generated = [port(mx.array([TOKENS]), cache=cache)[0, -1].argmax().item()]
-        for _ in range(60):
-            generated.append(port(mx.array([generated[-1:]]), cache=cache)[0, -1].argmax().item())
-    (text_folder(tmp_path / "native", generated) / "tokens.json").write_text(json.dumps(TOKENS))
-    ran = cli("check", "native", "--model", model, "--dtype", "float32", "--json")
-    assert proven(ran.json) == [("attention-mask", {})], ran.err
-
-
 def test_text_alone_never_passes(cli, model, tmp_path):
     ran = cli("check", text_folder(tmp_path / "native", greedy(engine(model))), "--model", model, *NOISE)
     assert ran.status == 2

@@ -7,6 +7,7 @@ import pytest
 from tiny_models import tiny_model
 
 from cacheoracle.causes.kinds import KINDS
+from cacheoracle.check.generated import GeneratedSearch
 from cacheoracle.mistakes.catalogue import catalogue
 from cacheoracle.mistakes.mistake import Model
 from cacheoracle.mistakes.precision import FORMATS, in_blocks
@@ -41,6 +42,18 @@ def test_every_mistake_runs_has_a_known_cause_and_changes_the_logits(tmp_path, f
     # The last row of the logits cannot show a key that is never read, nor a mask that only earlier rows have.
     assert {each.id for each in unchanged} <= {"attention-mask", "config-key"}
     assert len(unchanged) < 4
+
+
+def test_for_text_alone_a_missing_mask_reads_the_prompt_ahead_but_no_generated_token(tmp_path):
+    editor, mistakes = catalogue_of(tiny_model(tmp_path))
+    no_mask = next(each for each in mistakes if each.text.startswith("has no attention mask, so"))
+
+    def logits(mistake, last):
+        tokens = [*editor.tokens[:-1], last]
+        return GeneratedSearch(Editor(editor.adapter, tokens), [*tokens[-5:], 0], BFLOAT16)._logits(mistake)
+
+    np.testing.assert_array_equal(logits(no_mask, 1)[:-1], logits(no_mask, 2)[:-1])
+    assert not np.allclose(logits(no_mask, 1)[0], logits(None, 1)[0], atol=1e-3)
 
 
 def test_mistakes_follow_from_what_the_model_has(tmp_path):
