@@ -58,7 +58,8 @@ def test_the_cache_is_quantized_from_the_same_position(generated, start):
 
 
 def test_a_cache_that_mlx_lm_has_not_quantized_yet_names_the_flag(generated, cli):
-    assert generated("llama", 20, kv_bits=4, kv_group_size=32)("--kv-bits", 4, "--kv-group-size", 32) == "error"
+    run = generated("llama", 20, kv_bits=4, kv_group_size=32, quantized_kv_start=5000)  # the default since 0.32
+    assert run("--kv-bits", 4, "--kv-group-size", 32) == "error"
     assert "--quantized-kv-start 5000" in cli("diff", "own.safetensors", "oracle").err
 
 
