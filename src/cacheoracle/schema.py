@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any
 
 from cacheoracle.errors import CacheOracleError
@@ -21,11 +22,14 @@ class Rule:
         return Rule(wanted, self.accepts)
 
 
+@cache  # a manifest asks for the same rules for each of its tensors
 def text(wanted: str = "text", pattern: str = r"\s*[^\s\0][^\0]*") -> Rule:
     """By default, the text must not be blank or hold a NUL."""
-    return Rule(f"{wanted}, in quotes", lambda value: isinstance(value, str) and re.fullmatch(pattern, value))
+    matches = re.compile(pattern).fullmatch
+    return Rule(f"{wanted}, in quotes", lambda value: isinstance(value, str) and matches(value))
 
 
+@lru_cache(maxsize=64)
 def integer(least: int = 0, most: float = math.inf) -> Rule:
     bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
     return Rule(f"a whole number {bounds}", lambda value: type(value) is int and least <= value <= most)
@@ -41,6 +45,7 @@ def one_of(*choices: object) -> Rule:
     return Rule(wanted, lambda value: any(type(value) is type(choice) and value == choice for choice in choices))
 
 
+@lru_cache(maxsize=64)
 def list_of(item: Rule, least: int = 0) -> Rule:
     return Rule(
         f"a list{' that is not empty' if least else ''}, in which each item is {item.wanted}",
@@ -49,7 +54,7 @@ def list_of(item: Rule, least: int = 0) -> Rule:
 
 
 TEXT = text()
-ANY_TEXT = text(pattern="(?s).*")
+ANY_TEXT = Rule("text, in quotes", lambda value: isinstance(value, str))
 FLAG = Rule("true or false, without quotes", lambda value: isinstance(value, bool))
 TABLE = Rule("a table of keys and values", lambda value: isinstance(value, Mapping))
 
@@ -71,12 +76,12 @@ class Table:
         return self.entries.get(key) is not None
 
     def need(self, key: str, rule: Rule) -> Any:
-        if key not in self or not rule.accepts(self.entries[key]):
+        if (value := self.entries.get(key)) is None or not rule.accepts(value):
             raise self.wrong(key, rule.wanted)
-        return self.entries[key]
+        return value
 
     def get(self, key: str, rule: Rule, default: Any = None) -> Any:
-        return self.need(key, rule) if key in self else default
+        return default if self.entries.get(key) is None else self.need(key, rule)
 
     def table(self, key: str) -> "Table":
         """Return the table under `key`, which is empty if the key is absent."""

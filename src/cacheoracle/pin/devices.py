@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.process import output_of
 
 TITLES = {"cpu": "the CPU", "metal": "Metal", "mps": "MPS", "cuda": "CUDA"}
 MLX_DEVICES, TORCH_DEVICES = ("cpu", "metal", "cuda"), ("cpu", "mps", "cuda")
@@ -45,6 +44,8 @@ def is_missing(name: str) -> bool:
 
 def chip(device: str | None = None) -> str:
     """Return the name of the processor that computes. On Apple silicon, one name covers the CPU and the GPU."""
+    from cacheoracle.process import output_of  # imported late: `diff` starts faster without subprocess
+
     if device == "cuda":
         return ", ".join(_nvidia_gpus()) or "an unknown GPU"
     if sys.platform == "darwin":
@@ -62,4 +63,6 @@ def macos_version() -> str | None:
 
 
 def _nvidia_gpus() -> list[str]:
+    from cacheoracle.process import output_of
+
     return sorted(set((output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader") or "").splitlines()))

@@ -1,26 +1,40 @@
-"""A result of `diff` or of `check` in each form. Only the form that is asked for is imported."""
+"""A result of `diff` or of `check` in each form. Only what is asked for is imported, so that `diff` starts fast."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
-from cacheoracle.check.result import CheckResult
 from cacheoracle.judge.result import Result
+
+if TYPE_CHECKING:
+    from cacheoracle.check.result import CheckResult
 
 
 def as_text(result: Result) -> str:
-    from cacheoracle.report import check, terminal
+    if _is_from_check(result):
+        from cacheoracle.report.check import render_check
 
-    return check.render_check(result) if isinstance(result, CheckResult) else terminal.render(result)
+        return render_check(result)
+    from cacheoracle.report.terminal import render
+
+    return render(result)
 
 
 def as_document(result: Result) -> dict[str, Any]:
-    from cacheoracle.report import check, document
+    if _is_from_check(result):
+        from cacheoracle.report.check import check_document
 
-    return check.check_document(result) if isinstance(result, CheckResult) else document.result_document(result)
+        return check_document(result)
+    from cacheoracle.report.document import result_document
+
+    return result_document(result)
 
 
 def as_markdown(result: Result) -> str:
     from cacheoracle.report import markdown
 
-    if isinstance(result, CheckResult) and result.searched:
+    if _is_from_check(result) and result.searched:
         return markdown.render_check_markdown(result)
     return markdown.render_markdown(result)
+
+
+def _is_from_check(result: Result) -> TypeGuard["CheckResult"]:
+    return result.used_model
