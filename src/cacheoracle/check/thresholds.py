@@ -16,8 +16,9 @@ PROMISING = 3.0  # enough for a closer look
 RULED_OUT = 4.0
 TOLD_APART = 3.0  # between two mistakes that both fit
 
-# An effect whose mean square is less than this, in units of the noise, is float32's own rounding.
-LEAST_EFFECT, LEAST_FLOAT32_EFFECT = 1e-5, 1.0
+# An effect whose mean square is less than this, in units of the noise, is float32's own rounding. That rounding can
+# lean one way, as a tiny change of a parameter does, so in float32 an effect must stand clear of it.
+LEAST_EFFECT, LEAST_FLOAT32_EFFECT = 1e-5, 9.0
 
 # A factor closer to 1 than this many epsilons is what rounding a constant gives, and no mistake.
 SMALLEST_FACTOR = 0.75
