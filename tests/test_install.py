@@ -65,4 +65,5 @@ def test_from_a_wheel_and_then_without_mlx(tmp_path):
 
 
 def test_from_a_git_url(tmp_path):
-    both_jobs_without_and_with_torch(tmp_path, f"git+{ROOT.as_uri()}")
+    # In a named requirement, older versions of pip refuse a git URL that has no host.
+    both_jobs_without_and_with_torch(tmp_path, ROOT.as_uri().replace("file://", "git+file://localhost"))
