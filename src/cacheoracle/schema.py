@@ -1,6 +1,5 @@
 """Checks the tables of a TOML or JSON file. Each message names the place, the value found and the value wanted."""
 
-import difflib
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -9,6 +8,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.text import close_names
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Table:
         """Refuse every other key."""
         for key in self.entries:
             if key not in keys:
-                close = difflib.get_close_matches(key.strip().lower(), list(keys), 1)
+                close = close_names(key.strip().lower(), keys, 1)
                 hint = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join(keys)}."
                 raise self.error(f"has the unknown key {key!r}. {hint}")
 

@@ -84,3 +84,10 @@ def byte_size(count: float) -> str:
 def flattened(value: object) -> str:
     """Write a value on one line. A table becomes a list of its keys and values."""
     return ", ".join(f"{k} {flattened(item)}" for k, item in value.items()) if isinstance(value, dict) else str(value)
+
+
+def close_names(name: str, known: Iterable[str], most: int) -> list[str]:
+    """Return the known names that a misspelt one may stand for."""
+    import difflib  # imported late: only an error needs it
+
+    return difflib.get_close_matches(name, known, most)

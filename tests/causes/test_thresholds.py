@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from causes_cases import BF16, diff, dump
 
+from cacheoracle.align.pair import Pair
 from cacheoracle.causes import thresholds
 from cacheoracle.causes.analysis import ErrorAnalysis
 from cacheoracle.causes.events import find_events
@@ -15,7 +16,6 @@ from cacheoracle.causes.noise import NoiseLimit
 from cacheoracle.causes.pair import TensorPair
 from cacheoracle.causes.profile import measure_errors
 from cacheoracle.causes.replay import Hypothesis, confirm, outcome_of
-from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.stream import compare
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.hints import Quantization

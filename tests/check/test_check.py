@@ -16,6 +16,7 @@ from tiny_models import tiny_model, write_tokenizer
 
 import cacheoracle
 from cacheoracle.check.scan import Scan
+from cacheoracle.reference.editing.editor import Editor
 
 TOKENS = [(37 * n + 11) % 128 for n in range(32)]
 NOISE = "--tolerance", "noise"
@@ -179,6 +180,27 @@ def test_an_fp8_cache_with_scales_has_its_own_noise(cli, model, tmp_path, faulty
     save_file(stored | {f"{name}.scale": np.float32([0.03]) for name in arrays}, file)
     ran = cli("check", "native", "--model", model, *NOISE, "--json")
     assert (ran.status, proven(ran.json)) == ((1, [("weight-swap", {})]) if faulty else (0, []))
+
+
+def test_a_file_that_does_not_pair_is_refused_unless_it_is_a_modules(cli, model, tmp_path):
+    native = dump(tmp_path / "native", load_model(model)[0], logits=False)
+    np.save(native / "model.rotary_emb.npy", np.ones(128, np.float32))
+    assert "1 tensor more" in " ".join(cli("check", native, "--model", model, *NOISE, "--json").json["notes"])
+    np.save(native / "lgits.npy", np.ones(128, np.float32))
+    ran = cli("check", native, "--model", model, *NOISE)
+    assert (ran.status, "lgits.npy has no counterpart" in ran.err) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_tensor_that_the_search_did_not_see_is_no_pass(cli, model, tmp_path, monkeypatch):
+    file = dump(tmp_path / "native", engine(model)) / "dump.safetensors"
+    arrays = mx.load(str(file))
+    arrays["logits"] *= 1.04
+    mx.eval(arrays)
+    mx.save_safetensors(str(file), arrays)
+    moment_of = Editor.moment_of
+    monkeypatch.setattr(Editor, "moment_of", lambda self, name: None if name == "logits" else moment_of(self, name))
+    assert cli("check", "native", "--model", model, *NOISE).status == 1
 
 
 def test_the_references_own_dump_is_identical(cli, model):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from blake3 import blake3
 
+from cacheoracle.align.pair import Pair
 from cacheoracle.compare.comparison import LISTED_ELEMENTS, POSITION_BINS, Tolerance
-from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.stream import compare, differences
 from cacheoracle.tensors.dump import Tensor
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from cacheoracle.tensors.dump import Dump, Tensor
 
-_OWNERS = r"(?:(?:model|base_model|language_model|text_model|transformer|decoder|backbone|gpt_neox)\.)*"
-_LAYER = re.compile(rf"{_OWNERS}(?:layers|h|blocks)\.([0-9]{{1,9}})((?:\..+)?)")
-_HIDDEN_STATES = re.compile(r"(?:.*[./])?(?:all_)?hidden_states?[._/]([0-9]{1,9})")
+_OWNER = r"(?:model|base_model|language_model|text_model|transformer|decoder|backbone|gpt_neox)\."
+_OWNERS = f"(?:{_OWNER})*"
+_LAYER = rf"{_OWNERS}(?:layers|h|blocks)\.([0-9]{{1,9}})((?:\..+)?)"
+_HIDDEN_STATES = r"(?:.*[./])?(?:all_)?hidden_states?[._/]([0-9]{1,9})"
 _OUTER = {
-    re.compile(rf"{_OWNERS}(?:{modules})(?:\.output)?"): name
+    rf"{_OWNERS}(?:{modules})(?:\.output)?": name
     for modules, name in (
         ("norm|ln_f|norm_f|final_layernorm|final_layer_norm|last_hidden_state", "hidden"),
         ("lm_head|embed_out|logits_processor", "logits"),
@@ -49,14 +50,19 @@ def as_probes(dump: Dump, other: Dump) -> Dump:
     return replace(dump, tensors=[renamed.get(each, each) for each in dump.tensors], notes=dump.notes + notes)
 
 
+def is_probe(name: str) -> bool:
+    """Return whether a name is that of a module's input or output."""
+    return any(re.fullmatch(pattern, name) for pattern in (f"{_OWNER}.+", _LAYER, _HIDDEN_STATES, *_OUTER))
+
+
 def _probe_names(spelling: str, layers: int, has_twin: bool) -> Iterator[str]:
     """`has_twin` says that a module returns two arrays of one shape. SGLang's layers leave those to be added later."""
-    if match := _HIDDEN_STATES.fullmatch(spelling):
+    if match := re.fullmatch(_HIDDEN_STATES, spelling):
         index = int(match[1])
         yield "hidden" if index == layers else f"layers.{index}.input"
         return
     for module in (spelling,) if has_twin else dict.fromkeys((spelling, spelling.removesuffix(".0"))):
-        if match := _LAYER.fullmatch(module):
+        if match := re.fullmatch(_LAYER, module):
             path = re.sub(r"\.inputs\.(0|hidden_states)$", ".input", match[2]).removesuffix(".output")
             yield f"layers.{int(match[1])}{path or '.output'}"
-        yield from (name for pattern, name in _OUTER.items() if pattern.fullmatch(module))
+        yield from (name for pattern, name in _OUTER.items() if re.fullmatch(pattern, module))

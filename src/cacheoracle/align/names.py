@@ -164,5 +164,5 @@ def _named(stored: Tensor, found: Name | None) -> Tensor:
         name = f"mtp.{name}"
     if found.stacked:
         return replace(stored, name=spelling, stage=stage).with_hints(stack=name)
-    hints = stored.hints if name == spelling else replace(stored.hints, spelling=spelling)
+    hints = stored.hints if name == spelling else stored.hints._replace(spelling=spelling)
     return replace(stored, name=name, stage=stage, hints=hints)

@@ -1,6 +1,5 @@
 """Parses what a user declares about a foreign dump, by flags or in the pin's `[native]` table."""
 
-import difflib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from cacheoracle.formats.limits import MOST_AXES
 from cacheoracle.formats.readers import FileOptions
 from cacheoracle.tensors.dtypes import DTYPES, DType, find_dtype
 from cacheoracle.tensors.sources import Shape
+from cacheoracle.text import close_names
 
 FREE = -1  # in a declared shape, the size that follows from the file's
 
@@ -53,7 +53,7 @@ def parse_options(table: Mapping[str, Any], where: object = None, base: ReadOpti
         field = key.replace("-", "_")
         subject = f"--{key.replace('_', '-')}" if where is None else f"{where}: {key}"
         if field not in _PARSERS:
-            close = difflib.get_close_matches(field.lower(), _PARSERS, 1)
+            close = close_names(field.lower(), _PARSERS, 1)
             way_out = f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(_PARSERS)}."
             raise CacheOracleError(f"{subject} is no option for reading a dump. {way_out}")
         if field in parsed:

@@ -3,7 +3,8 @@
 import os
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from cacheoracle.align.axes import fit_axes, shape_from_config
 from cacheoracle.align.batches import select_sequence
@@ -12,6 +13,7 @@ from cacheoracle.align.engine_axes import EngineAxes
 from cacheoracle.align.inputs import without_inputs
 from cacheoracle.align.last_rows import LastRows
 from cacheoracle.align.layer_groups import number_layers
+from cacheoracle.align.modules import is_probe
 from cacheoracle.align.names import match_spellings
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.align.pages import gather_pages
@@ -32,8 +34,7 @@ _RING_STATE = "offset", "keep"
 Place = tuple[str | None, str]  # a stage and a name
 
 
-@dataclass(frozen=True)
-class Alignment:
+class Alignment(NamedTuple):
     native: Dump  # with the names under which its tensors were paired
     oracle: Dump
     pairs: list[Pair]  # in order of computation
@@ -45,7 +46,7 @@ class Alignment:
 def align(native: Dump, oracle: Dump, options: ReadOptions, shared_only: bool = False) -> Alignment:
     """Settle the names, stacks, sequence, pages, counterparts, axes, rows and representation, in that order.
 
-    With `shared_only`, what the native holds beyond the oracle is left out with a note, and is no error.
+    With `shared_only`, what the native holds beyond the oracle is left out with a note, unless it may be misnamed.
     """
     if options.stage is not None and options.stage in oracle.stages:
         oracle = only_stage(oracle, options.stage)
@@ -60,8 +61,8 @@ def align(native: Dump, oracle: Dump, options: ReadOptions, shared_only: bool = 
     oracle = shape_from_config(oracle, native, options)
     stages = {stage: _counterpart_stage(stage, native, oracle) for stage in native.stages}
     counterparts, extra = _counterparts(native, oracle, stages)
-    if extra and not (shared_only and any(counterparts.values())):
-        raise _no_counterpart(extra, stages[extra[0].stage], oracle)
+    if refused := _maybe_misnamed(extra, native) if shared_only and any(counterparts.values()) else extra:
+        raise _no_counterpart(refused, stages[refused[0].stage], oracle)
     matched = [(found, expected) for expected, found in counterparts.items() if found is not None]
     notes = [*native.notes, *oracle.notes, *_shared_storage(matched, native, oracle)]
     if extra:
@@ -114,6 +115,12 @@ def _counterparts(
         rank = {place: number for number, place in enumerate(offered)}
         order.sort(key=lambda tensor: (stage_order(tensor.stage), rank.get((tensor.stage, tensor.name), len(rank))))
     return {tensor: offered.get((tensor.stage, tensor.name)) for tensor in order}, extra
+
+
+def _maybe_misnamed(extra: list[Tensor], native: Dump) -> list[Tensor]:
+    """A name that a user chose, and that is no layer's or module's, may be meant for one that the oracle has."""
+    chosen = extra if native.kind == "foreign" else []
+    return [tensor for tensor in chosen if tensor.layer is None and not is_probe(tensor.name)]
 
 
 def _shared_storage(matched: list[tuple[Tensor, Tensor]], native: Dump, oracle: Dump) -> list[str]:
@@ -230,7 +237,8 @@ def _pair(native: Tensor, oracle: Tensor, options: ReadOptions) -> Pair:
             f"{list(oracle.shape)} ({', '.join(oracle.axis_names)}). Check that both ran the same model; "
             f"if the axes are in another order, pass --axes{batch}."
         )
-    native = replace(native, axes=oracle.axis_names)
+    if native.axes != oracle.axis_names:
+        native = replace(native, axes=oracle.axis_names)
     if options.positions is None or axis is None or oracle.layer is None:
         return Pair(native, oracle)
     start, stop = options.positions

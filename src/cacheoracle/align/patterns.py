@@ -1,7 +1,7 @@
 """A user's pattern says how to read the names that are not recognised without it."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cacheoracle.align.spelling import ROLE_WORDS, Name
 from cacheoracle.tensors.names import STAGE_WORDS, stage_named
@@ -16,8 +16,7 @@ _FIELD = re.compile(r"\{([^{}]*)\}")
 _MOST_WILDCARDS = 6  # matching takes time that grows with this power of a name's length
 
 
-@dataclass(frozen=True)
-class Pattern:
+class Pattern(NamedTuple):
     text: str
     expression: re.Pattern[str]
     target: str  # the canonical name, with fields

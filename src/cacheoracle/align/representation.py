@@ -18,8 +18,7 @@ from cacheoracle.tensors.sources import Box, Source, whole
 _SAMPLE_ROWS = 16
 
 
-@dataclass(frozen=True)
-class RopeLayout:
+class RopeLayout(NamedTuple):
     """In `paired`, the oracle's dims i and i + n/2 lie side by side. `split` is the reverse, and `same` neither."""
 
     kind: str = "same"
@@ -38,8 +37,7 @@ class RopeLayout:
         return order
 
 
-@dataclass(frozen=True)
-class Representation:
+class Representation(NamedTuple):
     layout: RopeLayout = RopeLayout()
     hadamard: int = 0  # the size of the rotated blocks of each head
 

@@ -137,19 +137,19 @@ def _axes_like(stack: Tensor, others: list[Tensor], options: ReadOptions) -> tup
 
 
 def _pieces(stack: Tensor, axes: StackAxes, notes: list[str]) -> list[Tensor]:
-    key, hints = TensorKey.of(str(stack.hints.stack)), replace(stack.hints, stack=None, lone=False)
+    key, hints = TensorKey.of(str(stack.hints.stack)), stack.hints._replace(stack=None, lone=False)
     if "layer" in axes and not 0 < (count := stack.shape[axes["layer"]]) <= MOST_LAYERS:
         raise CacheOracleError(f"{stack.origin} stacks {count:,} layers; from 1 to {MOST_LAYERS:,} are read.")
     pieces = []
     for indices in itertools.product(*(range(stack.shape[place]) for place in axes.values())):
         at, name = dict(zip(axes, indices, strict=True)), key.name
         if "layer" in at:
-            name = f"{replace(key, layer=at['layer']).prefix}.{name.removeprefix('mtp.')}"
+            name = f"{key._replace(layer=at['layer']).prefix}.{name.removeprefix('mtp.')}"
         if "role" in at:
             name = name.removesuffix(BOTH_ROLES) + ROLES[at["role"]]
         source = Indexed(stack.data, dict(zip(axes.values(), indices, strict=True)))
         place = hints.stored_at and (hints.stored_at[0], f"{hints.stored_at[1]}{indices}")
-        pieces.append(stack.viewed(source, name=name, hints=replace(hints, stored_at=place)))
+        pieces.append(stack.viewed(source, name=name, hints=hints._replace(stored_at=place)))
     along = " and ".join(f"the {axis} on axis {place}" for axis, place in axes.items())
     if along and not (key.layer is not None and notes and notes[-1].endswith(f"{along}.")):  # one layer stands for all
         notes.append(f"{stack.origin} was read as {len(pieces):,} tensors, with {along}.")

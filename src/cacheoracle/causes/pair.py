@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from cacheoracle.align.pair import Pair
 from cacheoracle.causes.findings import Cause, Proof
 from cacheoracle.causes.reading import BLOCK_ELEMENTS, ROW, Span, distance, folded, read_numbers, read_rows, spread_rows
 from cacheoracle.compare.comparison import Comparison
-from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.stream import compare
 from cacheoracle.tensors.bits import widen
 from cacheoracle.tensors.distance import relative_l2

@@ -1,6 +1,6 @@
 """The search through one stage: find the first tensor above the noise, explain it, set that damage aside, go on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -24,9 +24,15 @@ from cacheoracle.causes.noise import NoiseLimit
 from cacheoracle.causes.pair import TensorPair
 from cacheoracle.causes.reading import bin_span
 from cacheoracle.causes.replay import Detector, Hypothesis, confirm
-from cacheoracle.causes.rope.detect import rope_faults
 from cacheoracle.causes.stage import MOST_ROWS, StageState
 from cacheoracle.text import counted
+
+
+def rope_faults(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
+    from cacheoracle.causes.rope import detect  # imported late: it is large, and most searches end without it
+
+    return detect.rope_faults(state, analysis)
+
 
 # These show in the bits, however small the error is.
 ROUNDINGS: tuple[Detector, ...] = rounding.narrowed, rounding.truncation
@@ -72,7 +78,8 @@ def search_stage(state: StageState) -> StageResult:
         for _ in range(_MOST_FAULTS_IN_A_TENSOR):
             pair = state.pairs[name]
             if pair.numeric and not (pair.equal and pair.layer is None):
-                state = replace(state, noise=state.noise.with_precision(pair))
+                noise = state.noise.with_precision(pair)
+                state = state if noise is state.noise else replace(state, noise=noise)
             step = _examine(state, pair)
             if pair.numeric and not original.equal:
                 result.limits[name] = step.limit or state.noise.limit_for(pair)

@@ -79,11 +79,12 @@ class Fit:
         except (CannotRun, LookupError, ValueError):  # a changed config may also give other tensors or shapes
             return None
 
-    def estimate(self, errors: Errors, instead_of: Errors | None = None) -> Estimate:
+    def estimate(self, errors: Errors, instead_of: Errors | None = None, more_runs: int = 0) -> Estimate:
         """Project the engine's error on the effect of a trial, which is how it differs from `instead_of`.
 
         Rounding errors are not independent, so the standard error is the largest of four: from the spread over
         elements, over positions and over channels, and from what the runs of a correct reference project on it.
+        `more_runs` makes that many such runs afresh.
         """
         before = instead_of or self.errors
         parts = [
@@ -106,7 +107,12 @@ class Fit:
             by_element += float(np.vdot(products, products))
             by_run += self.noise[each].samples.reshape(len(by_run), -1) @ effect.ravel().astype(np.float32)
             left, count = left + float(np.vdot(rest, rest)), count + rest.size
-        chance = float(np.mean(by_run**2)) * min(left / count, 1)
+        for seed in range(len(by_run), len(by_run) + more_runs):
+            noisy = self._noisy_rows(seed, {})
+            gaps = ((noisy[each] - each.rows(self.baseline.arrays)) * self.noise[each].weights for each, _, _ in parts)
+            by_run = np.append(by_run, sum(np.vdot(gap, part[2]) for gap, part in zip(gaps, parts, strict=True)))
+        # An engine that is noisier than the reference projects more by chance. Another fault is no such noise.
+        chance = float(np.mean(by_run**2)) * (min(left / count, 1) if self.first_bad else left / count)
         variance = max(float(np.square(by_position[1:]).sum()), by_channel, by_element, chance, 1e-6 * total)
         size = max(square / effect.size for square, (_, _, effect) in zip(squares, parts, strict=True))
         return Estimate(value, math.sqrt(variance) / total, size)
@@ -166,17 +172,23 @@ class Fit:
         return {each: np.clip(gap, -_LARGEST_ERROR, _LARGEST_ERROR, out=gap) for each, gap in gaps.items()}
 
     def _measure_noise(self) -> dict[Observation, Noise]:
-        setup, deviations = self.setup, dict[Site, list[Array]]()
-        noisy: dict[Observation, list[Array]] = {each: [] for each in self.observations}
-        for seed in range(setup.noise_runs):
-            edits = noise_edits(setup.editor.structure, self.observations, setup.dtype, seed)
-            arrays = self._run([*edits, self.routing.holding(deviations)], noisy=True).arrays
-            for each, runs in noisy.items():
-                rows, plain = each.rows({each.name: each.stored(arrays[each.name])}), each.rows(self.baseline.arrays)
-                # Where the reference itself overflows at this precision, that is no noise that could excuse an engine.
-                runs.append(np.where((rows < 1e9) & (plain < 1e9), rows, plain))
+        deviations: dict[Site, list[Array]] = {}
+        runs = [self._noisy_rows(seed, deviations) for seed in range(self.setup.noise_runs)]
         self.routing.with_margins(deviations)
-        return {each: Noise.measure(each, each.rows(self.baseline.arrays), runs) for each, runs in noisy.items()}
+        return {
+            each: Noise.measure(each, each.rows(self.baseline.arrays), [run[each] for run in runs])
+            for each in self.observations
+        }
+
+    def _noisy_rows(self, seed: int, deviations: dict[Site, list[Array]]) -> dict[Observation, Array]:
+        """Run the reference at the engine's precision, and return its tensors as the engine would store them."""
+        edits = noise_edits(self.setup.editor.structure, self.observations, self.setup.dtype, seed)
+        arrays, noisy = self._run([*edits, self.routing.holding(deviations)], noisy=True).arrays, {}
+        for each in self.observations:
+            rows, plain = each.rows({each.name: each.stored(arrays[each.name])}), each.rows(self.baseline.arrays)
+            # Where the reference itself overflows at this precision, that is no noise that could excuse an engine.
+            noisy[each] = np.where((rows < 1e9) & (plain < 1e9), rows, plain)
+        return noisy
 
     def _resolve_ties(self) -> None:
         """Flip the near ties of each router in turn, and keep the flips that bring their own token closer."""

@@ -9,9 +9,11 @@ from cacheoracle.check.observations import narrowest_dtype
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.settings import Settings
 from cacheoracle.pin.tokens import read_tokens
+from cacheoracle.reference.editing.editor import adapter_for
+from cacheoracle.reference.editing.exact import exact_prefill
 from cacheoracle.reference.session import Reference
 from cacheoracle.tensors.bits import values
-from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, dtype_named
+from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, dtype_named, find_dtype
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import STAGES
 
@@ -90,15 +92,27 @@ def engine_dtype(native: Dump, settings: Settings, stored: str | None) -> DType:
     """Return the dtype that the engine computes in. Unless it is declared, the dump's values show it."""
     if settings.dtype:
         return dtype_named(settings.dtype)
+    # A cache in 8 bits hides the dtype of the computation, and so does a dump of hashes.
+    declared = None if any(each.source for each in native.tensors) else native.provenance.get("dtype")
+    return _shown_dtype(native) or dtype_named(declared or stored or "bfloat16")
+
+
+def dtype_hidden_by_model(reference: Reference, tokens: list[int]) -> DType | None:
+    """Return the weights' dtype if it is narrower than float32, and yet the model's own tensors do not show it."""
+    stored = find_dtype(reference.provenance.get("dtype") or "")
+    if stored is None or stored.size != 2:
+        return None
+    own = exact_prefill(adapter_for(reference), tokens[:2], stored, [len(tokens[:2])])
+    return stored if _shown_dtype(own) == FLOAT32 else None
+
+
+def _shown_dtype(dump: Dump) -> DType | None:
     found = set()
-    floats = [each for each in native.ordered() if each.dtype.is_float and each.source and each.size]
+    floats = [each for each in dump.ordered() if each.dtype.is_float and each.source and each.size]
     for tensor in floats[:: max(len(floats) // _SAMPLED_TENSORS, 1)] + floats[:_SAMPLED_TENSORS]:
         if not (tensor.quantization and tensor.quantization.decoded_from):
             found.add(narrowest_dtype(values(next(tensor.data.chunks()), tensor.dtype)))
-    # A cache in 8 bits hides the dtype of the computation, and so does a dump of hashes.
-    known = [dtype for dtype in (BFLOAT16, FLOAT16, FLOAT32) if dtype in found]
-    declared = native.provenance.get("dtype") if not floats else None
-    return known[0] if known else dtype_named(declared or stored or "bfloat16")
+    return next((dtype for dtype in (BFLOAT16, FLOAT16, FLOAT32) if dtype in found), None)
 
 
 def output_rows(native: Dump, reference: Reference, hidden_size: int | None, tokens: int) -> int:

@@ -37,10 +37,19 @@ class Noise:
         by_row = (squares / by_channel).mean(1, keepdims=True)
         by_row = np.maximum(by_row, np.median(by_row) / 2) + least
         rounding = (min(observation.precision.epsilon, 2**-7) * numbers) ** 2 / 48
-        weights = 1 / np.sqrt(by_row * by_channel + rounding)
+        weights = 1 / np.sqrt(by_row * by_channel + rounding + (_step(errors) / 4) ** 2)
         return cls(
             weights.astype(np.float32), (errors * weights).astype(np.float32), float(np.sqrt(squares.mean() / typical))
         )
+
+
+def _step(errors: Array) -> float:
+    """Return the step of the grid, for a tensor that the model itself rounds coarsely, and else 0.
+
+    Such a tensor is mostly exact, and any of its elements may be one step off.
+    """
+    sizes = np.abs(errors[errors != 0])
+    return float(np.median(sizes)) if 0 < sizes.size < errors.size / 4 else 0.0
 
 
 def noise_edits(structure: Structure, observations: Sequence[Observation], dtype: DType, seed: int) -> list[Edit]:

@@ -2,15 +2,14 @@
 
 import re
 import shlex
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.causes import kinds
-from cacheoracle.causes.findings import Cause, Explanation
-from cacheoracle.check import inputs, thresholds, wording
+from cacheoracle.check import inputs
 from cacheoracle.check.effects import Effects
 from cacheoracle.check.fit import Fit, FitSetup
 from cacheoracle.check.from_text import check_generated
@@ -19,6 +18,7 @@ from cacheoracle.check.observations import Observation, observe
 from cacheoracle.check.result import CheckInterrupted, CheckResult
 from cacheoracle.check.routes import find_route
 from cacheoracle.check.search import Search
+from cacheoracle.check.verdict import as_check_result, route_result, search_result
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.judge.result import Criteria, Result
 from cacheoracle.judge.verdict import judge
@@ -27,6 +27,7 @@ from cacheoracle.mistakes.mistake import Mistake, Model
 from cacheoracle.pin.plan import steps_of
 from cacheoracle.pin.settings import Settings
 from cacheoracle.progress import progress
+from cacheoracle.reference.editing.adapter import Change
 from cacheoracle.reference.editing.editor import Editor, adapter_for
 from cacheoracle.reference.editing.exact import exact_prefill
 from cacheoracle.reference.editing.forward import Run
@@ -35,7 +36,6 @@ from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import FLOAT32, DType
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.tensors.names import TensorKey
-from cacheoracle.text import counted, percent
 
 _RESIDUAL = re.compile(r"layers\.([0-9]+)\.input")
 _NOISE_RUNS, _NOISE_RUNS_OF_FEW_ROWS = 3, 8
@@ -54,6 +54,12 @@ def check(
     if not native.tensors:
         assert generated is not None
         return check_generated(reference, native, tokens, generated, dtype, criteria)
+    if dtype == FLOAT32 and not settings.dtype and (narrow := inputs.dtype_hidden_by_model(reference, tokens)):
+        note = (
+            f"This model gives float32 tensors also when it runs in {narrow}, so {narrow} was assumed. "
+            "If the engine computes in float32, pass --dtype float32."
+        )
+        dtype, native = narrow, replace(native, notes=[*native.notes, note])
     result = _Check(reference, native, tokens, dtype, criteria, options).run(effects)
     if generated is None or (result.causes and [cause.id for cause in result.causes] != [kinds.ROUNDING_NOISE]):
         return result
@@ -97,30 +103,32 @@ class _Check:
             or compared.tokens
             or not any(pair.has_bytes for pair in pairs)
         ):
-            return _result(compared)
+            return as_check_result(compared)
         if _is_only_layout(compared):
-            return _result(compared)
+            return as_check_result(compared)
         with progress("Measuring the noise"):
             editor = Editor(self.adapter, self.tokens)
             observations = observe(pairs, editor)
             if not observations:
-                return _result(compared)
+                return as_check_result(compared)
             plain = Fit(replace(self._setup(editor, observations), effects=effects))
         if plain.first_bad is None and (routed := self._route(compared, oracle, observations)) is not None:
             return routed
         search = Search(plain.setup, partial(self._catalogue, compared), plain)
+        conclude = partial(search_result, compared, search, self.reference.runtime.config, self._trace_command())
         try:
             search.run()
         except KeyboardInterrupt:
-            raise CheckInterrupted(self._conclude(compared, search, finished=False)) from None
-        return self._conclude(compared, search)
+            raise CheckInterrupted(conclude(finished=False)) from None
+        return conclude()
 
-    def _prefill(self, steps: tuple[int, ...], changes: Any, layers: int | None) -> Dump:
+    def _prefill(self, steps: tuple[int, ...], changes: Sequence[Change], layers: int | None) -> Dump:
         return exact_prefill(self.adapter, self.tokens, self.dtype, steps, self.rows, self.residual, changes, layers)
 
     def _judge(self, oracle: Dump, criteria: Criteria) -> Result:
         """`diff` is asked for its causes only: whether the error is noise is measured here."""
-        return judge(self.native, oracle, replace(criteria, accept_noise=False, shared_only=True), self.options)
+        result = judge(self.native, oracle, replace(criteria, accept_noise=False, shared_only=True), self.options)
+        return replace(result, criteria=criteria)
 
     def _setup(self, editor: Editor, observations: list[Observation]) -> FitSetup:
         given = {
@@ -168,67 +176,7 @@ class _Check:
         found = find_route(self.adapter, self._prefill, observations, oracle, self.steps)
         if found is None or self._judge(found[1], replace(self.criteria, explain=False)).verdict != "identical":
             return None
-        route, first = found[0], compared.first
-        cause = Cause(
-            kinds.ROUTE,
-            "exact",
-            {"steps": list(route.steps)} if route.steps != self.steps else {},
-            first.pair.stage if first else None,
-            first.pair.name if first else None,
-            f"The engine is right, and takes another route: it {' and '.join(route.texts)}.",
-            "When the reference does the same, every bit is equal. Change that step to get the reference's bits.",
-            0.0,
-            "--tolerance noise",
-            {"route": list(route.texts)},
-        )
-        verdict = "within-tolerance" if self.criteria.accept_noise else compared.verdict
-        return _result(
-            compared, verdict=verdict, criteria=self.criteria, explanation=Explanation([cause]), searched=True
-        )
-
-    def _conclude(self, compared: Result, search: Search, finished: bool = True) -> CheckResult:
-        """Mistakes that the reference was run with go before what the two dumps alone suggest."""
-        causes = wording.finding_causes(search, self.reference.runtime.config) if search.findings else []
-        clean = search.fit.first_bad is None and search.closest is None
-        named = [cause for cause in compared.causes if cause.id != kinds.ROUNDING_NOISE and cause.id != kinds.UNKNOWN]
-        patterns = [cause for cause in named if kinds.KINDS[cause.id].family == "upstream"]
-        stored = [cause for cause in named if cause not in patterns and (cause.proof != "pattern" or not clean)]
-        other_fault = _has_other_fault(compared)
-        if causes:
-            causes += [cause for cause in stored if cause.id == kinds.METADATA]
-        elif any(cause.id not in kinds.HARMLESS for cause in stored) or (clean and (stored or other_fault)):
-            return _result(compared, criteria=self.criteria, candidates=wording.candidates(search))
-        if not clean and finished:
-            causes.append(wording.unknown_cause(search, self._trace_command(), patterns))
-        elif not causes and finished:
-            causes.append(wording.noise_cause(search))
-        verdict = "different"
-        if [cause.id for cause in causes] == [kinds.ROUNDING_NOISE] and (self.criteria.accept_noise or compared.passed):
-            verdict = "within-tolerance"
-            if not compared.passed:
-                self._require_sharp(causes[0])
-        errors = wording.tensor_errors(search)
-        floors = {(compared.outcomes[0].comparison.pair.stage, each.tensor): each.noise for each in errors}
-        limits = {key: thresholds.BAD_TENSOR * noise for key, noise in floors.items()}
-        return _result(
-            compared,
-            verdict=verdict,
-            criteria=self.criteria,
-            explanation=Explanation(causes, floors, _limits_of(search, finished), limits),
-            candidates=wording.candidates(search),
-            errors=errors,
-            precision=self.dtype.name,
-            searched=True,
-        )
-
-    def _require_sharp(self, noise: Cause) -> None:
-        if (hidden := noise.details["sensitivity"]) > self.criteria.max_hidden:
-            raise CacheOracleError(
-                f"No mistake shows in {self.native.label}, but the noise is so large that a fault of "
-                f"{percent(hidden)} of a tensor could hide in it, so that is no pass. Dump each layer's input too, "
-                "run the engine in a finer dtype with a cache that is not quantized, or accept the bound with "
-                f"--max-hidden {hidden + 0.005:.2f}."
-            )
+        return route_result(compared, found[0], found[0].steps != self.steps)
 
     def _trace_command(self) -> str:
         settings = self.reference.settings
@@ -249,38 +197,3 @@ def _is_only_layout(compared: Result) -> bool:
     """Return whether `diff` has proven that the right numbers were stored in another order, and found no more."""
     causes = compared.causes
     return bool(causes) and all(kinds.KINDS[each.id].family == "layout" and each.proof != "pattern" for each in causes)
-
-
-def _has_other_fault(compared: Result) -> bool:
-    """Return whether something differs that no rounding can explain, and that the observations leave out."""
-    if compared.state.differences or (compared.criteria.complete and compared.missing):
-        return True
-    unequal = [outcome.comparison for outcome in compared.unequal]
-    numeric = [each for each in unequal if each.pair.dtype.is_float or each.pair.oracle.key.component == "codes"]
-    return len(numeric) < len(unequal) or any(each.differing is None or each.pair.lengths for each in unequal)
-
-
-def _limits_of(search: Search, finished: bool) -> list[str]:
-    notes = [] if finished else ["The search was interrupted, so this is only what it had found."]
-    names = {each.name for each in search.setup.observations}
-    if search.fit.first_bad is None and "logits" not in names:
-        unseen = (
-            "The head was"
-            if "hidden" in names
-            else "What follows the last dumped tensor, up to the final norm and the head, was"
-        )
-        notes.append(f"{unseen} not checked. Dump the logits too.")
-    if flips := len(search.fit.routing.flips):
-        notes.append(f"Rounding decided {counted(flips, 'near tie')} of a router otherwise; the reference followed.")
-    if search.findings and search.fit.first_bad is None and finished:
-        notes.append("Check again after the fix: a further mistake was not looked for in single layers.")
-    if search.exhausted and search.fit.first_bad:
-        notes.append("The search reached its limit of work. With the KV cache or each layer's input it goes further.")
-    if search.scan and search.scan.unscreened:
-        notes.append(f"{len(search.scan.unscreened)} mistakes were tried in all layers, but not in each layer alone.")
-    return notes
-
-
-def _result(compared: Result, **changes: Any) -> CheckResult:
-    kept = {each.name: getattr(compared, each.name) for each in fields(compared) if each.name != "used_model"}
-    return CheckResult(**kept | changes)

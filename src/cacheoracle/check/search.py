@@ -15,6 +15,7 @@ from cacheoracle.progress import progress
 
 _MOST_MISTAKES = 4
 _CLOSER_LOOKS = 6
+_MORE_NOISE_RUNS = 24
 _BUDGET = 5000  # runs of one layer, in the search for mistakes in single layers
 _FAR_BEHIND = 36  # log odds against a mistake, by which it is not worth a run to the last layer
 _MOST_STEPS = 20_000  # runs of one layer in all, after which the search widens no further
@@ -138,7 +139,16 @@ class Search:
                 (trials[each], tuple(each.mistake.layers)): each for each in sorted(close, key=lambda each: -each.loss)
             }
             trials = {whole: trials[each] for each in distinct.values() if (whole := self._to_the_end(fit, each))}
-        return _likeliest(fit, trials, list(scan.templates)) if trials else None
+        finding = _likeliest(fit, trials, list(scan.templates)) if trials else None
+        return finding if finding and self._holds_up(fit, finding) else None
+
+    def _holds_up(self, fit: Fit, finding: Finding) -> bool:
+        """A few noise runs may understate the standard error, and among hundreds of mistakes one will profit."""
+        if fit.first_bad is not None or finding.estimate.from_absent > thresholds.BEYOND_CHANCE:
+            return True
+        with progress("Measuring the noise again"):
+            errors = fit.trial(finding.mistake) or fit.errors
+            return fit.estimate(errors, more_runs=_MORE_NOISE_RUNS).from_absent >= _needed(finding.mistake)
 
     def _in_each_scope(self, scan: Scan, lead: Lead, most: float) -> Iterator[Trial]:
         """Yield the lead's mistake in its own layers, in all layers, and in each kind of layer.
@@ -184,11 +194,10 @@ class Search:
             return False
         if not fit.has_effect(estimate := fit.estimate(trial.errors)):
             return False
-        needed = thresholds.SHOWS_WHEN_FITTED if mistake.parameter or len(mistake.layers) == 1 else thresholds.SHOWS
         if fit.first_bad is not None:
             return _gain(fit, trial) > 0 and estimate.value > 0.5 and estimate.from_absent > thresholds.PROMISING
         whole = abs(estimate.from_present) < thresholds.RULED_OUT or abs(estimate.value - 1) < 0.2
-        return estimate.value > 0.5 and estimate.from_absent >= needed and whole
+        return estimate.value > 0.5 and estimate.from_absent >= _needed(mistake) and whole
 
     def _revised(self, pending: list[Finding]) -> list[Finding]:
         """The first of two mistakes was chosen while the second still hid it, so it is chosen again."""
@@ -213,6 +222,11 @@ class Search:
         own = [each for each in clean if each.moment[0] <= bad.moment[0]]
         drop = ratio(self.fit.errors[bad]) / max(ratio(fit.errors[bad]), 1e-9)
         return all(clean[each] for each in own) and drop >= thresholds.CLEAR_DROP
+
+
+def _needed(mistake: Mistake) -> float:
+    """Return how many standard errors from 0 its estimate must be, where the engine's error is within the noise."""
+    return thresholds.SHOWS_WHEN_FITTED if mistake.parameter or len(mistake.layers) == 1 else thresholds.SHOWS
 
 
 def _gain(fit: Fit, trial: Trial) -> float:

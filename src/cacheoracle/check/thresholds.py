@@ -12,6 +12,7 @@ CLEAR_DROP = 4.0  # where a later fault remains, a mistake must also cut the err
 # The estimate of a mistake is 1 if the engine makes it and 0 if not. These are distances in its standard errors.
 SHOWS = 5.0
 SHOWS_WHEN_FITTED = 6.5  # a free parameter and a free layer give chance more tries
+BEYOND_CHANCE = 15.0  # under this, the standard error is measured again with more runs
 PROMISING = 3.0  # enough for a closer look
 RULED_OUT = 4.0
 TOLD_APART = 3.0  # between two mistakes that both fit

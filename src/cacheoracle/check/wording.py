@@ -18,7 +18,7 @@ from cacheoracle.reference.editing.operations import Activation, Attention, Site
 from cacheoracle.reference.editing.structure import Structure
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from cacheoracle.tensors.names import STAGES
-from cacheoracle.text import percent, ranges, some
+from cacheoracle.text import counted, percent, ranges, some
 
 _ADVICE = {
     kinds.NORM_EPS: "where the engine gets its epsilon",
@@ -254,3 +254,25 @@ def candidates(search: Search) -> list[Candidate]:
             entry = replace(entry, status="too-faint", advice=sharper)
         found.append(entry)
     return found
+
+
+def limits_of(search: Search, finished: bool) -> list[str]:
+    """Return a note on each thing that the search left open."""
+    notes = [] if finished else ["The search was interrupted, so this is only what it had found."]
+    names = {each.name for each in search.setup.observations}
+    if search.fit.first_bad is None and "logits" not in names:
+        unseen = (
+            "The head was"
+            if "hidden" in names
+            else "What follows the last dumped tensor, up to the final norm and the head, was"
+        )
+        notes.append(f"{unseen} not checked. Dump the logits too.")
+    if flips := len(search.fit.routing.flips):
+        notes.append(f"Rounding decided {counted(flips, 'near tie')} of a router otherwise; the reference followed.")
+    if search.findings and search.fit.first_bad is None and finished:
+        notes.append("Check again after the fix: a further mistake was not looked for in single layers.")
+    if search.exhausted and search.fit.first_bad:
+        notes.append("The search reached its limit of work. With the KV cache or each layer's input it goes further.")
+    if search.scan and search.scan.unscreened:
+        notes.append(f"{len(search.scan.unscreened)} mistakes were tried in all layers, but not in each layer alone.")
+    return notes

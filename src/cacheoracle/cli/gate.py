@@ -6,7 +6,8 @@ import click
 from cacheoracle.cli.options import FILE, FOLDER
 from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
-from cacheoracle.pin.file import PIN_NAME, Pin, find_pin
+from cacheoracle.pin.file import Pin, find_pin
+from cacheoracle.pin.location import PIN_NAME
 from cacheoracle.text import safe
 
 

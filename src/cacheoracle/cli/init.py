@@ -10,7 +10,8 @@ from cacheoracle.cli.output import json_option, show
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_text, write_text
 from cacheoracle.pin import devices
-from cacheoracle.pin.file import PIN_NAME, locate_pin, parse_toml, read_pin
+from cacheoracle.pin.file import parse_toml, read_pin
+from cacheoracle.pin.location import PIN_NAME, locate_pin
 from cacheoracle.pin.overlay import overlay
 from cacheoracle.pin.settings import DEFAULT_PROMPT, Settings
 from cacheoracle.text import counted, safe, table

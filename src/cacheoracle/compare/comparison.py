@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from cacheoracle.compare.pair import Pair
+from cacheoracle.align.pair import Pair
 from cacheoracle.tensors.distance import relative_l2
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.health import Health

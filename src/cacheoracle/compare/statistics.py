@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cacheoracle.align.pair import Pair
 from cacheoracle.compare.comparison import LISTED_ELEMENTS, POSITION_BINS, Comparison, Element, Tolerance
-from cacheoracle.compare.pair import Pair
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.sources import Box
@@ -116,10 +116,7 @@ def _earliest(found: Comparison, box: Box, a: Array, b: Array, unequal: Array) -
     first = int(flags.argmax())
     nearby = np.flatnonzero(flags[first : first + 1024])
     offsets = nearby if nearby.size >= LISTED_ELEMENTS else np.flatnonzero(flags[first:])
-    elements = []
-    for offset in offsets[:LISTED_ELEMENTS]:
-        position, *others = map(int, np.unravel_index(first + offset, by_position.shape))
-        local = (*others[:axis], position, *others[axis:])
-        index = tuple(origin + step for origin, step in zip(start, local, strict=True))
-        elements.append(Element(index, int(a[local]), int(b[local])))
-    return elements
+    positions, *others = np.unravel_index(first + offsets[:LISTED_ELEMENTS], by_position.shape)
+    local = (*others[:axis], positions, *others[axis:])
+    indices = map(tuple, (np.array(local).T + start).tolist())
+    return list(map(Element, indices, a[local].tolist(), b[local].tolist()))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cacheoracle.align.pair import Pair
 from cacheoracle.compare.comparison import Comparison, Tolerance
-from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.statistics import ChunkStatistics, corner, measure_chunk
 from cacheoracle.parallel import Job, complete
 from cacheoracle.tensors.bits import convert, widen

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cacheoracle import schema
-from cacheoracle.compare.pair import Pair
+from cacheoracle.align.pair import Pair
 from cacheoracle.compare.stream import compare
 from cacheoracle.judge.result import Outcome, Result, Verdict, combine_verdicts
 from cacheoracle.schema import FLAG, Table

@@ -25,7 +25,8 @@ from cacheoracle.gate.repository import Checkout, changed_since, outside_hook, r
 from cacheoracle.gate.shell import shell_arguments
 from cacheoracle.gate.worker import delegate
 from cacheoracle.pin.devices import chip, macos_version
-from cacheoracle.pin.file import PIN_NAME, Pin
+from cacheoracle.pin.file import Pin
+from cacheoracle.pin.location import PIN_NAME
 from cacheoracle.progress import progress
 from cacheoracle.text import counted, some
 

@@ -5,19 +5,19 @@ from dataclasses import replace
 import numpy as np
 
 from cacheoracle.align.options import ReadOptions
+from cacheoracle.align.pair import Pair
 from cacheoracle.align.pairing import Alignment, align
 from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import DiffInputs, Explanation
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.compare.context import compare_provenance, compare_state, compare_tokens
-from cacheoracle.compare.pair import Pair
 from cacheoracle.compare.stream import compare, compare_all
 from cacheoracle.judge.health import Concern, concerns_of, health_notes, merged
 from cacheoracle.judge.result import Criteria, Outcome, Result, combine_verdicts
 from cacheoracle.judge.weak_pass import refuse_weak_pass
 from cacheoracle.progress import progress
 from cacheoracle.tensors.config import ModelConfig
-from cacheoracle.tensors.dump import Dump
+from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.sources import boxes
 
 
@@ -127,6 +127,10 @@ def _only_noise(result: Result) -> bool:
 
 def _concerns(outcomes: list[Outcome], config: ModelConfig) -> list[Concern]:
     found = [outcome.stored for outcome in outcomes]
-    native = ((replace(each.pair.native, stage=each.pair.stage), each.raw_a, each.health_a) for each in found)
-    oracle = ((replace(each.pair.oracle, stage=each.pair.stage), each.raw_b, each.health_b) for each in found)
+    native = ((_in_stage(each.pair.native, each.pair.stage), each.raw_a, each.health_a) for each in found)
+    oracle = ((_in_stage(each.pair.oracle, each.pair.stage), each.raw_b, each.health_b) for each in found)
     return merged(concerns_of(native, "native", config), concerns_of(oracle, "oracle", config))
+
+
+def _in_stage(tensor: Tensor, stage: str | None) -> Tensor:
+    return tensor if tensor.stage == stage else replace(tensor, stage=stage)

@@ -155,7 +155,7 @@ def _masks(model: Model, found: dict[Site, Attention]) -> Iterator[Mistake]:
         for shift, text in ((-1, "one layer late"), (1, "one layer early")):
             order = list(layers)
             patterns[text] = {layer: layers[order[(at + shift) % len(order)]] for at, layer in enumerate(order)}
-        for text, pattern in patterns.items():
+        for text, pattern in patterns.items() if layers else ():
             wrong = mask(
                 f"applies the window {text}",
                 [site for site in square if pattern[int(site.layer or 0)] != (site in sites)],

@@ -1,6 +1,5 @@
-"""Finds and reads cacheoracle.toml."""
+"""Reads cacheoracle.toml."""
 
-import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,11 +8,11 @@ from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_text
+from cacheoracle.pin.location import locate_pin
 from cacheoracle.pin.overlay import RULES, overlay
 from cacheoracle.pin.settings import Settings
 from cacheoracle.schema import TABLE, Table
 
-PIN_NAME = "cacheoracle.toml"
 PIN_VERSION = 1
 OWN_TABLES = ("reference", "switches", "pinned")
 OTHER_TABLES = ("native", "gate")  # parsed by the parts that use them
@@ -24,12 +23,6 @@ class Pin:
     path: Path
     settings: Settings
     tables: Mapping[str, Any]  # the whole file, as TOML gives it
-
-
-def locate_pin(start: Path | None = None) -> Path | None:
-    """Find the nearest pin in `start` (by default the working folder) or above it."""
-    folder = (start or Path.cwd()).absolute()
-    return next((each / PIN_NAME for each in (folder, *folder.parents) if os.path.lexists(each / PIN_NAME)), None)
 
 
 def find_pin(start: Path | None = None) -> Pin | None:

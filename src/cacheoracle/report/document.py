@@ -45,7 +45,7 @@ def result_document(result: Result) -> dict[str, Any]:
         "first": _first(result.first) if result.first else None,
         "causes": [asdict(cause) for cause in result.causes],
         "tensors": [_tensor(outcome, result) for outcome in result.outcomes],
-        "probes": asdict(boundary) if (boundary := probe_boundary(result)) else None,
+        "probes": boundary._asdict() if (boundary := probe_boundary(result)) else None,
         "missing": [{"stage": tensor.stage, "tensor": tensor.name} for tensor in result.missing],
         "tokens": asdict(result.tokens) if result.tokens else None,
         "state": {

@@ -2,9 +2,8 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -24,8 +23,7 @@ MEANINGS = {
 _PANELS = "keys", "values", "other"
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     title: str
     row_axis: str
     column_axis: str

@@ -1,14 +1,13 @@
 """For dumps of probes: between which two the difference arises."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cacheoracle.compare.comparison import Comparison
 from cacheoracle.judge.result import Result
 from cacheoracle.report.sentences import origin
 
 
-@dataclass(frozen=True)
-class Boundary:
+class Boundary(NamedTuple):
     first: str  # the first probe that differs
     last_clean: str | None  # the one before it
     first_above_noise: str | None = None  # where that is a later one

@@ -23,6 +23,7 @@ from cacheoracle.tensors.views import Patched, Reshaped
 
 StateValue = int | float | bool | str | list[int] | None
 State = dict[str, StateValue]  # "layers.3.offset": 46
+_FROM_ZERO, _NO_HINTS = Positions(), Hints()  # both are immutable, so all tensors can share them
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +56,9 @@ class Tensor:
     witness: Witness | None = None
     group: str | None = None  # "attention" or "recurrent"
     origin: str = ""  # the file and the name in it, for messages
-    positions: Positions = field(default_factory=Positions)  # of the rows along its position axis
+    positions: Positions = _FROM_ZERO  # of the rows along its position axis
     quantization: Quantization | None = None
-    hints: Hints = field(default_factory=Hints)
+    hints: Hints = _NO_HINTS
 
     @classmethod
     def of(cls, name: str, array: Array, dtype: DType | None = None, *, copy: bool = True, **fields: Any) -> "Tensor":
@@ -105,7 +106,7 @@ class Tensor:
 
     @property
     def position_axis(self) -> int | None:
-        return self.axis_names.index("position") if "position" in self.axis_names else None
+        return names.index("position") if "position" in (names := self.axis_names) else None
 
     @property
     def groups(self) -> tuple[str, ...]:
@@ -137,14 +138,14 @@ class Tensor:
     def reshaped(self, shape: Shape, axes: tuple[str, ...] | None = None) -> "Tensor":
         """Return the same bytes in the same order, so that what is recorded of them still holds."""
         source = self.source if self.source is None or shape == self.shape else Reshaped(self.source, shape)
-        return replace(self, shape=shape, source=source, axes=axes, hints=replace(self.hints, shapeless=False))
+        return replace(self, shape=shape, source=source, axes=axes, hints=self.hints._replace(shapeless=False))
 
     def checked(self) -> "Tensor":
         """Use the recorded hash and witness now. Call this before making a view, which has neither."""
         return self if self.raw is None else self.before_snapshot().measured()
 
     def with_hints(self, **changes: Any) -> "Tensor":
-        return replace(self, hints=replace(self.hints, **changes))
+        return replace(self, hints=self.hints._replace(**changes))
 
     def before_snapshot(self) -> "Tensor":
         """Return the tensor as its witness says that it was."""

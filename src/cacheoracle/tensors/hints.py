@@ -1,12 +1,11 @@
 """Facts about how a tensor was stored, beyond its dtype and shape."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 LARGEST_BLOCK = -1  # as the size of a Hadamard block: the largest power of two that divides the head size
 
 
-@dataclass(frozen=True)
-class Quantization:
+class Quantization(NamedTuple):
     """Quantized keys or values have `bits` for each element, and a scale for each group of elements."""
 
     bits: int
@@ -14,8 +13,7 @@ class Quantization:
     decoded_from: str | None = None  # such as "q8_0", where the reader gives floats in place of the codes
 
 
-@dataclass(frozen=True)
-class Hints:
+class Hints(NamedTuple):
     """Hints say what a file leaves open. A reader sets them, `align` settles them, and none is ever saved."""
 
     headerless: bool = False  # the file holds bare elements

@@ -1,8 +1,8 @@
 """The canonical names of stages and tensors, and their order of computation."""
 
 import re
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 STAGES = ("cold-prefill", "verify", "cold", "warm", "reopen")
 STAGE_WORDS = "cold[-_. ]?prefill|(?:after|post)[-_. ]?prefill|prefill|verify|cold|warm|reopen"
@@ -15,8 +15,7 @@ _STAGE = re.compile(rf"(?<![a-z])(?:{STAGE_WORDS})(?![a-z])", re.IGNORECASE)
 _NaturalKey = tuple[tuple[int, str, str], ...]
 
 
-@dataclass(frozen=True)
-class TensorKey:
+class TensorKey(NamedTuple):
     """A key is a parsed name: that of "layers.3.keys.scales" has the layer 3 and the role "keys"."""
 
     name: str
@@ -64,6 +63,7 @@ class TensorKey:
         return 2 if self.mtp else 0, self.layer, (*ROLES, None).index(self.role), natural_key(self.part)
 
 
+@lru_cache(maxsize=256)  # every layer has the same few parts
 def natural_key(text: str) -> _NaturalKey:
     """Return a key that sorts `probe2` before `probe10`."""
     pieces = re.split(r"([0-9]+)", text)

@@ -85,6 +85,8 @@ class RowMajor(Source):
         count = math.prod(sizes)
         if count == 0:
             return np.empty(sizes, self.dtype.storage)
+        if sizes == self.shape:
+            return self.run(0, count).reshape(sizes)
         strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(sizes))]
         start = sum(part.start * stride for part, stride in zip(box, strides, strict=True))
         span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from cacheoracle.align.pair import Pair
 from cacheoracle.causes import kinds
 from cacheoracle.causes.detectors.unknown import unknown_cause
 from cacheoracle.causes.findings import Cause
 from cacheoracle.compare.comparison import Comparison
-from cacheoracle.compare.pair import Pair
 from cacheoracle.tensors.names import TensorKey
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cacheoracle.align.pair import Pair
 from cacheoracle.causes import kinds
 from cacheoracle.causes.analysis import ErrorAnalysis
 from cacheoracle.causes.findings import Cause
@@ -14,7 +15,6 @@ from cacheoracle.causes.pair import TensorPair
 from cacheoracle.causes.replay import Hypothesis
 from cacheoracle.causes.stage import StageState
 from cacheoracle.compare.comparison import Comparison
-from cacheoracle.compare.pair import Pair
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
 from cacheoracle.text import counted, factor, percent, ranges
 

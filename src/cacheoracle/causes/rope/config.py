@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,7 @@ _FRACTIONS = 1, 0.5, 0.25, 0.75, 0.4, 0.125, 0.375, 0.9
 _MOST_DIMS = 1024
 
 
-@dataclass(frozen=True)
-class Pairing:
+class Pairing(NamedTuple):
     """The dims that are rotated, and how they are paired."""
 
     neighbours: bool

@@ -9,6 +9,7 @@ import click
 
 from cacheoracle.align.options import OPTION_NAMES, ReadOptions, parse_options
 from cacheoracle.cli.options import Command, with_options
+from cacheoracle.pin.location import locate_pin
 
 _OPTIONS = (
     click.option("--shape", metavar="1,2,46,256", help="The shape of headerless files. Default: the other side's."),
@@ -41,11 +42,13 @@ def read_options(command: Command) -> Command:
 
 def _pinned(given: dict[str, Any], flags: dict[str, Any]) -> ReadOptions:
     """The `[native]` table describes the user's engine, so it is not applied to a dump that cacheoracle made."""
+    if (path := locate_pin()) is None:
+        return ReadOptions()
     from cacheoracle.formats.dump.files import find_manifest
-    from cacheoracle.pin.file import find_pin
+    from cacheoracle.pin.file import read_pin
 
-    pin = find_pin()
-    if pin is None or "native" not in pin.tables:
+    pin = read_pin(path)
+    if "native" not in pin.tables:
         return ReadOptions()
     table = pin.tables["native"]
     options = parse_options(table, f"{pin.path}: [native]")

@@ -98,6 +98,8 @@ def _encode_details(tensor: Tensor) -> dict[str, Any]:
 
 def _decode_details(details: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a Tensor that a manifest's `details` give."""
+    if not details:
+        return {}
     sizes = {key: value for key, value in details.items() if type(value) is int and 0 < value < 1 << 40}
     quantization = Quantization(sizes["bits"], sizes.get("group_size", 0)) if "bits" in sizes else None
     if "storage_bits" in sizes:

@@ -1,8 +1,7 @@
 """Say where transformers stores a cache's tensors otherwise than a dump does. Only the model's config tells."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cacheoracle.tensors.config import ModelConfig
 
@@ -12,8 +11,7 @@ _INTERLEAVED = """axk1 axk2 bailing_hybrid deepseek_v3 deepseek_v32 dots3_note g
 longcat_flash mistral4 mistral_large4 youtu""".split()  # noqa: SIM905
 
 
-@dataclass(frozen=True)
-class StoredLayout:
+class StoredLayout(NamedTuple):
     key_major_state: bool  # a delta rule's state is [batch, head, key, value], and a dump's is [..., value, key]
     split_rotary_pairs: bool  # latent attention moves the even rotary dims before the odd ones
 
