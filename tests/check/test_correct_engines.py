@@ -10,6 +10,7 @@ from tiny_models import FAMILIES, tiny_model
 import cacheoracle
 from cacheoracle.check.noise import Noise
 from cacheoracle.check.observations import Observation
+from cacheoracle.check.search import Search
 from cacheoracle.tensors.dtypes import FLOAT32
 
 
@@ -51,9 +52,27 @@ def test_any_element_of_a_tensor_that_the_model_rounds_coarsely_may_be_one_step_
     assert 1 < Noise.measure(observation, plain, noisy).weights.max() <= 4
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
-def test_an_engine_that_is_noisier_than_the_reference_is_not_accused(tmp_path, seed):
-    """Latents of four dims let one rounding move the whole last row of logits in one direction."""
-    model = tiny_model(tmp_path / "model", "minicpm3", seed, q_lora_rank=4, kv_lora_rank=4, num_hidden_layers=4)
-    assert [cause.id for cause in checked(model, tmp_path / "native", seed).causes] == ["rounding-noise"]
+@pytest.fixture
+def fit(tmp_path, monkeypatch):
+    fits = []
+    monkeypatch.setattr(Search, "run", lambda search: fits.append(search.fit))
+    checked(tiny_model(tmp_path / "model"), tmp_path / "native")
+    return fits[0]
+
+
+def along_a_noise_run(fit, size):
+    """Return a trial whose effect is the first noise run's own error, for which chance rules the standard error."""
+    return {each: error - size * fit.noise[each].samples[0] for each, error in fit.errors.items()}
+
+
+def test_an_engine_with_twice_the_noise_shows_a_mistake_no_more_clearly(fit):
+    usual = fit.estimate(along_a_noise_run(fit, 1))
+    fit.errors = {each: 2 * error for each, error in fit.errors.items()}
+    assert fit.estimate(along_a_noise_run(fit, 1)).from_absent == pytest.approx(usual.from_absent, rel=0.01)
+
+
+def test_more_noise_runs_correct_a_standard_error_that_one_run_rules(fit):
+    trial = along_a_noise_run(fit, 1)
+    few, many = fit.estimate(trial), fit.estimate(trial, more_runs=24)
+    assert many.value == few.value
+    assert few.error / 3 < many.error < 0.95 * few.error

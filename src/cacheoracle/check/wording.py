@@ -31,7 +31,7 @@ _ADVICE = {
     kinds.SCORE_SCALE: "the factor on the product of queries and keys",
     kinds.SOFTCAP: "the cap: cap * tanh(x / cap)",
     kinds.ATTENTION_MASK: "which keys each query may see",
-    kinds.HEAD_MAPPING: "how key and value heads are repeated for the query heads",
+    kinds.HEAD_MAPPING: "how key and value heads are repeated for the query heads: the order is 0, 0, 1, 1",
     kinds.RESIDUAL_SOURCE: "which tensor each branch reads, and which it is added to",
     kinds.EXPERT_WEIGHTS: "how the router's scores become the experts' weights",
     kinds.WEIGHT_LAYOUT: "the order in which the loader reads this weight",
@@ -211,10 +211,10 @@ def noise_cause(search: Search) -> Cause:
         stage=STAGES[0],
         tensor=worst.tensor,
         summary=(
-            f"The error is at most {percent(worst.plain)}, in {worst.tensor}, "
-            f"where a correct {search.setup.dtype} run has {percent(worst.noise)}. No mistake shows."
+            f"The engine differs only by rounding. Its largest relative error is {percent(worst.plain)}, in "
+            f"{worst.tensor}, and a correct {search.setup.dtype} run has {percent(worst.noise)}."
         ),
-        advice=f"A fault that the catalogue lacks could hide if it changes no tensor by more than {percent(hidden)}.",
+        advice=f"A bug of an untried kind could still hide, with a relative error of up to {percent(hidden)}.",
         residual=worst.plain,
         flag="--tolerance noise",
         details={"sensitivity": hidden, "floor": "measured"},
@@ -270,7 +270,7 @@ def limits_of(search: Search, finished: bool) -> list[str]:
     if flips := len(search.fit.routing.flips):
         notes.append(f"Rounding decided {counted(flips, 'near tie')} of a router otherwise; the reference followed.")
     if search.findings and search.fit.first_bad is None and finished:
-        notes.append("Check again after the fix: a further mistake was not looked for in single layers.")
+        notes.append("Check again after the fix: this mistake can hide a faint second one.")
     if search.exhausted and search.fit.first_bad:
         notes.append("The search reached its limit of work. With the KV cache or each layer's input it goes further.")
     if search.scan and search.scan.unscreened:

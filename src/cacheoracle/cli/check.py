@@ -4,8 +4,8 @@ from typing import Any
 import click
 
 from cacheoracle.align.options import ReadOptions
-from cacheoracle.cli.options import FILE, PATH
-from cacheoracle.cli.options.criteria import check_outputs, criteria_options, html_option
+from cacheoracle.cli.options import PATH, SectionedCommand
+from cacheoracle.cli.options.criteria import SECTIONS, check_outputs, criteria_options, report_options
 from cacheoracle.cli.options.model import model_options_without
 from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option
@@ -14,15 +14,13 @@ from cacheoracle.pin.overlay import overlay
 from cacheoracle.pin.settings import MODEL_DTYPES, Settings
 
 
-@click.command()
+@click.command(cls=SectionedCommand, sections={"--model": "The reference model and its prompt", **SECTIONS})
 @click.argument("native", type=PATH, required=False)
 @click.option("--generated", metavar="TEXT", help="What the engine wrote after the prompt, with greedy sampling.")
 @model_options_without("dtype", "policy", "bank_policy", "restore")
 @criteria_options
 @read_options
-@html_option
-@click.option("--markdown", is_flag=True, help="Print the report as a block to paste into a bug report.")
-@click.option("--coordinates", type=FILE, help="Write every differing element to this CSV file.")
+@report_options
 @json_option
 def command(
     native: Path | None,
@@ -40,7 +38,7 @@ def command(
     NATIVE holds the engine's KV cache, hidden states, logits or generated.json, and the prompt's ids in tokens.json.
     The engine's precision is read from its values. If it computes in a narrower dtype than it dumps, pass --dtype.
 
-    Example: cacheoracle check native/ --model MODEL --tolerance noise
+    Most runs need only this: cacheoracle check native/ --model MODEL --tolerance noise
     """
     from cacheoracle.check.inputs import open_native
     from cacheoracle.check.result import CheckInterrupted

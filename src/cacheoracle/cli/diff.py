@@ -5,8 +5,8 @@ import click
 
 from cacheoracle.align.load import load, read
 from cacheoracle.align.options import ReadOptions
-from cacheoracle.cli.options import FILE, PATH
-from cacheoracle.cli.options.criteria import check_outputs, criteria_options, html_option
+from cacheoracle.cli.options import PATH, SectionedCommand
+from cacheoracle.cli.options.criteria import SECTIONS, check_outputs, criteria_options, report_options
 from cacheoracle.cli.options.reading import read_options
 from cacheoracle.cli.output import json_option
 from cacheoracle.cli.reports import write_reports
@@ -14,15 +14,13 @@ from cacheoracle.judge.criteria import make_criteria
 from cacheoracle.judge.verdict import judge
 
 
-@click.command()
+@click.command(cls=SectionedCommand, sections=SECTIONS)
 @click.argument("native", type=PATH)
 @click.argument("oracle", type=PATH)
 @criteria_options
 @click.option("--floor", type=PATH, help="The reference in another dtype, to measure the noise.")
 @read_options
-@html_option
-@click.option("--markdown", is_flag=True, help="Print the report as a block to paste into a bug report.")
-@click.option("--coordinates", type=FILE, help="Write every differing element to this CSV file.")
+@report_options
 @json_option
 def command(
     native: Path,

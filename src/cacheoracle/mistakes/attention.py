@@ -13,6 +13,8 @@ from cacheoracle.reference.editing.operations import Attention, ModuleOutput, Si
 from cacheoracle.reference.editing.structure import LOGITS
 from cacheoracle.tensors.dtypes import Array
 
+_OWN_HEAD = "h // (n_heads / n_kv_heads)"
+
 
 def mistakes(model: Model) -> Iterator[Mistake]:
     yield from _logit_caps(model)
@@ -39,10 +41,10 @@ def mistakes(model: Model) -> Iterator[Mistake]:
     grouped = [site for site, each in found.items() if 1 < each.keys.shape[1] < each.queries.shape[1]]
     several = [site for site, each in found.items() if each.keys.shape[1] > 1]
     mappings: list[tuple[str, list[Site], Callable[[Array, int, int], Array]]] = [
-        ("head h % n_kv_heads, where the model has h // group size", grouped, lambda h, group, count: h % count),
+        (f"head h % n_kv_heads instead of {_OWN_HEAD}", grouped, lambda h, group, count: h % count),
         ("the first head", several, lambda h, group, count: 0 * h),
         (
-            "head h // n_kv_heads, where the model has h // group size",
+            f"head h // n_kv_heads instead of {_OWN_HEAD}",
             grouped,
             lambda h, group, count: h // count % count,
         ),

@@ -1,6 +1,6 @@
 """The options that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,3 +23,22 @@ def with_options(command: Command, *options: Decorator) -> Command:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+class SectionedCommand(click.Command):
+    """Its help lists the options under headings. `sections` gives the first option of each."""
+
+    def __init__(self, *arguments: Any, sections: Mapping[str, str], **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.sections = sections
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        listed: dict[str, list[tuple[str, str]]] = {}
+        heading = "Options"
+        for option in self.get_params(ctx):
+            heading = self.sections.get(option.opts[0], heading)
+            if record := option.get_help_record(ctx):
+                listed.setdefault(heading, []).append(record)
+        for heading, records in listed.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)

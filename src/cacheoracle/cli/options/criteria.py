@@ -8,7 +8,18 @@ import click
 from cacheoracle.cli.options import FILE, Command, with_options
 from cacheoracle.errors import CacheOracleError
 
+SECTIONS = {"--complete": "What passes", "--shape": "How NATIVE is read, if its files do not say", "--html": "Reports"}
+
 html_option = click.option("--html", type=FILE, help="Write the report, with pictures, as one page that works offline.")
+
+
+def report_options(command: Command) -> Command:
+    return with_options(
+        command,
+        html_option,
+        click.option("--markdown", is_flag=True, help="Print the report as a block to paste into a bug report."),
+        click.option("--coordinates", type=FILE, help="Write every differing element to this CSV file."),
+    )
 
 
 def tolerance_options(command: Command) -> Command:
