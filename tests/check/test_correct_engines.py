@@ -44,6 +44,14 @@ def test_a_model_that_widens_its_own_activations_is_checked_at_its_weights_dtype
     assert any("--dtype float32" in note for note in result.notes)
 
 
+@pytest.mark.slow
+def test_a_float32_engine_that_is_declared_narrower_is_told_so(tmp_path):
+    model = tiny_model(tmp_path / "model")
+    dump(load(model, mx.float32), list(range(32)), tmp_path / "native")
+    result = cacheoracle.check(tmp_path / "native", model=model, tolerance="noise", dtype="bfloat16")
+    assert any("look like float32" in note for note in result.notes)
+
+
 def test_any_element_of_a_tensor_that_the_model_rounds_coarsely_may_be_one_step_off():
     random = np.random.default_rng(0)
     exact = random.normal(0, 3, (40, 64))

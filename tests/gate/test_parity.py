@@ -59,7 +59,12 @@ def test_a_missing_tensor_fails_unless_it_is_not_declared(port):
     port.pin(port.REFERENCE + port.PARITY.replace("layers.*", "*.keys"))
     port.passes()
     port.pin(port.REFERENCE + port.PARITY.replace('tensors = ["layers.*"]', ""))
-    port.fails("3 declared tensors missing", "logits")
+    port.fails("3 declared tensors missing", "logits", "Have the engine dump them.")
+
+
+def test_a_gate_that_lacks_only_the_outputs_says_how_to_leave_them_out(port):
+    port.pin(port.REFERENCE + port.PARITY.replace('tensors = ["layers.*"]', ""))
+    port.fails("2 declared tensors missing", "or add tensors = [", "layers.*")
 
 
 def test_a_tensor_that_is_written_must_match_even_if_not_declared(port):

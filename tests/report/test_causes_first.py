@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from causes_cases import cache, copied, diff, noisy
+from causes_cases import BF16, cache, copied, diff, noisy
 
 import cacheoracle
 from cacheoracle.report.sentences import proof_text
@@ -40,6 +40,14 @@ def test_a_factor_is_never_rounded_away():
         "1.000000001",
         "-1",
     ]
+
+
+@pytest.mark.parametrize("widened", [False, True])
+def test_a_float32_engine_is_told_to_get_a_float32_oracle(widened):
+    exact = np.random.default_rng(0).normal(size=(1, 2, 32, 16)).astype(np.float32)
+    native = (exact * 1.001).astype(BF16).astype(np.float32) if widened else exact
+    notes = diff({"layers.0.values": native}, {"layers.0.values": exact.astype(BF16)}).explanation.notes
+    assert any("--dtype float32" in note for note in notes) != widened
 
 
 def test_captions_say_what_was_done():

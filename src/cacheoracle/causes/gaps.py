@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping
 from cacheoracle.causes import kinds
 from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.findings import Cause, DiffInputs
+from cacheoracle.causes.precision import precision_of
+from cacheoracle.causes.reading import first_elements
+from cacheoracle.tensors.dtypes import FLOAT32
 from cacheoracle.tensors.names import TensorKey
 from cacheoracle.text import ranges
 
@@ -32,6 +35,8 @@ def better_inputs(
     """Yield a sentence for each missing input that could change the first real cause."""
     cause = next((each for each in causes if each.id not in kinds.SLIGHT and each.tensor), None)
     if cause is None:
+        if [each.id for each in causes] == [kinds.ROUNDING_NOISE] and _only_the_oracle_is_narrow(inputs):
+            yield "Only the engine is in float32. Dump the oracle with --dtype float32 for a far sharper test."
         return
     key, family = TensorKey.of(cause.tensor or ""), kinds.KINDS[cause.id].family
     keys_alone = key.role == "keys" and cause.details.get("last_clean") == key.name.replace(".keys", ".values")
@@ -51,6 +56,13 @@ def better_inputs(
             "This may be noise, which was only estimated. To measure it, dump the reference again with "
             f"--dtype {dtype} --dump floor, and add --floor floor."
         )
+
+
+def _only_the_oracle_is_narrow(inputs: DiffInputs) -> bool:
+    pair = next((each.pair for each in inputs.comparisons if each.pair.oracle.key.is_kv and each.pair.has_bytes), None)
+    if pair is None or not pair.a.size or (pair.a.dtype, pair.b.dtype.size) != (FLOAT32, 2):
+        return False
+    return precision_of(first_elements(pair.a.data, 4096), FLOAT32) == FLOAT32
 
 
 def _floor_dtype(inputs: DiffInputs, cause: Cause, limits: Mapping[tuple[str | None, str], float]) -> str | None:

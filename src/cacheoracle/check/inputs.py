@@ -94,7 +94,7 @@ def engine_dtype(native: Dump, settings: Settings, stored: str | None) -> DType:
         return dtype_named(settings.dtype)
     # A cache in 8 bits hides the dtype of the computation, and so does a dump of hashes.
     declared = None if any(each.source for each in native.tensors) else native.provenance.get("dtype")
-    return _shown_dtype(native) or dtype_named(declared or stored or "bfloat16")
+    return shown_dtype(native) or dtype_named(declared or stored or "bfloat16")
 
 
 def dtype_hidden_by_model(reference: Reference, tokens: list[int]) -> DType | None:
@@ -103,10 +103,11 @@ def dtype_hidden_by_model(reference: Reference, tokens: list[int]) -> DType | No
     if stored is None or stored.size != 2:
         return None
     own = exact_prefill(adapter_for(reference), tokens[:2], stored, [len(tokens[:2])])
-    return stored if _shown_dtype(own) == FLOAT32 else None
+    return stored if shown_dtype(own) == FLOAT32 else None
 
 
-def _shown_dtype(dump: Dump) -> DType | None:
+def shown_dtype(dump: Dump) -> DType | None:
+    """Return the narrowest dtype of 16 or 32 bits that some of its tensors' values fit."""
     found = set()
     floats = [each for each in dump.ordered() if each.dtype.is_float and each.source and each.size]
     for tensor in floats[:: max(len(floats) // _SAMPLED_TENSORS, 1)] + floats[:_SAMPLED_TENSORS]:

@@ -60,6 +60,12 @@ def check(
             "If the engine computes in float32, pass --dtype float32."
         )
         dtype, native = narrow, replace(native, notes=[*native.notes, note])
+    elif dtype.size == 2 and inputs.shown_dtype(native) == FLOAT32:
+        note = (
+            f"The dump's values look like float32, but the noise is that of {dtype}, as --dtype or the pin says. "
+            "If the engine computes in float32, declare that for a far sharper test."
+        )
+        native = replace(native, notes=[*native.notes, note])
     result = _Check(reference, native, tokens, dtype, criteria, options).run(effects)
     if generated is None or (result.causes and [cause.id for cause in result.causes] != [kinds.ROUNDING_NOISE]):
         return result

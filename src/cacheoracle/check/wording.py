@@ -270,7 +270,7 @@ def limits_of(search: Search, finished: bool) -> list[str]:
     if flips := len(search.fit.routing.flips):
         notes.append(f"Rounding decided {counted(flips, 'near tie')} of a router otherwise; the reference followed.")
     if search.findings and search.fit.first_bad is None and finished:
-        notes.append("Check again after the fix: this mistake can hide a faint second one.")
+        notes.append("Check again after the fix: a mistake can hide a fainter one.")
     if search.exhausted and search.fit.first_bad:
         notes.append("The search reached its limit of work. With the KV cache or each layer's input it goes further.")
     if search.scan and search.scan.unscreened:

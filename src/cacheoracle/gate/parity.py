@@ -30,7 +30,10 @@ from cacheoracle.text import counted, some
 
 SHOWN_FAULTS = 6
 KEPT_NOTES = 5  # the evidence has them all
-_NO_FLAGS = "A gate declares these options in its own tables: [gate.native] for reading, and [gate.tolerance]."
+_NO_FLAGS = (
+    'A gate takes no flags. For --tolerance noise, add tolerance = { noise = true, reason = "why" } to its table. '
+    "Options for reading the dump go in [gate.native]."
+)
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(plan|out|model)\}")
 
 
@@ -158,8 +161,14 @@ def _omissions(
     gate: ParityGate, declared: list[Tensor], compared: set[tuple[str | None, str]], absent_state: Iterable[str]
 ) -> list[str]:
     faults = []
-    if missing := [tensor.label for tensor in declared if (tensor.stage, tensor.name) not in compared]:
-        faults.append(f"{counted(len(missing), 'declared tensor')} missing: {some(missing)}.")
+    if missing := [tensor for tensor in declared if (tensor.stage, tensor.name) not in compared]:
+        held = [each for each in declared if (each.stage, each.name) in compared]
+        globs = list(dict.fromkeys("layers.*" if each.key.in_trunk else each.name for each in held))
+        advice = f"Have the engine dump {'it' if len(missing) == 1 else 'them'}"
+        if globs and not any(_matches(each.name, globs) for each in missing):
+            advice += f", or add tensors = {json.dumps(globs)} to the gate's table"
+        labels = some([each.label for each in missing])
+        faults.append(f"{counted(len(missing), 'declared tensor')} missing: {labels}. {advice}.")
     if unrecorded := [name for name in dict.fromkeys(absent_state) if _matches(name, gate.state)]:
         faults.append(f"The engine does not record the declared state {some(unrecorded)}.")
     return faults
@@ -226,7 +235,7 @@ def _conclude(gate: ParityGate, attempt: Attempt, judged: Result, declared: list
         from cacheoracle.report.terminal import render
 
         blocks.append(click.unstyle(render(result)))
-    if any(cause.flag for cause in result.causes):
+    if not result.passed and any(cause.flag for cause in result.causes):
         blocks.append(_NO_FLAGS)
     attempt.report = "\n\n".join(blocks)
 

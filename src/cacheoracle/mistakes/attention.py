@@ -25,7 +25,8 @@ def mistakes(model: Model) -> Iterator[Mistake]:
     root = math.sqrt(first.queries.shape[-1])
     usual = 1 / first.scale, 1 / root, 1 / (root * first.scale), 1 / math.sqrt(first.queries.shape[1])
     factor = Parameter("factor", 1, (1.05, 0.5, 2, *usual))
-    yield Mistake(kinds.SCORE_SCALE, "multiplies the attention scores by {}", found, _scaled, parameter=factor)
+    text = f"multiplies the attention scores by {{}}, on top of the model's scale of {first.scale:.4g}"
+    yield Mistake(kinds.SCORE_SCALE, text, found, _scaled, parameter=factor)
 
     for cap in {each.softcap for each in found.values() if each.softcap}:
         sites = [site for site in found if found[site].softcap == cap]

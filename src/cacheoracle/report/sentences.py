@@ -194,7 +194,7 @@ def _check_step(result: Result) -> list[str]:
         words += ["--runtime", str(facts["runtime"])]
     if not result.native.tokens:
         words += ["--tokens", "TOKENS"]
-    if result.criteria.accept_noise:
+    if result.criteria.accept_noise or not unproven:
         words += ["--tolerance", "noise"]
     aim = "To name the mistake" if unproven else "To find mistakes that are smaller than the noise"
     return [f"{aim}, try the usual ones in the model itself: {shlex.join(words)}"]
