@@ -49,6 +49,19 @@ def test_a_cache_that_the_model_itself_quantizes_differs_only_by_noise(run, roun
     assert named(diff(run(stored_as(rounding)), run(stored_as(rounding, "float32")))) == NOISE
 
 
+@pytest.mark.parametrize("part", ["keys", "window"])
+def test_a_quantized_cache_whose_codes_are_all_equal_excuses_no_error_in_the_logits(part):
+    oracle = {f"layers.{n}.{part}": np.rint(x) for n, x in enumerate(cache(2, dtype=np.float32).values())}
+    logits = {"logits": np.random.default_rng(2).standard_normal((1, 1, 512), np.float32)}
+    assert named(diff(oracle | noisy(logits, 1e-6), oracle | logits)) == NOISE
+    assert named(diff(oracle | noisy(logits, 0.1), oracle | logits)) == [("unknown", "pattern")]
+    first = {name: x for name, x in oracle.items() if name.startswith("layers.0.")}  # later codes may differ unseen
+    assert named(diff(first | noisy(logits, 0.1), first | logits)) == NOISE
+    moved = oracle[f"layers.3.{part}"].copy()
+    moved.flat[::97] += np.resize([1, -1], moved.flat[::97].size)
+    assert named(diff(oracle | {f"layers.3.{part}": moved} | noisy(logits, 0.1), oracle | logits)) == NOISE
+
+
 def test_a_signed_zero_alone_is_still_found_in_a_quantized_cache():
     native, oracle = ({name: np.rint(x) + 0.0 for name, x in cache(dtype=np.float32).items()} for _ in range(2))
     native["layers.1.keys"][0, 0, 3, 3], oracle["layers.1.keys"][0, 0, 3, 3] = -0.0, 0.0

@@ -58,6 +58,7 @@ class NoiseModel:
     tf32: bool = False  # the matrix products round their inputs to 10 bits
     code_step: float = 0.0  # between the codes of a quantized cache
     same_codes: bool = False  # both sides quantize, and in the same way
+    codes_differ: bool = False  # in some quantized tensor so far
     code_error: float = 0.0  # what quantization did to the first layer
     exact_through: int | None = None  # the last layer up to which every bit is equal
     noisy_tensors: int = 0
@@ -98,9 +99,13 @@ class NoiseModel:
                 by_row = np.maximum(by_row, rows[layer][1])
             rows = {at: each for at, each in rows.items() if at == layer - 1} | {layer: (positions, by_row)}
         model = replace(self, noisy_tensors=noisy, exact_through=exact, layer_errors=errors, row_errors=rows)
-        return replace(model, code_error=max(self.code_error, error)) if pair.step and layer == 0 else model
+        if not (pair.step and error):
+            return model
+        return replace(model, codes_differ=True, code_error=max(self.code_error, error if layer == 0 else 0.0))
 
     def limit_for(self, pair: TensorPair) -> NoiseLimit:
+        if pair.layer is None and self._no_code_moved:
+            return replace(self, code_step=0.0, same_codes=False).limit_for(pair)
         layer, depth = self._layer_of(pair), self.noisy_tensors // th.PROBES_PER_LAYER + 1
         if layer is not None:
             since_exact = min(layer, max(layer - (self.exact_through or 0), 0))
@@ -125,6 +130,11 @@ class NoiseModel:
     def loosest_limit(self) -> NoiseLimit:
         """Return the limit for a tensor that may hold any layer's data."""
         return self._estimated(self.layers, rotated=True)
+
+    @property
+    def _no_code_moved(self) -> bool:
+        """Return whether the two sides have equal codes beyond the first layer. Then quantization adds no noise."""
+        return self.same_codes and (self.exact_through or 0) > 0 and not self.codes_differ
 
     def _estimated(self, depth: int, *, rotated: bool) -> NoiseLimit:
         # Quantization touches the cache alone and not the residual stream, so its error grows more slowly.

@@ -1,9 +1,13 @@
 """mlx-lm's own models: no alarm where they are invariant, and an alarm where they are not."""
 
+import json
+from importlib import import_module
 from importlib.metadata import version
+from pathlib import Path
 
+import mlx.core as mx
 import pytest
-from tiny_models import tiny_model
+from tiny_models import COMMON, tiny_model
 
 from cacheoracle.experiments.invariance import EXPERIMENTS
 
@@ -113,3 +117,28 @@ def test_the_summary_sets_faults_apart_from_rounding(cli):
     tiny_model("recurrent", "mamba")
     ran = cli("invariance", "pack", "--model", "recurrent", "--tokens", "3,4,5,6,7,8,9,10")
     assert ran.out.startswith("FAILED  pack failed") and "--tolerance noise" not in ran.out
+
+
+PHI3SMALL = {"dense_attention_every_n_layers": 2, "ff_intermediate_size": 128, "gegelu_limit": 1.0}
+PHI3SMALL |= {"layer_norm_epsilon": 1e-5, "vocab_size": 100352}  # its unused tokens have fixed ids
+AFM7 = {"hidden_dim": 128, "num_layers": 4, "num_kv_reuse_layers": 2, "num_heads": 4, "num_kv_heads": 2}
+
+
+@pytest.mark.skipif(version("mlx-lm") != "0.32.2", reason="the docs list the faults of this version")
+@pytest.mark.parametrize(
+    ("family", "config", "name"),
+    [
+        ("plamo3", {"window_size": 8, "sliding_window_pattern": 2}, "decode"),
+        pytest.param("phi3small", PHI3SMALL, "causal", marks=pytest.mark.slow),
+        ("afm7", AFM7, "pack"),  # it rounds its own cache to integers, and only its logits move
+    ],
+)
+def test_a_known_fault_of_mlx_lm_is_not_called_rounding(cli, family, config, name):
+    module, config = import_module(f"mlx_lm.models.{family}"), COMMON | config | {"model_type": family}
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(config))
+    mx.random.seed(0)
+    module.Model(module.ModelArgs.from_dict(config)).save_weights("model/model.safetensors")
+    tokens = ",".join(map(str, range(3, 23)))
+    ran = cli("invariance", name, "--model", "model", "--tokens", tokens, "--json")
+    assert (ran.status, ran.json["summary"]) == (1, f"{name} failed; 0 of 1 experiment passed")
