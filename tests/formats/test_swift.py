@@ -68,6 +68,14 @@ def test_a_ring_after_single_steps_pairs_with_one_after_a_prefill(cli):
     assert cli("diff", "cache.safetensors", "oracle").status == 1
 
 
+def test_the_step_of_a_ring_that_is_not_full_is_not_read_as_its_offset(cli):
+    entry = fed(caches.RotatingKVCache(512), 5)
+    cacheoracle.save(cacheoracle.snapshot([entry]), "oracle")
+    arrays = [np.array(entry.keys), np.array(entry.values)]
+    write_swift("cache.safetensors", [("RotatingKVCache", arrays, [0, 512, 256, 5, 5])])
+    assert_identical(cli("diff", "cache.safetensors", "oracle", "--json"), 2)
+
+
 def test_a_list_that_does_not_describe_its_arrays_is_refused(cli):
     kind, arrays, facts = listed()[1]
     for damaged in ([2, *facts[1:]], facts[:7]):

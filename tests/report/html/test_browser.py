@@ -1,7 +1,9 @@
 import html
 import json
 import re
+import shutil
 import subprocess
+import sys
 
 import pytest
 from report_cases import judged, one_zero_sign, wrong_rope_base
@@ -62,3 +64,14 @@ def test_a_rope_fault_on_a_light_desktop(tmp_path):
     assert (seen["cause"], len(seen["pictures"])) == ("rope-frequency", 5)
     assert len(seen["fills"]) > 8
     assert seen["lightness"] > 220
+
+
+def test_the_browser_starts_for_a_user_who_gets_no_user_namespace(tmp_path):
+    """A process in a user namespace without an id map is not root, and can make no further namespace."""
+    if not shutil.which("unshare") or subprocess.run(["unshare", "--user", "true"], capture_output=True).returncode:
+        pytest.skip("needs `unshare --user`")
+    test = f"{__file__}::{test_one_bit_on_a_dark_phone.__name__}"
+    options = "-m", "browser", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}"
+    command = ["unshare", "--user", sys.executable, "-m", "pytest", *options, test]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
