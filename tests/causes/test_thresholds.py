@@ -1,11 +1,13 @@
 """Each threshold has a probe whose answer changes at a stated size, and no longer does if the threshold is moved."""
 
 import pytest
-from causes.threshold_probes import analysis, detectors, noise, search
+from causes.threshold_probes import analysis, detectors, noise, precision, search
 
 from cacheoracle.causes import thresholds
 
-PROBES = noise.PROBES | analysis.PROBES | search.PROBES | detectors.PROBES
+PROBES = noise.PROBES | precision.PROBES | analysis.PROBES | search.PROBES | detectors.PROBES
+# A quarter of these is less than one, so they are moved by one.
+SMALL_COUNTS = {"EARLIER_LAYERS", "SINK_DEPTH", "FLIPPED_BIT", "STRAY_ELEMENTS"}
 
 
 def test_every_threshold_has_a_probe():
@@ -16,6 +18,7 @@ def test_every_threshold_has_a_probe():
 def test_a_threshold_decides_where_it_should(name, monkeypatch):
     (probe, size), value = PROBES[name], getattr(thresholds, name)
     assert probe(0.95 * size) != probe(1.05 * size)
-    for moved in (0.75 * value, 1.25 * value):
+    step = 1 if name in SMALL_COUNTS else value / 4
+    for moved in (value - step, value + step):
         monkeypatch.setattr(thresholds, name, moved)
         assert probe(0.95 * size) == probe(1.05 * size)

@@ -17,7 +17,6 @@ from cacheoracle.tensors.dtypes import Array
 
 Damage = Literal["whole", "rows", "step", "head", "dim", "gain", "elements", "unseen"]
 
-_FEW = 16  # a slice with fewer elements than this says little about its own noise
 _LARGEST = 1e130  # float64 cannot hold the squares of much larger numbers
 
 
@@ -81,13 +80,14 @@ class ErrorAnalysis:
     @cached_property
     def row_limits(self) -> Array:
         noise, pair = self.noise, self.pair
-        typical = min(median(self.profile.by_row), 1.5 * noise.floor)
-        limit = max(noise.row_limit, (th.TYPICAL_ROW + min(noise.depth, 14) / 2) * typical)
+        typical = min(median(self.profile.by_row), th.MOST_TYPICAL_ROW * noise.floor)
+        spread = th.TYPICAL_ROW + th.TYPICAL_ROW_PER_LAYER * min(noise.depth, th.TYPICAL_ROW_DEPTH)
+        limit = max(noise.row_limit, spread * typical)
         if pair.role is None:
-            limit = max(limit, 2 * noise.limit)
+            limit = max(limit, th.PROBE_ROW_LIMIT * noise.limit)
         if pair.same_codes:  # a few elements that are one step apart may fall in the same row
-            limit = math.hypot(limit, 2.5 * pair.step / math.sqrt(pair.width))
-        limits = np.full(self.profile.rows.size, limit * (1 + 8 / pair.width))  # narrow rows spread more
+            limit = math.hypot(limit, th.CODE_STEPS_IN_ROW * pair.step / math.sqrt(pair.width))
+        limits = np.full(self.profile.rows.size, limit * (1 + th.NARROW_ROW / pair.width))
         if noise.earlier_rows is not None:
             limits = np.maximum(limits, th.EARLIER_ROW * np.interp(self.positions, *noise.earlier_rows))
         return np.asarray(np.minimum(limits, th.MOST_ROW_NOISE))
@@ -108,7 +108,7 @@ class ErrorAnalysis:
         if self.noise.earlier_rows is None:
             return errors
         earlier = np.interp(self.positions, *self.noise.earlier_rows)
-        stayed = (earlier > self.damaged_row) & (errors < 2 * earlier)
+        stayed = (earlier > self.damaged_row) & (errors < th.STILL_NOISY * earlier)
         return np.where(stayed, np.minimum(errors, self.noise.floor), errors)
 
     @cached_property
@@ -119,12 +119,14 @@ class ErrorAnalysis:
         in_row = (profile.row_error - squares).clip(0) / max(self.pair.width - 1, 1)
         in_channel = (profile.channel_error.ravel()[profile.peak_column] - squares).clip(0)
         spread = np.sqrt(np.maximum(in_row, in_channel / max(profile.rows.size - 1, 1)))
-        spread = np.minimum(spread, 4 * noise.limit * profile.scale)
-        sigmas, epsilons = (th.ELEMENT_SPREAD, 0.25) if self.pair.role else (th.PROBE_ELEMENT_SPREAD, 4)
-        allowed = sigmas * spread + 2 * noise.limit * profile.peak_oracle + epsilons * noise.epsilon * profile.scale
-        excess = profile.peak_error - allowed
+        spread = np.minimum(spread, th.MOST_ELEMENT_SPREAD * noise.limit * profile.scale)
+        sigmas = th.ELEMENT_SPREAD if self.pair.role else th.PROBE_ELEMENT_SPREAD
+        epsilons = th.ELEMENT_ROUNDING if self.pair.role else th.PROBE_ELEMENT_ROUNDING
+        allowed = sigmas * spread + th.LARGE_ELEMENT * noise.limit * profile.peak_oracle
+        excess = profile.peak_error - (allowed + epsilons * noise.epsilon * profile.scale)
         suspects = np.flatnonzero(excess > 0)[:32].tolist()
-        standing = {at for at in suspects if excess[at] > 2 * noise.epsilon * self._largest_partner(at)}
+        shared = th.PARTNER_ROUNDING * noise.epsilon
+        standing = {at for at in suspects if excess[at] > shared * self._largest_partner(at)}
         return sorted(standing | {int(profile.rows.searchsorted(row)) for row in self._rows_with_flipped_bits()})
 
     @cached_property
@@ -135,18 +137,20 @@ class ErrorAnalysis:
             return False
         left = 1 - np.square(profile.peak_error[peaks]) / np.maximum(profile.row_error[peaks], 1e-300)
         clean = profile.by_row[peaks] * np.sqrt((left - 1e-5).clip(0)) <= self.row_limits[peaks]  # sums are float32
-        return self.damage == "elements" or bool(clean.all() and left.mean() < 0.3 and self.pair.width >= 8)
+        alone = clean.all() and left.mean() < th.SPARSE_REST and self.pair.width >= th.SPARSE_WIDTH
+        return self.damage == "elements" or bool(alone)
 
     def _sample_misses_errors(self) -> bool:
         """Whether the comparison saw an error, in an element or a run of rows, far larger than any in the sample."""
         found, profile = self.pair.comparison, self.profile
         if found is None or not self.is_sampled:
             return False
-        if found.max_error > 4 * max(profile.largest_error, 2 * self.noise.epsilon * profile.scale):
+        rounding = th.UNSEEN_ROUNDING * self.noise.epsilon * profile.scale
+        if found.max_error > th.UNSEEN_ELEMENT * max(profile.largest_error, rounding):
             return True
         bins = found.binned_error_squares if self.pair.positional else None
         mean_error = float(profile.row_error.mean()) + self.noise.floor**2 * float(profile.row_oracle.mean())
-        return bins is not None and bool(bins.max() > 2 * mean_error * self.pair.rows / bins.size)
+        return bins is not None and bool(bins.max() > th.UNSEEN_ROWS * mean_error * self.pair.rows / bins.size)
 
     def _is_unmeasurable(self) -> bool:
         """Errors whose squares float64 cannot hold, and scales that overflow, are never taken for noise."""
@@ -162,17 +166,18 @@ class ErrorAnalysis:
         # On one very coarse grid, the first element that is a step apart makes a lasting rise by itself.
         if self.pair.same_codes and self.pair.step > th.GROSS:
             return None
-        if self.pair.width >= _FEW and _has_step(profile.by_row, 1.5 * floor):
+        if self.pair.width >= th.SLICE_ELEMENTS and _has_step(profile.by_row, th.STEP_FLOORS * floor):
             return "step"
         heads, channels = profile.by_head, profile.by_channel
-        if rows * self.pair.shape[3] >= 8 * _FEW and heads.max() > max(2.5 * floor, th.HEAD_SPREAD * median(heads)):
+        head_limit = max(th.HEAD_FLOORS * floor, th.HEAD_SPREAD * median(heads))
+        if rows * self.pair.shape[3] >= th.HEAD_ELEMENTS and heads.max() > head_limit:
             return "head"
-        if rows >= _FEW and channels.max() > max(5 * floor, th.DIM_SPREAD * median(channels)):
+        if rows >= th.SLICE_ELEMENTS and channels.max() > max(th.DIM_FLOORS * floor, th.DIM_SPREAD * median(channels)):
             return "dim"
-        # A rounded constant can move all values by half an epsilon.
-        epsilons = 0.4 if abs(profile.gain) > 0.93 * profile.error else 0.6
-        least = max(epsilons * self.noise.epsilon, 0.75 * floor, th.GAIN_SHARE * profile.error)
-        return "gain" if self.pair.size >= 8 * _FEW and rows >= 8 and abs(profile.gain) > least else None
+        epsilons = th.PURE_GAIN_EPSILONS if abs(profile.gain) > th.PURE_GAIN * profile.error else th.GAIN_EPSILONS
+        least = max(epsilons * self.noise.epsilon, th.GAIN_FLOORS * floor, th.GAIN_SHARE * profile.error)
+        enough = self.pair.size >= th.HEAD_ELEMENTS and rows >= th.STRUCTURE_ROWS
+        return "gain" if enough and abs(profile.gain) > least else None
 
     def _rows_with_flipped_bits(self) -> list[int]:
         """Where only a few elements differ, one flipped high bit is no rounding, however small the value."""
@@ -180,7 +185,7 @@ class ErrorAnalysis:
         if found is None or found.differing != len(found.elements) or self.pair.step:
             return []
         dtype = found.pair.dtype
-        least = 8 << dtype.mantissa - min(each.mantissa for each in self.profile.precisions)
+        least = 1 << th.FLIPPED_BIT + dtype.mantissa - min(each.mantissa for each in self.profile.precisions)
         normal = range(1 << dtype.mantissa, dtype.first_non_finite)
         flipped = (each for each in found.elements if (each.a ^ each.b).bit_count() == 1 and each.a ^ each.b >= least)
         indices = (x.index for x in flipped if x.a % dtype.sign_bit in normal and x.b % dtype.sign_bit in normal)
@@ -194,7 +199,7 @@ class ErrorAnalysis:
         head, dim = divmod(int(self.profile.peak_column[at]), dims)
         native, oracle = (side[head, 0] for side in self.pair.numbers((row, row + 1)))
         if self.pair.step:
-            return float(np.nan_to_num(np.abs(oracle), posinf=0).max()) / 2
+            return th.GROUP_PARTNER * float(np.nan_to_num(np.abs(oracle), posinf=0).max())
         partners = {dim ^ 1, *(dim + sign * dims // part for sign in (1, -1) for part in (2, 4, 5, 8))}
         usable = (d for d in partners if 0 <= d < dims and math.isfinite(native[d] + oracle[d]))
         return max((abs(float(oracle[d])) for d in usable), default=0.0) if self.pair.role == "keys" else 0.0
@@ -207,9 +212,9 @@ def _has_non_finite(found: Comparison) -> bool:
 def _has_step(errors: Array, least: float) -> bool:
     """Whether the errors of the rows rise steeply to at least `least`, and stay there."""
     count = errors.size
-    if count < 8 or errors.max() <= least:
+    if count < th.STRUCTURE_ROWS or errors.max() <= least:
         return False
-    sums = np.cumsum(np.log(np.maximum(errors, least / 30)))
+    sums = np.cumsum(np.log(np.maximum(errors, least / th.STEP_RANGE)))
     at = np.arange(3, count - 2)
     before, after = sums[at - 1] / at, (sums[-1] - sums[at - 1]) / (count - at)
     best = int(np.argmax((after - before) * np.sqrt(at * (count - at))))
@@ -222,6 +227,6 @@ def onset_of(errors: Array, threshold: float) -> int:
     first = int(above[0]) if above.size else int(errors.argmax())
     if first == 0:
         return 0
-    quiet = max(median(errors[: max(first // 2, 1)]), threshold / 20)
-    votes = np.log(np.maximum(errors[: first + 1], 1e-300) / (2 * quiet)).clip(-1, 1)
+    quiet = max(median(errors[: max(first // 2, 1)]), threshold / th.ONSET_RANGE)
+    votes = np.log(np.maximum(errors[: first + 1], 1e-300) / (th.ONSET_RISE * quiet)).clip(-1, 1)
     return first - int(np.cumsum(votes[::-1]).argmax())

@@ -31,8 +31,8 @@ class NoiseLimit:
     @property
     def row_limit(self) -> float:
         usual = self.floor * min(th.ROW_LIMIT + th.ROW_LIMIT_PER_LAYER * max(self.depth - 1, 0), th.DEEP_ROW_LIMIT)
-        fine = self.depth >= 3 and self.epsilon < BFLOAT16.epsilon
-        return max(usual, min(3 * usual, th.REROUTED_ROW)) if fine else usual
+        fine = self.depth >= th.SINK_DEPTH and self.epsilon < BFLOAT16.epsilon
+        return max(usual, min(th.RARE_SINK * usual, th.REROUTED_ROW)) if fine else usual
 
     def scaled(self, factor: float) -> "NoiseLimit":
         return replace(self, floor=self.floor * factor, limit=min(self.limit * factor, th.MOST_NOISE))
@@ -44,8 +44,8 @@ def epsilon_of(dtype: DType) -> float:
 
 
 def estimate(epsilon: float, depth: float) -> float:
-    """Return the expected error. Each layer adds two independent roundings of the size of the first."""
-    return th.FIRST_LAYER_NOISE * epsilon * math.sqrt(1 + 2 * depth)
+    """Return the expected error. Roundings are independent, so their squares add up."""
+    return th.FIRST_LAYER_NOISE * epsilon * math.sqrt(1 + th.ROUNDINGS_PER_LAYER * depth)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class NoiseModel:
         exact = self.exact_through if noisy else layer if pair.role == "values" else layer - 1
         errors, rows = self.layer_errors, self.row_errors
         if pair.role:
-            errors = {at: errors[at] for at in range(layer - 3, layer) if at in errors}
+            errors = {at: errors[at] for at in range(layer - th.EARLIER_LAYERS, layer) if at in errors}
             errors |= {layer: max(self.layer_errors.get(layer, 0.0), error)}
         if pair.role and profile:
             positions, by_row = pair.positions.of_rows(profile.rows), profile.by_row
@@ -108,7 +108,7 @@ class NoiseModel:
             depth = since_exact if pair.role and pair.key.part[0] not in "123456789" else since_exact + 1
         noise = self._estimated(depth, rotated=depth > 0 or pair.role == "keys")
         limit, rows = noise.limit, self.row_errors.get(layer - 1) if layer else None
-        earlier = [error for at, error in self.layer_errors.items() if layer and layer - 3 <= at < layer]
+        earlier = [x for at, x in self.layer_errors.items() if layer and layer - th.EARLIER_LAYERS <= at < layer]
         is_output = pair.layer is None
         leaps = self.same_codes and self.code_step > th.GROSS  # one element a step apart moves many in the next layer
         if pair.role and depth == 0:
@@ -119,7 +119,7 @@ class NoiseModel:
         if pair.positional and is_output and rows:
             limit = max(limit, th.LAYER_GROWTH * float(rows[1][-pair.rows :].max()))
         elif pair.positional:
-            limit = max(limit, 1.25 * min(noise.row_limit, th.MOST_ROW_NOISE) / math.sqrt(pair.rows + 1))
+            limit = max(limit, th.ROW_IN_TENSOR * min(noise.row_limit, th.MOST_ROW_NOISE) / math.sqrt(pair.rows + 1))
         return replace(noise, limit=min(limit, th.MOST_NOISE), earlier_rows=rows)
 
     def loosest_limit(self) -> NoiseLimit:
@@ -129,12 +129,14 @@ class NoiseModel:
     def _estimated(self, depth: int, *, rotated: bool) -> NoiseLimit:
         # Quantization touches the cache alone and not the residual stream, so its error grows more slowly.
         first = max(estimate(self.code_step, 0), self.code_error if depth else 0)
-        quantization, spread = first * min(math.sqrt(1 + depth / 2), th.QUANTIZED_GROWTH), th.QUANTIZED_LIMIT
+        growth = min(math.sqrt(1 + th.QUANTIZED_PER_LAYER * depth), th.QUANTIZED_GROWTH)
+        quantization, spread = first * growth, th.QUANTIZED_LIMIT
         if self.same_codes:  # then the sides differ only where noise carries a value over to the next code
-            quantization = min(quantization, 2 * math.sqrt(estimate(BFLOAT16.epsilon, depth) * self.code_step))
+            flips = th.CODE_FLIPS * math.sqrt(estimate(BFLOAT16.epsilon, depth) * self.code_step)
+            quantization = min(quantization, flips)
             spread *= math.sqrt(2)
         epsilon = max(self.epsilon, self.angle_error) if rotated else self.epsilon
-        floor = min(math.hypot(estimate(epsilon, depth), quantization), th.MOST_NOISE / 2)
+        floor = min(math.hypot(estimate(epsilon, depth), quantization), th.MOST_NOISE / th.LOWEST_LIMIT)
         limit = min(math.hypot(th.HIGHEST_LIMIT * estimate(epsilon, depth), spread * quantization), th.MOST_NOISE)
         return NoiseLimit(max(epsilon, self.code_step), depth, floor, limit, not self.noisy_tensors)
 

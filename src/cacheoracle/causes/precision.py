@@ -14,7 +14,6 @@ from cacheoracle.tensors.sources import Source
 
 TF32_EPSILON = 2.0**-10
 _ROUNDING = 0.21  # epsilons; the relative L2 error of rounding to a floating-point type once
-_GRID_PER_ERROR = 2.6  # the step of an even grid, over the error that `noise.estimate` expects from it
 
 
 def precision_of(numbers: Array, stored: DType) -> DType:
@@ -27,7 +26,7 @@ def precision_of(numbers: Array, stored: DType) -> DType:
     used = int(np.bitwise_or.reduce(sample.view(f"<u{sample.itemsize}")))
     mantissa = np.finfo(sample.dtype).nmant + 1 - (used & -used).bit_length()
     for dtype in (FLOAT8_E5M2, FLOAT8_E4M3, BFLOAT16, FLOAT16, FLOAT32):
-        if mantissa == dtype.mantissa < stored.mantissa and len(set(sample[:256].tolist())) >= 16:
+        if mantissa == dtype.mantissa < stored.mantissa and len(set(sample[:256].tolist())) >= th.DISTINCT_VALUES:
             return dtype
     return stored
 
@@ -48,7 +47,8 @@ def with_steps(pairs: list[TensorPair], *, probes: bool) -> list[TensorPair]:
             if pair.key.part not in seen and len(seen) < 16:
                 seen[pair.key.part] = [_seen_step(pair.native), _seen_step(pair.oracle)]
             steps = [declared or shown for declared, shown in zip(steps, seen.get(pair.key.part, steps), strict=True)]
-        result.append(replace(pair, step=max(steps), same_codes=min(steps) > max(steps) / 1.5) if any(steps) else pair)
+        same_codes = min(steps) > max(steps) / th.SAME_GRID
+        result.append(replace(pair, step=max(steps), same_codes=same_codes) if any(steps) else pair)
     return result
 
 
@@ -56,7 +56,7 @@ def _declared_step(tensor: Tensor, code_bits: int) -> float:
     decoded = tensor.quantization if tensor.quantization and tensor.quantization.decoded_from else None
     dtype = (find_dtype(decoded.decoded_from or "") if decoded else None) or tensor.dtype
     if dtype.is_float and dtype.size == 1:
-        return _ROUNDING * _GRID_PER_ERROR * dtype.epsilon
+        return _ROUNDING * th.GRID_PER_ERROR * dtype.epsilon
     bits = code_bits or (decoded.bits if decoded else 0)
     return th.CODE_RANGE / 2.0**bits if 0 < bits <= 16 else 0.0
 
@@ -65,11 +65,12 @@ def _seen_step(source: Source) -> float:
     """Neighbouring elements share a scale, so a coarse grid makes their magnitudes repeat."""
     dims = source.shape[3]
     run, numbers = min(dims, 16), np.abs(first_elements(source, 4096).astype(np.float64))
-    if run < 8 or numbers.size < max(dims, 128) or not np.isfinite(numbers).all() or len(set(numbers.tolist())) < 3:
+    too_few = run < th.GRID_DIMS or numbers.size < max(dims, th.GRID_ELEMENTS)
+    if too_few or not np.isfinite(numbers).all() or len(set(numbers.tolist())) < 3:
         return 0.0
     runs = numbers[: numbers.size // dims * dims].reshape(-1, dims)[:, : dims // run * run].reshape(-1, run)
     live = (runs[:, :, None] > 0) & (runs[:, None] > 0) & ~np.eye(run, dtype=bool)
-    repeats = np.count_nonzero(live & (runs[:, :, None] == runs[:, None])) / max(int(live.sum()), 256)
+    repeats = np.count_nonzero(live & (runs[:, :, None] == runs[:, None])) / max(int(live.sum()), th.GRID_PAIRS)
     gaps = np.diff(np.sort(runs), axis=1) / np.sqrt(np.mean(np.square(runs)))
     # Two normal values have the same magnitude with a chance of step / sqrt(pi). Values that lie close together
     # repeat in any dtype, which their small gaps show.
@@ -83,11 +84,11 @@ def tf32_epsilon(pairs: Iterable[TensorPair]) -> float:
     The first layer's values come from one product, so the size of that error is known. It must also be random: what
     all elements of a row or of a channel share could come from a norm's epsilon or from a bias.
     """
-    first = (pair for pair in pairs if pair.layer == 0 and not pair.key.mtp and pair.numeric and pair.size >= 256)
+    first = (x for x in pairs if x.layer == 0 and not x.key.mtp and x.numeric and x.size >= th.TF32_ELEMENTS)
     pair = min(first, key=lambda each: (each.role != "values", each.equal), default=None)
     if pair is None or {pair.native.dtype, pair.oracle.dtype} != {FLOAT32} or pair.compared_error > TF32_EPSILON:
         return 0.0
-    if pair.compared_error < TF32_EPSILON / 10 or pair.rows < 2:
+    if pair.compared_error < TF32_EPSILON / th.TF32_RANGE or pair.rows < 2:
         return 0.0
     sides = pair.numbers(*pair.sample_rows())
     if any(precision_of(side, FLOAT32) != FLOAT32 for side in sides):
@@ -102,4 +103,4 @@ def tf32_epsilon(pairs: Iterable[TensorPair]) -> float:
     if not 1 / th.TF32_SPREAD < roundings / 2**0.25 < th.TF32_SPREAD:  # one input is rounded, or both
         return 0.0
     truncates = median(gains) < -th.TOWARDS_ZERO * TF32_EPSILON  # as tensor cores do with unconverted inputs
-    return 2 * TF32_EPSILON if truncates else TF32_EPSILON
+    return th.TF32_TRUNCATION * TF32_EPSILON if truncates else TF32_EPSILON

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.pair import TensorPair
 from cacheoracle.causes.precision import precision_of
 from cacheoracle.causes.reading import Span, finite, rows_in
@@ -74,7 +75,7 @@ def measure_errors(pair: TensorPair, spans: list[Span]) -> Profile:
     by_row: list[tuple[Array, ...]] = []
     by_channel = np.zeros((2, pair.width // pair.shape[3], pair.shape[3]))
     largest, product, dtypes = 0.0, 0.0, (pair.native.dtype, pair.oracle.dtype)
-    slack = 2 * max(side.epsilon for side in dtypes)
+    slack = th.PEAK_ROUNDING * max(side.epsilon for side in dtypes)
     for span in pair.blocks(spans):
         native, oracle = pair.numbers(span)
         if not by_row:

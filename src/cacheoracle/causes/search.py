@@ -145,7 +145,7 @@ def _examine_tainted(state: StageState, pair: TensorPair, clean_rows: int) -> _S
     listed, limit = pair.comparison.elements if pair.comparison else [], state.noise.limit_for(pair)
     if listed and pair.positional and pair.row_of(listed[0].index) >= clean_rows:
         state = replace(state, noise=state.noise.with_clean(pair, 0.0))
-    elif clean_rows >= 4 and state.budget.spend("analyses"):
+    elif clean_rows >= th.CLEAN_ROWS and state.budget.spend("analyses"):
         analysis = state.analyse(pair.cut(clean_rows))
         state = replace(state, noise=state.noise.with_precision(pair, analysis.profile))
         if analysis.damage:
@@ -153,8 +153,8 @@ def _examine_tainted(state: StageState, pair: TensorPair, clean_rows: int) -> _S
         state = replace(state, noise=state.noise.with_clean(pair, analysis.error, analysis.profile))
     leaps = pair.compared_error > th.DOWNSTREAM_LEAP * max(state.largest_damage, limit.limit)
     if leaps and not state.other_history and state.budget.spend("searches", 3):
-        most = max(1.5 * state.largest_damage, limit.limit)
-        analysis = state.analyse(pair, replace(limit, floor=most / 2, limit=most, inherited=True))
+        most = max(th.INHERITED_LIMIT * state.largest_damage, limit.limit)
+        analysis = state.analyse(pair, replace(limit, floor=most / th.LOWEST_LIMIT, limit=most, inherited=True))
         if found := _first(state, analysis, (*REPLAYS, routing.more_than_an_event)):
             return _Step(_with_cause(state, found), again=True)
     return _Step(_with_damage(state, pair.compared_error), downstream=True)
@@ -172,17 +172,19 @@ def _analyse_widely(state: StageState, pair: TensorPair) -> ErrorAnalysis:
 def _plain_noise(state: StageState, pair: TensorPair) -> NoisyTensor | None:
     """Among thousands of tensors, one whose largest error is too small to hide anything is not read again."""
     found, error, noise = pair.comparison, pair.compared_error, state.noise.limit_for(pair)
-    if found is None or error > noise.limit / 2 or found.max_error > 8 * max(error, noise.epsilon / 2) * found.scale:
+    if found is None or error > th.PLAIN_NOISE * noise.limit:
         return None
-    return NoisyTensor(pair, error, noise.limit)
+    most = th.PLAIN_ELEMENT * max(error, th.PLAIN_ROUNDING * noise.epsilon) * found.scale
+    return None if found.max_error > most else NoisyTensor(pair, error, noise.limit)
 
 
 def _keys_are_suspect(state: StageState, analysis: ErrorAnalysis) -> bool:
     """A slightly wrong rotation stays under the limit, but it makes the keys worse than those before them."""
     pair, floor, found = analysis.pair, analysis.noise.floor, analysis.pair.comparison
-    if pair.role != "keys" or pair.rows <= 3 or (found and found.differing == len(found.elements)):
+    if pair.role != "keys" or pair.rows < th.SUSPECT_ROWS or (found and found.differing == len(found.elements)):
         return False
-    least = max(1.2 * min(floor, state.keys_error or 1), floor / 2, 2 * state.noise.angle_error)
+    expected, angle_error = min(floor, state.keys_error or 1), state.noise.angle_error
+    least = max(th.SUSPECT_RISE * expected, th.SUSPECT_FLOORS * floor, th.SUSPECT_ANGLES * angle_error)
     return analysis.error >= least and state.budget.spend("searches")
 
 
@@ -191,7 +193,7 @@ def _first(state: StageState, analysis: ErrorAnalysis, detectors: Iterable[Detec
 
 
 def _with_explained(state: StageState, analysis: ErrorAnalysis) -> StageState:
-    stray = analysis.is_sparse and len(analysis.peaks) <= 2  # no replay moves so little
+    stray = analysis.is_sparse and len(analysis.peaks) <= th.STRAY_ELEMENTS
     found = None if stray else _first(state, analysis, REPLAYS)
     if found is None:
         shared, worse = state.shared_damage(analysis)
@@ -210,7 +212,8 @@ def _at_first_probe(state: StageState, analysis: ErrorAnalysis) -> tuple[StageSt
         if probe.key.prefix != pair.key.prefix or probe.key.role or probe.layer is None or not probe.numeric:
             continue
         ratio = probe.compared_error / (pair.compared_error or 1)
-        same = ratio > 0.8 if analysis.damage in ("whole", "gain") else probe.size == pair.size and 0.95 < ratio < 1.05
+        copied = probe.size == pair.size and 1 - th.COPIED_ERROR < ratio < 1 + th.COPIED_ERROR
+        same = ratio > th.PROBE_SHARE if analysis.damage in ("whole", "gain") else copied
         if same and state.inputs.oracle.in_execution_order and probe.name not in (*state.tainted_from, *state.settled):
             state = replace(state, last_clean=pairs[at - 1] if at else None)
             return state, state.analyse(probe, analysis.noise)

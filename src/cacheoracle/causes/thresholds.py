@@ -6,19 +6,35 @@ on either side of it in tests/causes/test_thresholds.py. Sample sizes and grids 
 
 # The floor.
 FIRST_LAYER_NOISE = 0.4  # epsilons; two correct engines differ by this much in the first layer
+ROUNDINGS_PER_LAYER = 2  # each layer adds this many roundings of the size of the first
 LONG_SUMS = 64  # times epsilon; float32 and float64 lose more in their sums than in storing them
 ANGLE_ERROR = 2.0**-23  # radians for each position, since RoPE angles are computed in float32
 CODE_RANGE = 5.0  # the codes of a quantized group span about this many times its root mean square
 COARSE_GRID = 0.03  # of the root mean square; fp8 has steps of 0.06, and bfloat16 of 0.004
 QUANTIZED_GROWTH = 2.5  # times the first layer's quantization error; it levels off there in SmolLM2's 30 layers
+QUANTIZED_PER_LAYER = 0.5  # of the first layer's squared quantization error; each layer adds this much
+CODE_FLIPS = 2  # times sqrt(noise * step); on one grid, the sides differ only where noise changes a code
+GRID_PER_ERROR = 2.6  # the step of an even grid, over the error that `noise.estimate` expects from it
 TF32_SPREAD = 1.8  # times what TF32 does to one product; an error further from that has another source
 PROBES_PER_LAYER = 4  # among tensors without a layer, this many add the noise of one layer
+
+# Seeing a coarser precision in the values, which raises the floor.
+DISTINCT_VALUES = 16  # masks and counts have fewer, and their mantissas are short without any rounding
+GRID_DIMS = 8  # a narrower head has too few neighbours to show a shared scale
+GRID_ELEMENTS = 128  # a smaller tensor has too few values to show a grid
+GRID_PAIRS = 256  # repeats count as a share of at least this many pairs, so that a few among zeros show no grid
+SAME_GRID = 1.5  # times the other side's step; one bit fewer doubles it
+TF32_ELEMENTS = 256  # a smaller tensor cannot show that its error is random
+TF32_RANGE = 10  # an error this many times under TF32's epsilon comes from something finer
+TF32_TRUNCATION = 2  # times TF32's epsilon; truncating errs by up to a whole step, and rounding by half of one
 
 # The limit for a whole tensor.
 FIRST_LAYER_LIMIT = 2.5  # floors; nothing has amplified the noise yet
 LAYER_GROWTH = 3.0  # times the error of the layers just before; noise grows gradually, and a defect at once
+EARLIER_LAYERS = 3  # this many layers count as just before
 LOWEST_LIMIT = 2.0  # floors; earlier layers may have been quiet by chance
 HIGHEST_LIMIT = 5.0  # floors; a defect that grows gradually must not raise its own limit forever
+ROW_IN_TENSOR = 1.25  # times what one row at its limit adds to the whole; such a row must not fail a short tensor
 QUANTIZED_LIMIT = 2.0  # times the expected quantization error, which varies little
 MOST_NOISE = 0.5  # unrelated tensors are 1.4 apart, so no limit may come near that
 SECOND_CAUSE = 1.5  # times the limit; once a cause is known nothing can pass, so a second one needs firmer ground
@@ -29,20 +45,69 @@ UNRELATED_FLOOR = 20  # estimated floors; a run that is further from the oracle 
 ROW_LIMIT = 2.5  # floors, in the first two layers
 ROW_LIMIT_PER_LAYER = 1.8  # floors; each later layer can amplify a row further
 DEEP_ROW_LIMIT = 15  # floors; the most that SmolLM2 needs in bfloat16
+SINK_DEPTH = 3  # layers; from here on, dtypes finer than bfloat16 allow for rarer sinks
+RARE_SINK = 3  # times the usual limit of a row; such a sink may reach this
 REROUTED_ROW = 0.08  # finer dtypes allow for rarer sinks up to this, which is less than another expert does
 TYPICAL_ROW = 5  # times the median row; rows of a correct engine spread this far
+TYPICAL_ROW_PER_LAYER = 0.5  # times the median row; each layer spreads the rows further
+TYPICAL_ROW_DEPTH = 14  # layers; deeper ones are allowed no more spread
+MOST_TYPICAL_ROW = 1.5  # floors; a defect in most rows must not raise its own limit through the median
+PROBE_ROW_LIMIT = 2  # times the tensor's limit; a row that is neither keys nor values may always reach this
+CODE_STEPS_IN_ROW = 2.5  # steps, as an L2 norm; a few codes of one row may differ by chance
+NARROW_ROW = 8  # elements; narrow rows spread more, so a row of this width has twice the limit
 EARLIER_ROW = 4  # times the same row one layer earlier; a noisy row stays noisy
 MOST_ROW_NOISE = 0.8  # another token's row is further off than this
 DAMAGED_ROW = 2.2  # floors; once a tensor is known to be damaged, a row above this probably is too
+STILL_NOISY = 2  # times a noisy row's error one layer earlier; below this, the error is not new
+
+# The limit for one element.
+ELEMENT_SPREAD = 12  # times the spread of an element's row and channel
+PROBE_ELEMENT_SPREAD = 48  # activations and gradients have heavier tails than keys and values
+MOST_ELEMENT_SPREAD = 4  # times the tensor's limit; a wider spread is damage, and must not hide an element
+LARGE_ELEMENT = 2  # times the tensor's limit, of the element's own value; large values have large errors
+ELEMENT_ROUNDING = 0.25  # epsilons of the root mean square; a small value may be this far off among exact ones
+PROBE_ELEMENT_ROUNDING = 4  # likewise, with the heavier tails of a probe
+PARTNER_ROUNDING = 2  # epsilons of an element's rotary partner, whose rounding it shares
+GROUP_PARTNER = 0.5  # of the largest value of a quantized row, which sets a scale and so counts as a partner
+PEAK_ROUNDING = 2  # epsilons of its own value; this much is not counted in choosing a row's worst element
+FLIPPED_BIT = 3  # counted from the last bit of the mantissa; rounding may flip a lower one alone
 
 # Structure under the limit. Noise is spread evenly.
 STEP_RISE = 3  # times the earlier rows; noise does not rise this much and stay there
+STEP_FLOORS = 1.5  # floors; a rise that ends below this is still noise
+STEP_RANGE = 30  # rows count as at most this many times under that level, so that exact ones do not outweigh the rest
 HEAD_SPREAD = 5  # times the median head; heads with outlier channels reach less
+HEAD_FLOORS = 2.5  # floors; a head below this is noise, however quiet the others are
 DIM_SPREAD = 10  # times the median dim; a dim has few elements, so it spreads more than a head
+DIM_FLOORS = 5  # floors; likewise for a dim
 GAIN_SHARE = 0.8  # of the error; noise is as often above a value as below it
-ELEMENT_SPREAD = 12  # times the spread of an element's row and channel
-PROBE_ELEMENT_SPREAD = 48  # activations and gradients have heavier tails than keys and values
+GAIN_FLOORS = 0.75  # floors; a smaller factor is within the noise
+GAIN_EPSILONS = 0.6  # a rounded constant can move all values by half an epsilon
+PURE_GAIN = 0.93  # of the error; above this, there is a factor and hardly any noise
+PURE_GAIN_EPSILONS = 0.4  # such a factor is a defect from this size on
+SLICE_ELEMENTS = 16  # a row or a dim with fewer says little about its own noise
+HEAD_ELEMENTS = 128  # likewise for a head, and for a factor on the whole tensor
+STRUCTURE_ROWS = 8  # fewer rows may share a step or a factor by chance
+
+# Errors that lean towards zero in every early layer.
 TOWARDS_ZERO = 0.25  # epsilons; truncation takes 0.35 off every value, and rounding to nearest nothing
+LEAST_LEANING = 0.5  # of that; the median must reach all of it, and every tensor this much
+MOST_LEANING = 1  # epsilons; truncation takes less than this off any value
+LEANING_DEPTH = 4  # layers; from here on, the noise of earlier layers covers the leaning
+LEANING_ELEMENTS = 1024  # a smaller tensor may lean by chance
+LEANING_TENSORS = 4  # fewer tensors may all lean by chance
+
+# When a tensor under its limit needs a closer look.
+PLAIN_NOISE = 0.5  # of the limit; once the budget is spent, only a tensor below this may pass unread
+PLAIN_ELEMENT = 8  # times the tensor's error; an element that is further off may be a defect, so the tensor is read
+PLAIN_ROUNDING = 0.5  # epsilons; the tensor's error counts there as at least one rounding
+UNSEEN_ELEMENT = 4  # times the sample's largest error; a larger one elsewhere shows that the sample misses something
+UNSEEN_ROUNDING = 2  # epsilons; the sample's largest error counts there as at least this
+UNSEEN_ROWS = 2  # times the squared error that the sample and the floor predict; likewise for a run of rows
+SUSPECT_RISE = 1.2  # times the floor, or the last keys' error if that is less; worse keys may be rotated wrongly
+SUSPECT_FLOORS = 0.5  # floors; keys below this are not suspect, however quiet the last ones were
+SUSPECT_ANGLES = 2  # times the error of float32 angles, which a correct rotation has too
+SUSPECT_ROWS = 4  # fewer rows cannot tell a slightly wrong rotation from noise
 
 # Accepting a replay.
 GROSS = 0.1  # data in the wrong place is further off than this
@@ -51,6 +116,17 @@ MENDED_ROWS = 0.6  # of the wrong rows; a second fault may keep the others wrong
 PARTIAL_GAIN = 0.125  # of the error before; a replay that leaves less has found the main fault
 EVIDENCE = 10  # nats for each fitted number, which was the best of up to 20,000 tries
 DOWNSTREAM_LEAP = 3  # times the damage so far; the damage of one cause grows more slowly
+INHERITED_LIMIT = 1.5  # times the damage so far; a replay downstream of a cause may leave this much
+CLEAN_ROWS = 4  # fewer rows before a known cause are too few to judge by themselves
+
+# Where damage begins, and how wide it is.
+ONSET_RISE = 2  # times the quiet rows; rows above this, just before the first damaged one, are damaged too
+ONSET_RANGE = 20  # quiet rows count as at most this many times under a damaged one, even if they are exact
+PROBE_SHARE = 0.8  # of the error of keys or values; an earlier probe with this much already holds their fault
+COPIED_ERROR = 0.05  # of that error; a probe of their size that comes this close holds the same local damage
+SPARSE_REST = 0.3  # of a row's squared error; if less is left without its worst element, that element is the damage
+SPARSE_WIDTH = 8  # elements; in a narrower row, one of them has most of the error by chance
+STRAY_ELEMENTS = 2  # no replay moves so few
 
 # Patterns.
 NEAR_THE_NOISE = 4  # times the limit; models that amplify noise more than the estimate allows reach this

@@ -1,18 +1,22 @@
 """Tensors with errors of an exact size, for the probes of thresholds."""
 
+from dataclasses import replace
+
 import numpy as np
 from causes_cases import diff, dump
 
 from cacheoracle.align.pair import Pair
 from cacheoracle.causes.analysis import ErrorAnalysis
-from cacheoracle.causes.noise import NoiseLimit
+from cacheoracle.causes.findings import DiffInputs
+from cacheoracle.causes.noise import NoiseLimit, NoiseModel
 from cacheoracle.causes.pair import TensorPair
 from cacheoracle.causes.profile import measure_errors
+from cacheoracle.causes.stage import Budget, StageState
 from cacheoracle.compare.stream import compare
 
-SHAPE = 1, 8, 100, 16
+SHAPE, SMALL = (1, 8, 100, 16), (1, 2, 20, 16)
 F = 0.4 * 2.0**-17  # the floor of float32 in the first layer
-ROWS, FIRST = np.arange(100)[:, None], "layers.0.values"
+ROWS, FIRST, KEYS = np.arange(100)[:, None], "layers.0.values", "layers.0.keys"
 
 
 def sides(errors, shape=SHAPE, gain=0.0):
@@ -40,13 +44,38 @@ def compared(error, name=FIRST, shape=SHAPE, gain=0.0):
     return compare(Pair(*(dump(side).tensors[0] for side in sides({name: error}, shape, gain))))
 
 
-def analysed(error, floor=0.01, limit=0.4, depth=0, epsilon=2**-7, earlier=None, **more):
-    pair = TensorPair.of(compared(error, **more))
+def noisy_pair(error, name=FIRST, shape=SHAPE, gain=0.0):
+    return TensorPair.of(compared(error, name, shape, gain))
+
+
+def paired(native, oracle, name=FIRST):
+    return TensorPair.of(compare(Pair(*(dump({name: side}).tensors[0] for side in (native, oracle)))))
+
+
+def analysis_of(pair, floor=0.01, limit=0.4, depth=0, epsilon=2**-7, earlier=None):
     noise = NoiseLimit(epsilon, depth, floor, limit, earlier_rows=earlier and (np.zeros(1), np.full(1, earlier)))
     return ErrorAnalysis(pair, measure_errors(pair, [(0, pair.rows)]), noise)
 
 
-def at(where, error, rest):
-    errors = np.full(SHAPE, float(rest))
+def analysed(error, name=FIRST, shape=SHAPE, gain=0.0, **noise):
+    return analysis_of(noisy_pair(error, name, shape, gain), **noise)
+
+
+def at(where, error, rest, shape=SHAPE):
+    errors = np.full(shape, float(rest))
     errors[where] = error
     return errors
+
+
+def stage(native, oracle, **known):
+    """The state in which the search through these tensors begins, but for what is known already."""
+    native, oracle = dump(native), dump(oracle, in_execution_order=True)
+    found = [compare(Pair(*both)) for both in zip(native.tensors, oracle.tensors, strict=True)]
+    pairs = {pair.name: pair for pair in map(TensorPair.of, found)}
+    caches = {
+        pair.cache: [x.name for x in pairs.values() if x.role and x.cache == pair.cache]
+        for pair in pairs.values()
+        if pair.role
+    }
+    inputs, noise = DiffInputs(native, oracle, found, None, []), NoiseModel.of(pairs.values(), 1)
+    return replace(StageState(inputs, Budget(0), None, noise, pairs, caches, {}, False), **known)

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
-from causes.threshold_probes.cases import FIRST, ROWS, SHAPE, F, passes, sides
+from causes.threshold_probes.cases import FIRST, ROWS, SHAPE, F, noisy_pair, passes, sides
 from causes_cases import diff, dump
 
-from cacheoracle.causes.noise import NoiseLimit
+from cacheoracle.causes.noise import NoiseLimit, NoiseModel, estimate
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.hints import Quantization
 
@@ -51,6 +51,21 @@ def fp8_limit(layer):
     return max(diff(native, {name: x * spread for name, x in oracle.items()}).explanation.limits.values())
 
 
+def noise_in(layer, **model):
+    return NoiseModel(0, 30, 0, **model).limit_for(noisy_pair(0, f"layers.{layer}.values", (1, 1, 100, 4)))
+
+
+def remembers_first_layer(layer):
+    first, later = (noisy_pair(0, f"layers.{n}.values", (1, 1, 100, 4)) for n in (0, int(layer)))
+    model = NoiseModel(2**-7, 30, 0)
+    return model.with_clean(first, 1e-4).limit_for(later).limit < model.limit_for(later).limit
+
+
+def floors_allowed_in_three_rows():
+    noise = NoiseModel(2**-7, 30, 0).limit_for(noisy_pair(0, "layers.20.values", (1, 1, 3, 4)))
+    return noise.limit / noise.floor
+
+
 PROBES = {
     "COARSE_GRID": (on_a_grid, 0.03),
     "QUANTIZED_GROWTH": (lambda x: fp8_limit(20) > x, 0.169),
@@ -69,4 +84,9 @@ PROBES = {
     "SECOND_CAUSE": (after_a_boundary, 1.5 * 5 * 3**0.5 * F),
     "MEASURED_LIMIT": (lambda x: with_floor(x, 2 * F), 2.5 * 2**0.5 * 2 * F),
     "UNRELATED_FLOOR": (lambda x: with_floor(F, x), 20 * 3**0.5 * F),
+    "ROUNDINGS_PER_LAYER": (lambda x: estimate(1, 20) > x, 0.4 * 41**0.5),
+    "QUANTIZED_PER_LAYER": (lambda x: noise_in(6, code_step=0.01).floor > x, 0.008),
+    "CODE_FLIPS": (lambda x: noise_in(0, code_step=0.2, same_codes=True).floor > x, 0.05),
+    "EARLIER_LAYERS": (remembers_first_layer, 4),
+    "ROW_IN_TENSOR": (lambda x: floors_allowed_in_three_rows() > x, 1.25 * 15 / 2),
 }

@@ -30,7 +30,7 @@ class NoisyTensor(NamedTuple):
     @classmethod
     def of(cls, analysis: ErrorAnalysis) -> "NoisyTensor":
         pair, noise, profile = analysis.pair, analysis.noise, analysis.profile
-        early = pair.role and noise.depth < 4 and pair.size >= 1024 and not pair.code_bits
+        early = pair.role and noise.depth < th.LEANING_DEPTH and pair.size >= th.LEANING_ELEMENTS and not pair.code_bits
         gain = profile.gain / profile.precisions[0].epsilon if early else None
         row_limit = float(analysis.row_limits.max())
         return cls(pair, analysis.error, noise.limit, row_limit, analysis.is_sampled, noise.measured, gain)
@@ -40,7 +40,8 @@ def noise_cause(noise: list[NoisyTensor], unchecked: list[str]) -> Cause | None:
     if not noise:
         return None
     first, gains = noise[0], np.array([each.gain for each in noise if each.gain is not None])
-    if gains.size >= 4 and gains.max() < -th.TOWARDS_ZERO / 2 and -1 < median(gains) < -th.TOWARDS_ZERO:
+    all_lean = gains.size >= th.LEANING_TENSORS and gains.max() < -th.LEAST_LEANING * th.TOWARDS_ZERO
+    if all_lean and -th.MOST_LEANING < median(gains) < -th.TOWARDS_ZERO:
         return _leaning([each for each in noise if each.gain is not None])
     error, name = max((each.error, each.pair.name) for each in noise)
     limit, row_limit = max(each.limit for each in noise), max(each.row_limit for each in noise)
