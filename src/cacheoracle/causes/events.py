@@ -57,7 +57,8 @@ def events_in(pair: TensorPair, max_error: float = math.inf) -> Events | None:
     native, oracle = finite(native, oracle)
     live = (native != 0) | (oracle != 0)  # gradients are often mostly zeros, which say nothing of the noise
     scale = math.sqrt(np.square(oracle).mean())
-    least = max(th.EVENT_SIZE * median(np.abs(native - oracle)[live]), scale / 1000, 8 * epsilon * scale)
+    typical = median(np.abs(native - oracle)[live])
+    least = max(th.EVENT_SIZE * typical, scale / th.EVENT_RANGE, th.EVENT_EPSILONS * epsilon * scale)
     if max_error <= least:
         return None
 
@@ -67,8 +68,8 @@ def events_in(pair: TensorPair, max_error: float = math.inf) -> Events | None:
     for span in pair.blocks([(0, pair.rows)]):
         native, oracle = (x.transpose(1, 0, 2).reshape(span[1] - span[0], -1) for x in finite(*pair.numbers(span)))
         error = native - oracle
-        out = np.abs(error) > least + 16 * epsilon * np.abs(oracle)
-        whole = out.sum(1) > max(pair.width / 8, 4)
+        out = np.abs(error) > least + th.EVENT_ROUNDING * epsilon * np.abs(oracle)
+        whole = out.sum(1) > max(th.WHOLE_ROW * pair.width, th.LONE_ELEMENTS)
         out[whole] = False
         if len(lone) + len(rows) + np.count_nonzero(out) + np.count_nonzero(whole) > _MOST_KEPT:
             return None
@@ -88,7 +89,7 @@ def events_in(pair: TensorPair, max_error: float = math.inf) -> Events | None:
         position = pair.positions.of(place[0]) if pair.positional else None
         return Event(tuple(pair.index_of(*place[:2])), position, place[2], **kind)
 
-    twins, singles = _paired(lone, max(4 * epsilon, 1e-3))
+    twins, singles = _paired(lone, max(th.PAIRED_EPSILONS * epsilon, th.PAIRED_ERROR))
     listed = [event(place, whole_row=True) for place in rows[:LISTED_EVENTS]]
     listed += [event(place, paired=True) for place in twins[:LISTED_EVENTS]]
     listed += map(event, singles[:LISTED_EVENTS])

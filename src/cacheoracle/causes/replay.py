@@ -59,7 +59,7 @@ def confirm(state: StageState, hypotheses: Iterable[Hypothesis]) -> Hypothesis |
             continue
         # A few rows are enough to dismiss most hypotheses.
         replayed = replayed.cut(before.pair.rows)
-        if replayed.sample_error() >= 0.98 * (error := before.pair.sample_error()) and error > before.noise.limit:
+        if replayed.sample_error() >= th.CLOSER * (error := before.pair.sample_error()) and error > before.noise.limit:
             continue
         after = before.of(replayed)
         if hypothesis.fitted_numbers and _evidence(before, after) < th.EVIDENCE * hypothesis.fitted_numbers:
@@ -74,13 +74,13 @@ def confirm(state: StageState, hypotheses: Iterable[Hypothesis]) -> Hypothesis |
 def outcome_of(before: ErrorAnalysis, after: ErrorAnalysis) -> Outcome | None:
     """Return how well a replay worked, or None if it did not."""
     if after.damage is None:
-        kept_data = after.profile.energy > before.profile.energy / 100  # zeros would match zeros by themselves
+        kept_data = after.profile.energy > before.profile.energy / th.LOST_ENERGY
         return "noise" if after.error < th.REPLAY_GAIN * before.error and kept_data else None
     if before.damage is None or after.pair.rows != before.pair.rows:
         return None
-    wrong = before.profile.by_row > 2 * before.noise.limit
+    wrong = before.profile.by_row > th.WRONG_ROW * before.noise.limit
     mended = wrong & (after.profile.by_row <= before.noise.limit) & (after.profile.row_oracle > 0)
-    if np.count_nonzero(mended) > max(th.MENDED_ROWS * np.count_nonzero(wrong), 3):
+    if np.count_nonzero(mended) > max(th.MENDED_ROWS * np.count_nonzero(wrong), th.MENDED_BY_CHANCE):
         return "most rows"
     return "smaller" if after.error < th.PARTIAL_GAIN * before.error and not before.noise.inherited else None
 
@@ -90,7 +90,7 @@ def _evidence(before: ErrorAnalysis, after: ErrorAnalysis) -> float:
 
     A guess comes r times closer in n elements with a chance of about r to the power -n.
     """
-    rows, least = after.profile.rows.size, before.noise.floor / 4
+    rows, least = after.profile.rows.size, th.EVIDENCE_FLOORS * before.noise.floor
     closer = np.maximum(before.profile.by_row[:rows], least) / np.maximum(after.profile.by_row, least)
     return float(np.log(closer).sum()) * after.pair.width
 
@@ -127,8 +127,8 @@ def _replayed_pairs(state: StageState, hypothesis: Hypothesis, tested: str) -> l
             continue
         if pair.name != tested and not undone.equal:
             before = pair.sample_error()
-            follows = before > 0.5 and any(mate.name in replayed for mate in state.layer_of(pair))
-            if undone.sample_error() >= before * (1.1 if follows else 0.95):
+            follows = before > th.OTHER_DATA and any(mate.name in replayed for mate in state.layer_of(pair))
+            if undone.sample_error() >= before * (th.KEYS_FOLLOW if follows else th.REPLAY_HELPS):
                 continue
         replayed[pair.name] = undone
     return list(replayed.values())

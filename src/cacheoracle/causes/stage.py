@@ -93,7 +93,8 @@ class StageState:
         layer, worse = self.analyse_layer(analysis), []
         if len(layer) > 1 and layer[0].damage and layer[0].pair.role == "values":
             shared = th.OWN_FAULT * np.maximum(layer[0].profile.by_row, analysis.damaged_row)
-            worse = [x for x in layer if np.count_nonzero(x.profile.by_row > shared) >= max(shared.size / 10, 3)]
+            fewest = max(shared.size / th.OWN_FAULT_ROWS, 3)
+            worse = [x for x in layer if np.count_nonzero(x.profile.by_row > shared) >= fewest]
         return [each for each in layer if each not in worse], [each.pair.name for each in worse]
 
     def downstream(self, pair: TensorPair, position: int = 0) -> dict[str, int]:

@@ -111,10 +111,18 @@ SUSPECT_ROWS = 4  # fewer rows cannot tell a slightly wrong rotation from noise
 
 # Accepting a replay.
 GROSS = 0.1  # data in the wrong place is further off than this
+CLOSER = 0.98  # of the error before, in a few rows; a replay that leaves more has changed nothing
 REPLAY_GAIN = 0.7  # of the error before; a replay that leaves more may only have fitted the noise
+LOST_ENERGY = 100  # a replay that leaves this many times less energy only matches zeros with zeros
+WRONG_ROW = 2  # times the tensor's limit; a row above this is clearly wrong
 MENDED_ROWS = 0.6  # of the wrong rows; a second fault may keep the others wrong
+MENDED_BY_CHANCE = 3  # rows; mending no more than this proves nothing
 PARTIAL_GAIN = 0.125  # of the error before; a replay that leaves less has found the main fault
 EVIDENCE = 10  # nats for each fitted number, which was the best of up to 20,000 tries
+EVIDENCE_FLOORS = 0.25  # floors; coming closer than this adds no evidence, or one exact row would prove anything
+REPLAY_HELPS = 0.95  # of the error before; another tensor in which the replay leaves less has the same fault
+OTHER_DATA = 0.5  # a row or a tensor that is further off holds other data, and not a damaged copy
+KEYS_FOLLOW = 1.1  # times the error before; keys that hold other data move with their values unless they get worse
 DOWNSTREAM_LEAP = 3  # times the damage so far; the damage of one cause grows more slowly
 INHERITED_LIMIT = 1.5  # times the damage so far; a replay downstream of a cause may leave this much
 CLEAN_ROWS = 4  # fewer rows before a known cause are too few to judge by themselves
@@ -128,14 +136,59 @@ SPARSE_REST = 0.3  # of a row's squared error; if less is left without its worst
 SPARSE_WIDTH = 8  # elements; in a narrower row, one of them has most of the error by chance
 STRAY_ELEMENTS = 2  # no replay moves so few
 
+# Recognising data in another place.
+OTHER_TOKEN = 3  # times GROSS; rows that are further apart belong to different tokens
+OTHER_TOKEN_ELEMENTS = 0.5  # of a row; another token changes more of its elements, and a stray write fewer
+UNEVEN_HEADS = 4  # times the best head's error; a head that is worse shows a fault of some heads, and not of a token
+WRONG_FIRST_ROW = 4  # times the tensor's limit; position 0 alone must be this wrong to show an order of dims
+MATCHED_ELEMENTS = 16  # fewer may match a layout by chance
+WRONG_AXES = 0.7  # an order of axes that leaves the first elements further off is not replayed
+SAME_LAYER = 0.6  # first rows that are closer may be one layer's; unrelated tensors are 1.4 apart
+NEARER_LAYER = 0.5  # of the distance to its own layer; a tensor holds another layer only if that is nearer than this
+
+# Truncation.
+TRUNCATED_ELEMENTS = 20  # noise errs towards zero this often in a row once in a million tensors
+TRUNCATION_GAIN = 0.5  # of the error; truncation shrinks the values by more, and noise by less
+TRUNCATED_SHARE = 0.25  # of the elements; truncation changes about half, so more than this change and more stay
+TRUNCATION_EXCEPTIONS = 0.01  # of the truncated elements; this many more may differ in another way
+
 # Patterns.
 NEAR_THE_NOISE = 4  # times the limit; models that amplify noise more than the estimate allows reach this
 ORDINARY_DIFFERENCES = 64  # among more differences than this, an odd zero is part of the noise
-TRUNCATED_ELEMENTS = 20  # noise errs towards zero this often in a row once in a million tensors
 OWN_FAULT = 3  # times the others' error; keys, or a first row, that are worse than this have a fault of their own
+OWN_FAULT_ROWS = 10  # keys must be that much worse in one row of this many; fewer rows may be noisy ones
+ONE_FACTOR = 0.9  # of the error; a factor that makes up more describes the fault by itself
+LEAST_LIKE_NOISE = 0.3  # floors of a coarser dtype; a smaller error is not its noise
+MOST_LIKE_NOISE = 2  # floors of that dtype; nor is a larger one
+FAINT_DAMAGE = 0.5  # of the worst row; where no row is clearly damaged, those above this count
+SHARED_DAMAGE = 0.125  # of the worst row's error; keys and values both have this much if it came from their input
+
+# A causal leak, isolated rows, or a boundary.
 LEAK_DECAY = 2.5  # the last token has no future to see, so its row is this many times cleaner than the others
+LEAK_SHARE = 0.3  # of the rows up to the last wrong one; fewer wrong rows are scattered, and no leak
+LEAK_ROWS = 8  # fewer wrong rows at the start are no leak either
+SHORT_LEAK = 4  # in a short prompt, one wrong row of this many is enough
 ISOLATED_ROWS = 0.15  # of the rows; more than this are no longer isolated
+ISOLATED_PEAK = 0.25  # of the worst row; a row below this may only have attended to a wrong one
+ISOLATED_DECAY = 50  # later rows that are this many times cleaner than the worst have only attended to it
+LASTING_ROWS = 0.3  # of the later rows; if more are damaged, the fault lasts and is not isolated
+QUIET_FLOORS = 0.5  # floors; the rows before count as at least this, since they may be quiet by chance
 BOUNDARY_RISE = 2  # times the rows before; an error that grows from nothing rises less at any one place
+BOUNDARY_TAIL = 0.5  # of a damaged row's error; a second row must reach this, or there is only one wrong row
+EARLY_BOUNDARY = 3  # rows; so few before a boundary may be quiet by chance
+WEAK_BOUNDARY = 2  # times the usual rise; an early boundary, or one in keys or values alone, needs a steeper one
+
+# Events: the few large differences that a tie makes.
 EVENT_SIZE = 30  # times the median error; smaller differences are the tail of the noise
+EVENT_RANGE = 1000  # a difference this many times under the root mean square is no event, even among exact values
+EVENT_EPSILONS = 8  # of the root mean square; a smaller difference may be rounding
+EVENT_ROUNDING = 16  # epsilons of the element's own value, which rounding may add to that
 EVENT_ROWS = 0.2  # of the rows of a probe; ties are rare
 EVENT_ELEMENTS = 0.05  # of the elements of a probe, outside whole rows; likewise
+WHOLE_ROW = 0.125  # of a row; if more of its elements stand out, the row is one event
+LONE_ELEMENTS = 4  # this many in a row are still separate events, however narrow it is
+PAIRED_EPSILONS = 4  # two errors that cancel to within this are one value that went to another place
+PAIRED_ERROR = 1e-3  # of the value; they may always differ by this much, however fine the dtype
+EVENT_GAIN = 10  # events explain a tensor if its error is this many times smaller without them
+WIDE_DAMAGE = 0.75  # of the channels; an event does not spread to so many, so they show a second cause
+WIDE_DAMAGE_ELEMENTS = 64  # one event may reach all of a smaller tensor

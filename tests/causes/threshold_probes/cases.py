@@ -79,3 +79,10 @@ def stage(native, oracle, **known):
     }
     inputs, noise = DiffInputs(native, oracle, found, None, []), NoiseModel.of(pairs.values(), 1)
     return replace(StageState(inputs, Budget(0), None, noise, pairs, caches, {}, False), **known)
+
+
+def proposed(detector, native, oracle, limit=0.03, **known):
+    """The causes that a detector proposes for the first tensor."""
+    state = stage(native, oracle, **known)
+    first = next(iter(state.pairs.values()))
+    return [hypothesis.cause for hypothesis in detector(state, analysis_of(first, limit=limit))]

@@ -1,10 +1,22 @@
 """Probes of the numbers that tell one cause from another."""
 
 import numpy as np
-from causes.threshold_probes.cases import FIRST, ROWS, SHAPE, F, at, compared, ids, layer, sides
+from causes.threshold_probes.cases import (
+    FIRST,
+    KEYS,
+    ROWS,
+    SHAPE,
+    SMALL,
+    F,
+    analysed,
+    analysis_of,
+    proposed,
+    sides,
+    stage,
+)
 from causes_cases import BF16, diff
 
-from cacheoracle.causes.events import find_events
+from cacheoracle.causes.detectors import layers, layout, rounding, rows, unknown
 
 
 def zero_among(count):
@@ -24,18 +36,58 @@ def blamed(keys_error):
     return diff(*sides(errors)).causes[0].tensor
 
 
-def events(errors):
-    return find_events(compared(errors, "probe")).count > 0
-
-
-def scattered(share):
-    return np.isin(ROWS, np.arange(round(100 * share)) * 3 + 5)
-
-
 def advises_a_floor(error):
     native, oracle = sides({FIRST: error})
     notes = diff({FIRST: native[FIRST].astype(BF16)}, oracle).explanation.notes
     return any("--floor" in note for note in notes)
+
+
+def other_token(where, error, rest=1.0):
+    """Whether a row is taken for another token's if it has this error in some places, and `rest` in the others."""
+    errors = np.zeros((1, 2, 8, 100))
+    errors[:, :, 5] = rest
+    errors[:, :, 5][where] = error
+    return bool(proposed(rows.other_rows, *sides({FIRST: errors}, errors.shape)))
+
+
+def tries_position_zero(error, dims=16):
+    return bool(proposed(layout.rope_layout_at_position_zero, *sides({KEYS: error}, (1, 1, 4, int(dims))), limit=0.1))
+
+
+def tries_other_axes(error):
+    native, oracle = sides({FIRST: error}, SMALL)
+    transposed = {FIRST: native[FIRST].transpose(0, 2, 1, 3).reshape(SMALL)}
+    return "axis-order" in [cause.id for cause in proposed(layout.misplaced, transposed, oracle)]
+
+
+def holds_next_layer(from_next, from_own=1.4):
+    """The native's first layer is this far from the oracle's second, and that far from the oracle's first."""
+    native = sides({FIRST: 0}, SMALL)[0][FIRST]
+    oracle = {FIRST: native / (1 + from_own), "layers.1.values": native / (1 + from_next)}
+    causes = proposed(layers.other_layers, {FIRST: native, "layers.1.values": -native}, oracle)
+    return "layer-order" in [cause.id for cause in causes]
+
+
+def looks_truncated(lower=0.5, higher=0.0, others=1.0):
+    """Shares of the elements are one step lower or higher. The equal ones are `others` times as large."""
+    place = np.arange(8000).reshape(80, 100) / 8000
+    steps = np.where(place < lower, -1, place < lower + higher)
+    oracle = (np.random.default_rng(0).uniform(1.1, 1.9, place.shape) * np.where(steps, 1, others)).astype(BF16)
+    native = (oracle.view(np.int16) + steps.astype(np.int16)).view(BF16)
+    return bool(proposed(rounding.truncation, {"x": native}, {"x": oracle}))
+
+
+def keys_have_own_fault(count):
+    state = stage(*sides({FIRST: 0.1, KEYS: np.where(int(count) > ROWS, 1, 0.1)}, (1, 1, 100, 16)))
+    return state.shared_damage(analysis_of(state.pairs[FIRST], limit=0.03))[1]
+
+
+def described(error, gain=0.0):
+    return proposed(unknown.unknown, *sides({FIRST: error}, SMALL, gain))[0].details
+
+
+def like_noise_of(error):
+    return unknown._coarser_dtype(analysed(error, shape=SMALL, epsilon=2**-10))
 
 
 PROBES = {
@@ -43,10 +95,19 @@ PROBES = {
     "ORDINARY_DIFFERENCES": (zero_among, 64),
     "TRUNCATED_ELEMENTS": (truncated, 40),
     "OWN_FAULT": (blamed, 0.03),
-    "LEAK_DECAY": (lambda x: ids(layer(9, np.where(ROWS < 99, x, 8 * F) * np.where(ROWS == 0, 400, 1))), 20 * F),
-    "ISOLATED_ROWS": (lambda x: ids(layer(1, scattered(x) * 0.1 + F)), 0.155),
-    "BOUNDARY_RISE": (lambda x: ids(layer(1, np.where(ROWS < 50, 4 * F, x * np.where(ROWS < 60, 1, 100)))), 8 * F),
-    "EVENT_SIZE": (lambda x: events(at((0, 3, 3, 3), x, 0.001)), 0.03),
-    "EVENT_ROWS": (lambda x: events(scattered(x) * 0.5 + F), 0.205),
-    "EVENT_ELEMENTS": (lambda x: events((np.random.default_rng(0).random(SHAPE) < x) * 0.5 + F), 0.05),
+    "OTHER_TOKEN": (lambda x: other_token(..., x), 0.3),
+    "OTHER_TOKEN_ELEMENTS": (lambda x: other_token(np.s_[..., round(100 * x) :], 0), 0.5),
+    "UNEVEN_HEADS": (lambda x: other_token(np.s_[:, 0], x), 0.25),
+    "WRONG_FIRST_ROW": (tries_position_zero, 0.4),
+    "MATCHED_ELEMENTS": (lambda x: tries_position_zero(1, dims=x), 16),
+    "WRONG_AXES": (tries_other_axes, 0.7),
+    "SAME_LAYER": (holds_next_layer, 0.6),
+    "NEARER_LAYER": (lambda x: holds_next_layer(x, from_own=0.4), 0.2),
+    "TRUNCATION_GAIN": (lambda x: looks_truncated(others=np.sqrt(1 / x**2 - 1)), 0.5),
+    "TRUNCATED_SHARE": (lambda x: looks_truncated(lower=1 - x), 0.25),
+    "TRUNCATION_EXCEPTIONS": (lambda x: looks_truncated(higher=x / 2), 0.01),
+    "OWN_FAULT_ROWS": (keys_have_own_fault, 10),
+    "ONE_FACTOR": (lambda x: described(0.1 * np.sqrt(1 / x**2 - 1), gain=0.1)["factor"] is None, 0.9),
+    "LEAST_LIKE_NOISE": (like_noise_of, 0.3 * 0.4 * 2**-7),
+    "MOST_LIKE_NOISE": (like_noise_of, 2 * 0.4 * 2**-7),
 }

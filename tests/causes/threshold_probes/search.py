@@ -3,11 +3,23 @@
 from types import SimpleNamespace
 
 import numpy as np
-from causes.threshold_probes.cases import FIRST, KEYS, ROWS, SMALL, analysed, analysis_of, at, noisy_pair, sides, stage
+from causes.threshold_probes.cases import (
+    FIRST,
+    KEYS,
+    ROWS,
+    SMALL,
+    analysed,
+    analysis_of,
+    at,
+    noisy_pair,
+    paired,
+    sides,
+    stage,
+)
 from causes_cases import diff
 
 from cacheoracle.causes.noise import NoiseModel
-from cacheoracle.causes.replay import Hypothesis, confirm, outcome_of
+from cacheoracle.causes.replay import Hypothesis, _evidence, _replayed_pairs, confirm, outcome_of
 from cacheoracle.causes.search import _at_first_probe, _keys_are_suspect, _plain_noise, search_stage
 from cacheoracle.causes.stage import Budget
 
@@ -68,6 +80,33 @@ def lost_elements(count):
     return search_stage(stage(native, oracle)).state.causes[0].id
 
 
+def accepts(before, after):
+    """Whether a replay is accepted that changes the errors in this way."""
+    tested, replayed = analysed(before, limit=0.03), noisy_pair(after)
+    state = SimpleNamespace(pairs={FIRST: tested.pair}, settled=())
+    cause = tested.pair.cause("rope-offset", "fit", "", "")
+    return confirm(state, [Hypothesis(cause, tested, lambda _: replayed)]) is not None
+
+
+def outcome_with_energy(share):
+    after = paired(*(side[FIRST] * share**0.5 for side in sides({FIRST: 0.001}, SMALL)))
+    return outcome_of(analysed(0.5, shape=SMALL), analysis_of(after))
+
+
+def mended(rows, error=0.2):
+    """The outcome of mending this many rows, while the last row stays wrong."""
+    after = np.where(ROWS == 99, 0.2, 0.01)
+    return outcome_of(analysed(np.where(int(rows) > ROWS, error, after), limit=0.03), analysed(after, limit=0.03))
+
+
+def keys_are_replayed(before, after):
+    """The replay mends the values, and changes the error of their keys in this way."""
+    state = stage(*sides({FIRST: 1, KEYS: before}, SMALL))
+    replayed = stage(*sides({FIRST: 0, KEYS: after}, SMALL)).pairs
+    hypothesis = Hypothesis(None, replay=lambda pair: replayed[pair.name], scope="misplaced")
+    return replayed[KEYS] in _replayed_pairs(state, hypothesis, FIRST)
+
+
 PROBES = {
     "EVIDENCE": (rotated_row, np.exp(20 / 16)),
     "GROSS": (swapped_heads, 0.1),
@@ -87,4 +126,12 @@ PROBES = {
     "PROBE_SHARE": (lambda x: blames_the_probe(x, limit=0.03), 0.08),
     "COPIED_ERROR": (lambda x: blames_the_probe(0.1 * (1 + x), limit=0.4), 0.05),
     "STRAY_ELEMENTS": (lost_elements, 3),
+    "CLOSER": (lambda x: accepts(np.where(ROWS == 0, 100, 0.2), np.where(ROWS == 0, 100 * x, 0.001)), 0.98),
+    "LOST_ENERGY": (outcome_with_energy, 0.01),
+    "WRONG_ROW": (lambda x: mended(50, x), 0.06),
+    "MENDED_BY_CHANCE": (mended, 4),
+    "EVIDENCE_FLOORS": (lambda x: _evidence(analysed(x, shape=SMALL), analysed(0, shape=SMALL)) > 0, 0.0025),
+    "REPLAY_HELPS": (lambda x: keys_are_replayed(0.1, 0.1 * x), 0.95),
+    "OTHER_DATA": (lambda x: keys_are_replayed(x, x), 0.5),
+    "KEYS_FOLLOW": (lambda x: keys_are_replayed(1, x), 1.1),
 }

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cacheoracle.causes import kinds
+from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.analysis import ErrorAnalysis
 from cacheoracle.causes.pair import TensorPair
 from cacheoracle.causes.reading import read_numbers
@@ -74,8 +75,8 @@ def _sources(pair: TensorPair, peers: list[TensorPair]) -> dict[TensorPair, Tens
     for at, each in enumerate(near):
         if each not in sources:
             apart = np.sqrt(np.square(theirs - _signature(each.native)).sum(1) / sizes)
-            if apart.min() < 0.6:  # unrelated tensors are 1.4 apart
-                sources[each] = near[int(apart.argmin())] if apart.min() < apart[at] / 2 else each
+            if apart.min() < th.SAME_LAYER:
+                sources[each] = near[int(apart.argmin())] if apart.min() < th.NEARER_LAYER * apart[at] else each
     return sources
 
 

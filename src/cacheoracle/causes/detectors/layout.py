@@ -49,8 +49,8 @@ def misplaced(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis
 def rope_layout_at_position_zero(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
     """Position 0 is not rotated, so it shows the order of the dims even where the rotation is wrong as well."""
     for wrong in state.badly_wrong_tensors(analysis):
-        pair, least = wrong.pair, max(th.GROSS, 4 * wrong.noise.limit)
-        if pair.positions.of(0) == 0 and pair.width >= 16 and distance(*pair.numbers((0, 1))) > least:
+        pair, least = wrong.pair, max(th.GROSS, th.WRONG_FIRST_ROW * wrong.noise.limit)
+        if pair.positions.of(0) == 0 and pair.width >= th.MATCHED_ELEMENTS and distance(*pair.numbers((0, 1))) > least:
             first = state.analyse(pair.cut(1), wrong.noise)
             layouts = *_rope_layout(state, wrong), *_other_representation(state, wrong)
             yield from (layout.hypothesis(analysis.pair, first) for layout in layouts)
@@ -91,7 +91,7 @@ def _axis_order(state: StageState, wrong: ErrorAnalysis) -> Iterator[_Layout]:
 
     for moved in itertools.islice(itertools.permutations(real), 1, None):
         order = [axis for axis in range(len(shape)) if axis not in real] + list(moved)
-        if (undone := undo(order, whole)) and distance(_corner(undone.native), _corner(undone.oracle)) <= 0.7:
+        if (undone := undo(order, whole)) and distance(_corner(undone.native), _corner(undone.oracle)) <= th.WRONG_AXES:
             axes = [names[axis] for axis in order if names[axis] != "batch" or shape[axis] > 1]
             summary = f"The native memory is in [{', '.join(axes)}] order under the oracle's shape."
             advice = "A transpose was skipped or replaced by a reshape on the way out."
@@ -145,7 +145,8 @@ def _slabs_match(native: Source, oracle: Source, slab: int, pitch: int, limit: f
     lengths = [min(slab, count - start, max(4096 // unit, 1)) for start in starts]
     ours = read_numbers(native, *((start, start + length) for start, length in zip(starts, lengths, strict=True)))
     theirs = read_numbers(oracle, *((at * slab, at * slab + length) for at, length in enumerate(lengths)))
-    return sum(lengths[1:]) * unit >= 16 and distance(ours[:, lengths[0] :], theirs[:, lengths[0] :]) <= 2 * limit
+    enough = sum(lengths[1:]) * unit >= th.MATCHED_ELEMENTS
+    return enough and distance(ours[:, lengths[0] :], theirs[:, lengths[0] :]) <= th.WRONG_ROW * limit
 
 
 def _ring_order(state: StageState, wrong: ErrorAnalysis) -> Iterator[_Layout]:
@@ -164,7 +165,7 @@ def _ring_order(state: StageState, wrong: ErrorAnalysis) -> Iterator[_Layout]:
         for cursor in nearest_rows(whole.native, read_numbers(whole.oracle, (keep, keep + 1)), keep + 1, rows, 8):
             # A token too many or too few shifts the rows as a ring does, but leaves wrong ones at the seam.
             seam = spread_rows(clean_rows, 64, [keep, keep + rows - cursor])
-            if measure_errors(undo(keep, cursor, whole) or whole, seam).by_row.max() > 0.5:
+            if measure_errors(undo(keep, cursor, whole) or whole, seam).by_row.max() > th.OTHER_DATA:
                 continue
             kept = f", after {keep} kept rows" if keep else ""
             summary = f"The native rows are in the slot order of a ring whose oldest row is in slot {cursor}{kept}."

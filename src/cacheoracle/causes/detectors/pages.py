@@ -74,10 +74,10 @@ def _matching_blocks(paged: Paged, oracle: Source) -> list[int]:
         at = blocks.index(table[page])
         if misfit(held[at : at + 1], page)[0] < th.GROSS**2:
             continue
-        if misfit(held, page).min() >= (3 * th.GROSS) ** 2 and not searched_pool:
+        if misfit(held, page).min() >= (th.OTHER_TOKEN * th.GROSS) ** 2 and not searched_pool:
             count, step = min(paged.blocks, _MOST_OTHER_BLOCKS), BLOCK_ELEMENTS // (slots * dims)
             others = (corner(paged.pool, slice(at, min(at + step, count)), 0, slots) for at in range(0, count, step))
             blocks, held, searched_pool = [*blocks, *range(count)], np.concatenate([held, *others]), True
-        if (errors := misfit(held, page)).min() < (3 * th.GROSS) ** 2:
+        if (errors := misfit(held, page)).min() < (th.OTHER_TOKEN * th.GROSS) ** 2:
             table[page] = blocks[int(errors.argmin())]
     return table

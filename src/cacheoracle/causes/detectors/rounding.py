@@ -39,12 +39,13 @@ def truncation(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesi
     if dtype.mantissa < oracle.mantissa and pair.size >= 2 * th.TRUNCATED_ELEMENTS:
         cause = pair.cause(kinds.TRUNCATION, "exact", summary, advice, dtype=dtype.name)
         yield Hypothesis(cause, analysis, _rounded(_truncated, dtype), "rounded")
-    if profile.gain > -0.5 * profile.error:
+    if profile.gain > -th.TRUNCATION_GAIN * profile.error:
         return
     ours, theirs = (magnitudes(round_to(x, dtype), dtype).astype(np.int64) for x in pair.numbers(*pair.sample_rows()))
     lower, differing = np.count_nonzero(theirs - ours == 1), np.count_nonzero(theirs != ours)
     # Rounding goes up half the time, so truncation changes half of the elements: one step, and always towards zero.
-    if lower >= max(th.TRUNCATED_ELEMENTS, differing / 1.01) and 0.25 < lower / np.count_nonzero(theirs) < 0.75:
+    one_way = lower >= max(th.TRUNCATED_ELEMENTS, differing / (1 + th.TRUNCATION_EXCEPTIONS))
+    if one_way and th.TRUNCATED_SHARE < lower / np.count_nonzero(theirs) < 1 - th.TRUNCATED_SHARE:
         yield Hypothesis(pair.cause(kinds.TRUNCATION, "pattern", summary, advice, dtype=dtype.name))
 
 

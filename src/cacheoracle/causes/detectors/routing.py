@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from cacheoracle.causes import kinds
+from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.analysis import ErrorAnalysis
 from cacheoracle.causes.detectors.unknown import unexplained
 from cacheoracle.causes.detectors.upstream import ISOLATED_ADVICE
@@ -55,7 +56,7 @@ def _disputed(
     (row, margin, noise), tokens = disputes[0], counted(len(disputes), "token")
     position = (scores or pair).positions.of(row)
     summary = f"The router chose other experts for {tokens}, first at position {position}"
-    if scores is None and len(disputes) <= max(pair.rows // 5, 1):
+    if scores is None and len(disputes) <= max(th.EVENT_ROWS * pair.rows, 1):
         advice = "Record the router's scores on both sides to see if they tie."
         cause = pair.cause(kinds.ROUTING_EVENT, "pattern", f"{summary}.", advice, position=position)
     elif scores and all(apart <= most for _, apart, most in disputes):
@@ -99,7 +100,7 @@ def isolated_events(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypo
     if pair.role or pair.name == "logits" or not state.budget.spend("comparisons", min(pair.size, 1 << 26)):
         return
     events = events_in(pair)
-    if events is None or events.relative_error > max(analysis.noise.limit, analysis.error / 10):
+    if events is None or events.relative_error > max(analysis.noise.limit, analysis.error / th.EVENT_GAIN):
         return
     # A tie needs noise to tip it, unless it is exact: then only the gradients show who won.
     tipped = not analysis.noise.exact_so_far or events.relative_error > 0 or "grad" in pair.name
@@ -126,6 +127,6 @@ def more_than_an_event(state: StageState, analysis: ErrorAnalysis) -> Iterator[H
     """An isolated event can spread, but it cannot make most of a later tensor far worse than it was itself."""
     pair, wrong = analysis.pair, analysis.profile.by_channel > analysis.noise.limit
     isolated = state.known & {kinds.ROUTING_EVENT, kinds.ISOLATED_ROWS}
-    if pair.layer is None and isolated and wrong.mean() >= 0.75 and pair.size >= 64:
+    if pair.layer is None and isolated and wrong.mean() >= th.WIDE_DAMAGE and pair.size >= th.WIDE_DAMAGE_ELEMENTS:
         what = f"is off by {percent(analysis.error)} throughout, which is more than the isolated differences explain"
         yield unexplained(state, pair, what)

@@ -26,6 +26,6 @@ def nearest_rows(source: Source, probe: Array, start: int, stop: int, most: int 
         if count <= 0:
             break
         apart = np.sum([np.square(rows[shift : shift + count] - wanted[shift]).sum(1) for shift in range(length)], 0)
-        close = np.flatnonzero(apart < (3 * th.GROSS) ** 2 * np.square(wanted).sum())
+        close = np.flatnonzero(apart < (th.OTHER_TOKEN * th.GROSS) ** 2 * np.square(wanted).sum())
         found += [(float(apart[row]), at + int(row)) for row in close[np.argsort(apart[close], kind="stable")[:most]]]
     return [row for _, row in sorted(found)[:most]]

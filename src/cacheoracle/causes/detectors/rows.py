@@ -79,10 +79,10 @@ def other_rows(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesi
     for shift in dict.fromkeys([*_shifts(values, min(row + 8, rows - 1)), *_shifts(values, row)]):
         if rows - row - abs(shift) >= 2:
             yield from _shifted(state, pair, analysis, row, shift)
-    gross, clean = errors > 3 * th.GROSS, errors <= analysis.row_limits
+    gross, clean = errors > th.OTHER_TOKEN * th.GROSS, errors <= analysis.row_limits
     native, oracle = values.numbers((row, row + 1))
-    whole_row = np.mean(np.abs(native - oracle) > th.GROSS * np.abs(oracle)) > 0.5
-    if (gross | clean).all() and clean.any() and heads.min() >= heads.max() / 4 and whole_row:
+    whole_row = np.mean(np.abs(native - oracle) > th.GROSS * np.abs(oracle)) > th.OTHER_TOKEN_ELEMENTS
+    if (gross | clean).all() and clean.any() and heads.min() >= heads.max() / th.UNEVEN_HEADS and whole_row:
         where = ranges("position", analysis.positions[gross].tolist())
         summary = f"At {where} the first layer holds the rows of other tokens."
         advice = "Check that rejected drafts and a restored prefix are overwritten."
@@ -179,7 +179,7 @@ def _keys_line_up(state: StageState, pair: TensorPair, missing: int) -> bool:
 
 def _first_wrong_row(analysis: ErrorAnalysis) -> tuple[ErrorAnalysis, int | None]:
     """Return the first row that is grossly wrong, and an analysis whose sample holds it."""
-    least = max(th.GROSS, 2 * analysis.noise.limit)
+    least = max(th.GROSS, th.WRONG_ROW * analysis.noise.limit)
     profile = (analysis := analysis.with_onset(least)).profile
     return analysis, next(iter(profile.rows[profile.by_row > least].tolist()), None)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from cacheoracle.align.pair import Pair
 from cacheoracle.causes import kinds
+from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.analysis import ErrorAnalysis
 from cacheoracle.causes.findings import Cause
 from cacheoracle.causes.noise import estimate
@@ -21,7 +22,7 @@ from cacheoracle.text import counted, factor, percent, ranges
 
 def unknown(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
     pair, profile, (layer, worse) = analysis.pair, analysis.profile, state.shared_damage(analysis)
-    sibling = next((each.pair for each in layer if each.damage is None and each.error < analysis.error / 3), None)
+    sibling = next((x.pair for x in layer if x.damage is None and x.error < analysis.error / th.OWN_FAULT), None)
     if not analysis.is_sparse:
         if sibling is None and pair.role and state.last_clean and state.last_clean.cache == pair.cache:
             # Keys that only just passed do not show that the layer's input was right.
@@ -77,8 +78,8 @@ def _describe(analysis: ErrorAnalysis) -> str:
         return "is all zero in the native"
     if (ratio := _factor(analysis)) is not None:
         return f"is {factor(ratio)} times the oracle's"
-    if pair.role and heads.size > 1 and heads.min() < heads.max() / 4:
-        return f"{text}, mostly in {ranges('head', np.flatnonzero(heads > heads.max() / 4).tolist())}"
+    if pair.role and heads.size > 1 and heads.min() < heads.max() / th.UNEVEN_HEADS:
+        return f"{text}, mostly in {ranges('head', np.flatnonzero(heads > heads.max() / th.UNEVEN_HEADS).tolist())}"
     if analysis.damage == "dim":
         return f"{text}, mostly in dim {int(profile.by_channel.argmax()) % pair.shape[3]}"
     if pair.positional and analysis.damage == "rows":
@@ -90,13 +91,14 @@ def _describe(analysis: ErrorAnalysis) -> str:
 
 def _factor(analysis: ErrorAnalysis) -> float | None:
     """Return the factor between the sides, if it makes up nearly all of the error."""
-    return 1 + analysis.profile.gain if abs(analysis.profile.gain) > 0.9 * analysis.profile.error else None
+    return 1 + analysis.profile.gain if abs(analysis.profile.gain) > th.ONE_FACTOR * analysis.profile.error else None
 
 
 def _coarser_dtype(analysis: ErrorAnalysis) -> str | None:
     """Return a dtype that the dumps do not show, and whose noise has the size of the error."""
     coarser = (dtype for dtype in (FLOAT16, BFLOAT16) if dtype.epsilon > analysis.noise.epsilon)
-    return next((x.name for x in coarser if 0.3 < analysis.error / estimate(x.epsilon, analysis.noise.depth) < 2), None)
+    floors = {dtype.name: analysis.error / estimate(dtype.epsilon, analysis.noise.depth) for dtype in coarser}
+    return next((name for name in floors if th.LEAST_LIKE_NOISE < floors[name] < th.MOST_LIKE_NOISE), None)
 
 
 def _steps_between(state: StageState, clean: TensorPair | None, bad: TensorPair, *, same_input: bool) -> list[str]:

@@ -30,10 +30,10 @@ def by_position(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothes
     layer, worse = state.shared_damage(analysis)
     errors = np.sqrt(np.mean([each.new_errors**2 for each in layer], 0))
     if not (errors > threshold).any():
-        threshold = float(errors.max()) / 2
+        threshold = th.FAINT_DAMAGE * float(errors.max())
     onset, cause = onset_of(errors, threshold), None
     # Damage that came through the residual stream is in the keys and in the values.
-    shared = all(each.profile.by_row[errors.argmax()] > errors.max() / 8 for each in layer)
+    shared = all(each.profile.by_row[errors.argmax()] > th.SHARED_DAMAGE * errors.max() for each in layer)
     if shared and (pair.layer > 0 or pair.role is None):
         cause = _causal_leak(state, analysis, errors, threshold) or _isolated(state, analysis, errors, threshold, onset)
     # A token that goes to another expert spoils the later ones a little, which is no boundary.
@@ -51,7 +51,7 @@ def _causal_leak(state: StageState, analysis: ErrorAnalysis, errors: Array, thre
         return None
     if errors[0] > th.OWN_FAULT * errors[1:].max() and state.may_tie_before(pair):
         return None  # if the first token goes to another expert, its error fades along the sequence too
-    many = wrong.size >= max(0.3 * (wrong[-1] + 1), 2, min(errors.size // 4, 8))
+    many = wrong.size >= max(th.LEAK_SHARE * (wrong[-1] + 1), 2, min(errors.size // th.SHORT_LEAK, th.LEAK_ROWS))
     if not many or errors[-1] > min(threshold, median(errors[wrong]) / th.LEAK_DECAY):
         return None
     summary = f"In {pair.name} the first position is off by {percent(errors[0])} and the last is clean, "
@@ -60,14 +60,17 @@ def _causal_leak(state: StageState, analysis: ErrorAnalysis, errors: Array, thre
 
 
 def _isolated(state: StageState, analysis: ErrorAnalysis, errors: Array, threshold: float, onset: int) -> Cause | None:
-    pair, floor, wrong = analysis.pair, analysis.noise.floor, np.flatnonzero(errors > max(threshold, errors.max() / 4))
+    pair, floor = analysis.pair, analysis.noise.floor
+    wrong = np.flatnonzero(errors > max(threshold, th.ISOLATED_PEAK * errors.max()))
     if errors.size < 4 or not 0 < wrong.size <= max(th.ISOLATED_ROWS * errors.size, 1):
         return None
     at_the_end = wrong[0] >= errors.size - wrong.size
     if (np.diff(wrong) == 1).sum() >= 2 or (at_the_end and (wrong.size > 1 or not state.may_tie_before(pair))):
         return None
-    before, after = max(median(errors[:onset]) if onset else floor, floor / 2), np.delete(errors, wrong)[wrong[0] :]
-    if median(after) > max(2 * before, errors.max() / 50) or np.count_nonzero(after > threshold) > 0.3 * after.size:
+    before = max(median(errors[:onset]) if onset else floor, th.QUIET_FLOORS * floor)
+    after = np.delete(errors, wrong)[wrong[0] :]
+    lasts = median(after) > max(th.BOUNDARY_RISE * before, errors.max() / th.ISOLATED_DECAY)
+    if lasts or np.count_nonzero(after > threshold) > th.LASTING_ROWS * after.size:
         return None
     positions = analysis.positions[wrong].tolist()
     summary = f"Only {ranges('position', positions)} of {pair.name} {'is' if wrong.size == 1 else 'are'} wrong, "
@@ -83,12 +86,12 @@ def _isolated(state: StageState, analysis: ErrorAnalysis, errors: Array, thresho
 
 
 def _boundary(analysis: ErrorAnalysis, errors: Array, threshold: float, onset: int, shared: bool) -> Cause | None:
-    if onset < 2 or np.count_nonzero(errors[onset:] > threshold / 2) < min(errors.size - onset, 2):
+    if onset < 2 or np.count_nonzero(errors[onset:] > th.BOUNDARY_TAIL * threshold) < min(errors.size - onset, 2):
         return None
     # Position 0 attends only to itself, so it is clean under most faults of attention and proves nothing.
     before, after = median(errors[1:onset]), max(median(errors[onset : onset + 4]), errors[onset])
-    rise = th.BOUNDARY_RISE if shared and onset > 3 else 2 * th.BOUNDARY_RISE  # less evidence needs a steeper rise
-    if onset <= 3:  # so few rows may be quiet by chance, so the rise must last
+    rise = th.BOUNDARY_RISE if shared and onset > th.EARLY_BOUNDARY else th.WEAK_BOUNDARY * th.BOUNDARY_RISE
+    if onset <= th.EARLY_BOUNDARY:  # so few rows may be quiet by chance, so the rise must last
         after = min(after, median(errors[onset:]))
     if after < rise * before or (not shared and errors[onset] < threshold):
         return None
