@@ -1,11 +1,12 @@
 """Each threshold has a probe whose answer changes at a stated size, and no longer does if the threshold is moved."""
 
 import pytest
-from causes.threshold_probes import analysis, detectors, noise, patterns, precision, search
+from causes.threshold_probes import analysis, detectors, noise, patterns, precision, rope, search
 
 from cacheoracle.causes import thresholds
 
-PROBES = noise.PROBES | precision.PROBES | analysis.PROBES | search.PROBES | detectors.PROBES | patterns.PROBES
+AREAS = noise, precision, analysis, search, detectors, patterns, rope
+PROBES = {name: probe for area in AREAS for name, probe in area.PROBES.items()}
 # A quarter of these is less than one, so they are moved by one.
 SMALL_COUNTS = {"EARLIER_LAYERS", "SINK_DEPTH", "FLIPPED_BIT", "STRAY_ELEMENTS", "MENDED_BY_CHANCE", "EARLY_BOUNDARY"}
 

@@ -1,7 +1,8 @@
 """The numbers that decide between noise and a defect, and between one cause and another.
 
-Errors are relative L2 errors. A floor is the error that a correct engine is expected to have. Each number has a test
-on either side of it in tests/causes/test_thresholds.py. Sample sizes and grids stand beside the code that uses them.
+Errors are relative L2 errors. A floor is the error that a correct engine is expected to have. Each number has a probe
+in tests/causes/threshold_probes that tests either side of it. Sample sizes, grids, budgets and the few rows without
+which a pattern cannot exist stand beside the code that uses them.
 """
 
 # The floor.
@@ -109,7 +110,7 @@ SUSPECT_FLOORS = 0.5  # floors; keys below this are not suspect, however quiet t
 SUSPECT_ANGLES = 2  # times the error of float32 angles, which a correct rotation has too
 SUSPECT_ROWS = 4  # fewer rows cannot tell a slightly wrong rotation from noise
 
-# Accepting a replay.
+# Accepting a replay, and a second cause downstream of the first.
 GROSS = 0.1  # data in the wrong place is further off than this
 CLOSER = 0.98  # of the error before, in a few rows; a replay that leaves more has changed nothing
 REPLAY_GAIN = 0.7  # of the error before; a replay that leaves more may only have fitted the noise
@@ -192,3 +193,30 @@ PAIRED_ERROR = 1e-3  # of the value; they may always differ by this much, howeve
 EVENT_GAIN = 10  # events explain a tensor if its error is this many times smaller without them
 WIDE_DAMAGE = 0.75  # of the channels; an event does not spread to so many, so they show a second cause
 WIDE_DAMAGE_ELEMENTS = 64  # one event may reach all of a smaller tensor
+
+# Fitting a rotation.
+ROTATED = 2  # times the squared error that no rotation removes; angles that add less are noise
+ROTATION_RANGE = 20  # a row this many times cleaner than the worst is not where a wrong rotation begins
+POSITION_FLOORS = 2  # floors; wrong positions are looked for only in keys that are further off
+PAIRING_MISFIT = 1.5  # times the best pairing's squared error; a pairing that leaves more is not the oracle's
+LEAST_ROPE_GAIN = 0.015  # as a logarithm; a smaller factor on the rotary dims is noise
+MOST_ROPE_GAIN = 0.45  # as a logarithm; a larger one is not YaRN's
+SAME_ROPE_GAIN = 0.02  # a factor this close to undoing YaRN's shows that the engine leaves it out
+FIT_SLACK = 0.02  # of the squared error that is left; a rounder parameter that adds less fits as well
+ONE_ROW_SLACK = 10  # times that slack; a single row fixes a base less well
+SAME_FIT = 0.05  # of the best fault's error; a simpler fault that leaves only this much more is preferred
+SAME_FIT_RANGE = 20  # so is one whose further error is this many times under the floor
+FREE_TABLE_ROWS = 6  # a frequency for each pair could fit fewer rows by chance
+FREE_PAIRING_ROWS = 8  # likewise, where the pairing is fitted too
+
+# Naming a rotation without a config. The first pair turns by one radian for each position, and later pairs by less.
+MISSING_SLOPE = 0.9  # radians for each position; where RoPE is missing, the first pair lags by more
+FIRST_PAIR_SLOPE = 0.01  # radians for each position; where no base fits, its lag must be this close to 1
+SLOPE_NOISE = 1e-3  # radians for each position; no later pair may then lead, or lag the one before, by more
+FAINT_PAIR = 1e4  # a pair with this many times less weight than the heaviest has no reliable slope
+OFFSET_ANGLE = 0.06  # radians; an offset fits if it gives the first pair's angle to within this
+FREQUENCY_RISE = 0.05  # radians for each position; angles that rise more from pair to pair are no frequencies
+LARGE_OFFSET = 32  # positions; a larger offset with an odd base may be a small one under an unknown scaling
+OFFSET_ROWS = 4  # fewer rows cannot show that all are rotated alike
+SLOWEST_PAIR_ANGLE = 0.3  # radians; an offset turns the last pair by less, and a change of sign by more
+SLOWEST_PAIR_SHARE = 0.125  # of the largest angle; likewise

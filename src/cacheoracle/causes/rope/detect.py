@@ -34,10 +34,10 @@ Span = tuple[int, int]  # of the rotary dims
 
 
 def rope_faults(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
-    pair, profile = analysis.pair, analysis.profile
-    if not _may_be_rotated(state, pair) or profile.energy == 0:
+    pair = analysis.pair
+    if not _may_be_rotated(state, pair) or analysis.profile.energy == 0:
         return
-    row = int(profile.rows[onset_of(profile.by_row, max(analysis.damaged_row, float(profile.by_row.max()) / 20))])
+    row = _first_rotated_row(analysis)
     spans = spread_rows(pair.rows, min(400, max((1 << 21) // pair.width, 8)), [row])
     native, oracle = finite(*(side[:4] for side in pair.numbers(*spans)))
     # Without offsets, a cache with fewer rows than tokens may hold the last of them.
@@ -47,6 +47,12 @@ def rope_faults(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothes
         for group in _candidates(state, analysis, sample, shift + pair.positions.of(row)):
             if fault := _simplest(group, sample, analysis.noise.floor):
                 yield _hypothesis(state, analysis, fault, shift)
+
+
+def _first_rotated_row(analysis: ErrorAnalysis) -> int:
+    errors = analysis.profile.by_row
+    least = max(analysis.damaged_row, float(errors.max()) / th.ROTATION_RANGE)
+    return int(analysis.profile.rows[onset_of(errors, least)])
 
 
 def _may_be_rotated(state: StageState, pair: TensorPair) -> bool:
@@ -74,7 +80,7 @@ def _candidates(
         yield (
             each for x in fitting for each in (hypotheses.frequencies(x, known) if known else no_config.frequencies(x))
         )
-        if analysis.error > 2 * analysis.noise.floor:
+        if analysis.error > th.POSITION_FLOORS * analysis.noise.floor:
             yield (each for phases in fitting for each in positions.offsets(phases, known, onset))
             yield (each for phases in fitting[:2] for each in positions.precision(phases, known))
         if analysis.damage and (not every or every[0].pairing.neighbours):
@@ -93,7 +99,8 @@ def _fitting_phases(sample: KeySample, spans: list[Span], limit: float) -> list[
     few = sample.thinned(24)
     pairings = [Pairing(neighbours, *span) for span in spans for neighbours in (False, True)]
     misfit = {pairing: Phases(few, pairing).unexplained for pairing in pairings}
-    most = min(limit**2 * float(np.square(few.oracle).sum()), 1.5 * min(misfit.values(), default=0) + 1e-300)
+    best = min(misfit.values(), default=0)
+    most = min(limit**2 * float(np.square(few.oracle).sum()), th.PAIRING_MISFIT * best + 1e-300)
     return [Phases(sample, pairing) for pairing in pairings if misfit[pairing] <= most]
 
 
@@ -112,7 +119,7 @@ def _other_pairings(
     widths = [(own, other) for own in ours[:5] for other in theirs[:5] if own != other and {own, other} & set(enough)]
     resized = [(Pairing(kind, *own), Pairing(kind, *other)) for own, other in widths for kind in (False, True)]
     yield (each for both in resized for each in hypotheses.pairings(sample, *both, ropes, free=False))
-    if not ropes and sample.positions.size >= 8:
+    if not ropes and sample.positions.size >= th.FREE_PAIRING_ROWS:
         yield (each for both in pairs for each in hypotheses.pairings(sample, *both, ropes, free=True))
 
 
@@ -122,7 +129,8 @@ def _simplest(faults: Iterable[RopeFault], sample: KeySample, floor: float) -> R
     best = min((error for error, _ in scored), default=math.inf)
     if not best < th.REPLAY_GAIN * distance(few.native, few.oracle):
         return None
-    as_good = ((error, fault) for error, fault in scored if error <= max(1.05 * best, best + floor / 20))
+    most = max((1 + th.SAME_FIT) * best, best + floor / th.SAME_FIT_RANGE)
+    as_good = ((error, fault) for error, fault in scored if error <= most)
     return min(as_good, key=lambda each: (each[1].complexity, each[0]))[1]
 
 
@@ -137,7 +145,7 @@ def _hypothesis(state: StageState, analysis: ErrorAnalysis, fault: RopeFault, sh
     tainted = state.downstream(pair, fault.params.get("position", 0))
     peers = (each for name in tainted if pair.role and (each := state.pairs[name]).role == pair.role and each.numeric)
     later = [each for each in peers if each.shape[3] == pair.shape[3] and not each.equal][:256]
-    closer = [each for each in later if replay(each).sample_error() < 0.98 * each.sample_error()]
+    closer = [each for each in later if replay(each).sample_error() < th.CLOSER * each.sample_error()]
     layers = [each.layer for each in (pair, *closer) if each.layer is not None]
     summary = f"In {ranges('layer', layers) if layers else pair.name} the native {fault.summary}."
     cause = pair.cause(fault.kind, "fit", summary, _ADVICE[fault.kind], **fault.params)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.rope.config import Pairing
 from cacheoracle.tensors.dtypes import Array
 
@@ -68,7 +69,7 @@ class Phases:
         rotary = slice(self.pairing.start, self.pairing.stop)
         native, oracle = (float(np.square(x[..., rotary]).sum()) for x in (self.sample.native, self.sample.oracle))
         gain = math.sqrt(native / oracle) if oracle else 1.0
-        return gain if 0.015 < abs(math.log(gain or 1)) < 0.45 else 1.0
+        return gain if th.LEAST_ROPE_GAIN < abs(math.log(gain or 1)) < th.MOST_ROPE_GAIN else 1.0
 
     @cached_property
     def unexplained(self) -> float:
@@ -79,12 +80,12 @@ class Phases:
     @cached_property
     def is_rotated(self) -> bool:
         """Whether the native is rotated by more than noise."""
-        return bool(self.cost(np.zeros(1)) > 2 * self.unexplained)
+        return bool(self.cost(np.zeros(1)) > th.ROTATED * self.unexplained)
 
     @property
     def slack(self) -> float:
         """An added squared error that noise would hide."""
-        return 0.02 * self.unexplained + 1e-15 * float(np.abs(self.products).sum())
+        return th.FIT_SLACK * self.unexplained + 1e-15 * float(np.abs(self.products).sum())
 
     def cost(self, angles: Array) -> Array:
         """Return the squared error that these angles, [..., row, pair], add to what is unexplained."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from cacheoracle.causes import kinds
+from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.rope.config import PLAIN, Pairing, RopeSchedule
 from cacheoracle.causes.rope.fit import (
     FREE,
@@ -34,7 +35,8 @@ def frequencies(phases: Phases, ropes: list[RopeSchedule]) -> Iterator[RopeFault
 def faults_of(phases: Phases, rope: RopeSchedule) -> Iterator[RopeFault]:
     dims, slack = phases.pairing.dims, phases.slack
     theirs, plain = rope.frequencies(dims), RopeSchedule(rope.base)
-    gain = 1.0 if phases.gain == 1 else 1 / rope.gain if abs(phases.gain * rope.gain - 1) < 0.02 else phases.gain
+    lacks_gain = abs(phases.gain * rope.gain - 1) < th.SAME_ROPE_GAIN
+    gain = 1.0 if phases.gain == 1 else 1 / rope.gain if lacks_gain else phases.gain
     yield RopeFault(kinds.ROPE_MISSING, {}, NOT_ROTATED, phases.linear_rotation(-theirs, gain))
     if rope.scaled:
         text = f"never applies the {rope.kind} scaling of the config"
@@ -94,11 +96,12 @@ def unwanted_rotation(phases: Phases, ropes: list[RopeSchedule]) -> Iterator[Rop
 def free_frequencies(phases: Phases, ropes: list[RopeSchedule]) -> Iterator[RopeFault]:
     """No formula fits, but each pair still rotates at a steady rate."""
     slopes, weights = phases.slopes, phases.weights
-    if phases.sample.positions.size < 6 or not phases.is_rotated:
+    if phases.sample.positions.size < th.FREE_TABLE_ROWS or not phases.is_rotated:
         return
     apply = phases.linear_rotation(slopes, phases.gain)
-    certain = slopes[weights > weights.max() / 1e4]
-    if not ropes and abs(slopes[0] + 1) < 0.01 and (np.diff(certain) > -1e-3).all() and certain.max() < 1e-3:
+    certain = slopes[weights > weights.max() / th.FAINT_PAIR]
+    unrotated = not ropes and abs(slopes[0] + 1) < th.FIRST_PAIR_SLOPE
+    if unrotated and (np.diff(certain) > -th.SLOPE_NOISE).all() and certain.max() < th.SLOPE_NOISE:
         yield RopeFault(kinds.ROPE_MISSING, {}, NOT_ROTATED, apply, FREE)
         return
     worst = int(np.argmax(weights * slopes**2))
@@ -132,7 +135,7 @@ def pairings(
         near, wide = cost_over(sample.rows(slice(6))), cost_over(sample.thinned(16))
         rough = grid_minimize(near, rounds=3)
         base = grid_minimize(wide, np.sort(np.append(rough * np.geomspace(0.8, 1.25, 9), ROUND_BASES)), 8)
-        base, complexity = roundest(base, wide, 0.02 * float(wide(np.array([base]))[0]))
+        base, complexity = roundest(base, wide, th.FIT_SLACK * float(wide(np.array([base]))[0]))
         ropes = [RopeSchedule(base)]
     if ours.dims == theirs.dims:
         name, text = kinds.ROPE_PAIRING, f"rotates {ours} together, where the oracle rotates {theirs}"

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cacheoracle.causes import kinds
+from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.rope.config import PLAIN, RopeSchedule
 from cacheoracle.causes.rope.fit import FREE, ROUND_BASES, Phases, RopeFault, base_penalty, grid_minimize, roundest
 from cacheoracle.causes.rope.hypotheses import faults_of
@@ -37,7 +38,7 @@ def frequencies(phases: Phases) -> Iterator[RopeFault]:
     for cost in (scaled_cost, based_cost):
         base, digits = roundest(grid_minimize(cost), cost, phases.slack)
         for each in faults_of(phases, RopeSchedule(base)):
-            if each.kind != kinds.ROPE_MISSING or phases.slopes[0] < -0.9:
+            if each.kind != kinds.ROPE_MISSING or phases.slopes[0] < -th.MISSING_SLOPE:
                 note = " (inferred without a config.json, for an oracle that does not scale)" if each.params else ""
                 fault = replace(
                     each, summary=each.summary + note, complexity=each.complexity + digits + base_penalty(base)
@@ -53,7 +54,7 @@ def frequency_tables(first: Phases, onset: int) -> list[tuple[Array, int]]:
     dims, tried = first.pairing.dims, np.array(sorted(range(-4096, 4097), key=abs)[1:])
     turns = np.angle(first.products[0])
     miss = np.abs(np.angle(np.exp(1j * (turns[0] - tried))))
-    possible = np.append(tried[miss < 0.06], -onset if onset else 1)
+    possible = np.append(tried[miss < th.OFFSET_ANGLE], -onset if onset else 1)
 
     def cost_of(offset: int) -> Callable[[Array], Array]:
         return lambda bases: first.cost(offset * PLAIN.frequencies(dims, bases)[:, None])
@@ -61,11 +62,11 @@ def frequency_tables(first: Phases, onset: int) -> list[tuple[Array, int]]:
     with_round_bases = min(possible.tolist(), key=lambda offset: cost_of(offset)(ROUND_BASES).min())
     tables = []
     for offset in dict.fromkeys([with_round_bases, *possible[:3].tolist()]):
-        base, digits = roundest(grid_minimize(cost_of(offset)), cost_of(offset), 10 * first.slack)
+        base, digits = roundest(grid_minimize(cost_of(offset)), cost_of(offset), th.ONE_ROW_SLACK * first.slack)
         tables.append((PLAIN.frequencies(dims, np.array([base]))[0], digits + base_penalty(base)))
     # Scaled frequencies follow no base, but they fall from pair to pair, which undoes the wrapping of a small offset.
     small, unwrapped = int(possible[0]), np.unwrap(turns[::-1])[::-1]
-    if abs(unwrapped[0] - small) < 0.06 and (np.diff(unwrapped / small) < 0.05).all():
+    if abs(unwrapped[0] - small) < th.OFFSET_ANGLE and (np.diff(unwrapped / small) < th.FREQUENCY_RISE).all():
         tables.append((unwrapped / small, FREE))
     return tables
 
@@ -79,6 +80,7 @@ def steady_rotation(phases: Phases, onset: int) -> Iterator[RopeFault]:
     after = phases.sample.positions >= onset
     turns = np.angle(phases.products[after].sum(0))
     # Whatever the offset, the slowest pairs barely rotate. A change of sign rotates them all.
-    if np.count_nonzero(after) >= 4 and abs(turns[-1]) < min(0.3, np.abs(turns).max() / 8):
+    slow = abs(turns[-1]) < min(th.SLOWEST_PAIR_ANGLE, th.SLOWEST_PAIR_SHARE * np.abs(turns).max())
+    if slow and np.count_nonzero(after) >= th.OFFSET_ROWS:
         apply = phases.rotation(lambda at: np.where(at >= onset, turns, 0))
         yield RopeFault(kinds.ROPE_OFFSET, {"position": onset}, unknown_offset(onset), apply, FREE)

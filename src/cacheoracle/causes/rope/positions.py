@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from cacheoracle.causes import kinds
+from cacheoracle.causes import thresholds as th
 from cacheoracle.causes.rope.config import PLAIN, RopeSchedule
 from cacheoracle.causes.rope.fit import ROUND_BASES, Phases, RopeFault, base_penalty
 from cacheoracle.causes.rope.hypotheses import NOT_ROTATED
@@ -33,7 +34,7 @@ def offsets(phases: Phases, ropes: list[RopeSchedule], onset: int) -> Iterator[R
     for fault in _offsets(phases, ropes, onset):
         # Angles wrap, so a small offset under a scaling that nobody stated looks like a large one with an odd base.
         offset = fault.params.get("offset", 0)
-        if not ropes and abs(offset) > 32 and offset != -onset and fault.complexity > 2:
+        if not ropes and abs(offset) > th.LARGE_OFFSET and offset != -onset and fault.complexity > 2:
             at = fault.params["position"]
             yield replace(fault, params={"position": at}, summary=unknown_offset(at))
         else:
