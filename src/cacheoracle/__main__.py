@@ -1,3 +1,14 @@
-from cacheoracle.cli import main
+"""Starts the command line."""
 
-main()
+import gc
+
+
+def main() -> None:
+    gc.set_threshold(50_000)  # imports make many objects and no garbage, so this comes before them
+    from cacheoracle import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -89,7 +89,6 @@ def execute(arguments: list[str]) -> int:
 
 def main() -> None:
     progress.enable()
-    gc.set_threshold(50_000)  # imports make many objects and no garbage
     status = execute(sys.argv[1:])
     gc.freeze()  # spares the exit its collections
     sys.exit(status)

@@ -76,6 +76,8 @@ class RopeSchedule:
         """Return the radians for each position as [pair], or as [base, pair] for other bases than its own."""
         base = np.asarray(self.base) if bases is None else bases[:, None]
         plain: Array = base ** (-np.arange(0, dims, 2) / dims)
+        if not self.scaling:
+            return plain
         recorded = self.scaling.get("frequencies")
         if isinstance(recorded, list) and len(recorded) == dims // 2:
             table = np.array([positive(each) or 0.0 for each in recorded])
