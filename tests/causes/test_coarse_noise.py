@@ -12,6 +12,9 @@ from safetensors.numpy import save_file
 
 import cacheoracle
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.experiments.invariance.checks import Checker
+from cacheoracle.experiments.invariance.results import Experiment
+from cacheoracle.judge.result import Criteria
 
 NOISE = [("rounding-noise", "pattern")]
 FP8 = ml_dtypes.float8_e4m3fn
@@ -83,6 +86,14 @@ def test_a_pass_that_could_hide_too_much_needs_the_users_word(run, cli):
     for options in ({"max_hidden": 0.5}, {"max_hidden": 30, "tolerance": "noise"}):
         with pytest.raises(CacheOracleError, match="max-hidden"):
             cacheoracle.diff(*command[1:], **options)
+
+
+@pytest.mark.parametrize(("max_hidden", "harmless"), [(0.2, False), (0.5, True)])
+def test_invariance_calls_only_noise_that_could_pass_harmless(run, max_hidden, harmless):
+    result = diff(run(stored_as(lambda x: x.astype(ml_dtypes.float8_e5m2))), run(Engine("float32")))
+    checker = Checker(Experiment("decode", ""), Criteria(max_hidden=max_hidden))
+    assert named(result) == NOISE
+    assert checker.compare("the same", result.native, result.oracle, ("a", "b")).rounding == harmless
 
 
 @dataclass(frozen=True)

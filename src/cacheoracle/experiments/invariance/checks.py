@@ -49,15 +49,18 @@ class Checker:
                 "Find their source with `cacheoracle trace`, or try a wider --dtype."
             )
         kept = None if result.verdict == "identical" else result
-        return self.add(Check(name, result.passed, "", sides, result.compared, kept, is_rounding(result)))
+        # The report calls this no bug, so it must be noise that --tolerance noise would accept.
+        harmless = is_rounding(result, self.criteria.max_hidden)
+        return self.add(Check(name, result.passed, "", sides, result.compared, kept, harmless))
 
 
-def is_rounding(result: Result) -> bool:
+def is_rounding(result: Result, max_hidden: float = 1) -> bool:
     """Return whether the result is no pass, and rounding noise is its sole cause."""
     if result.passed or {cause.id for cause in result.causes} != {kinds.ROUNDING_NOISE}:
         return False
+    criteria = Criteria(complete=True, accept_noise=True, max_hidden=max_hidden)
     try:
-        return judge(result.native, result.oracle, Criteria(complete=True, accept_noise=True, max_hidden=1)).passed
+        return judge(result.native, result.oracle, criteria).passed
     except CacheOracleError:
         return False
 
