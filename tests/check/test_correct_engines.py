@@ -62,6 +62,7 @@ def test_any_element_of_a_tensor_that_the_model_rounds_coarsely_may_be_one_step_
 
 @pytest.fixture
 def fit(tmp_path, monkeypatch):
+    """Needs the CPU: elsewhere a route may give the engine's bits, and then no search starts."""
     fits = []
     monkeypatch.setattr(Search, "run", lambda search: fits.append(search.fit))
     checked(tiny_model(tmp_path / "model"), tmp_path / "native")
@@ -73,12 +74,14 @@ def along_a_noise_run(fit, size):
     return {each: error - size * fit.noise[each].samples[0] for each, error in fit.errors.items()}
 
 
+@pytest.mark.cpu
 def test_an_engine_with_twice_the_noise_shows_a_mistake_no_more_clearly(fit):
     usual = fit.estimate(along_a_noise_run(fit, 1))
     fit.errors = {each: 2 * error for each, error in fit.errors.items()}
     assert fit.estimate(along_a_noise_run(fit, 1)).from_absent == pytest.approx(usual.from_absent, rel=0.01)
 
 
+@pytest.mark.cpu
 def test_more_noise_runs_correct_a_standard_error_that_one_run_rules(fit):
     trial = along_a_noise_run(fit, 1)
     few, many = fit.estimate(trial), fit.estimate(trial, more_runs=24)
