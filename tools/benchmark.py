@@ -121,12 +121,13 @@ def others(scratch: Path) -> Iterator[Row]:
     files = [next((side / "raw").iterdir()) for side in sides]
     load = "(np.fromfile(path, np.uint16).astype(np.uint32) << 16).view(np.float32) for path in sys.argv[1:]"
     script = f"import sys, numpy as np; np.testing.assert_allclose(*({load}))"
-    for file in files:
-        layout = ["-d", str(GIB // 16), "-t", "UIN", "-s", "16", "-o", f"{file}.h5"]
+    copies = [side.with_suffix(".h5") for side in sides]  # outside the dumps, which refuse unlisted tensor files
+    for file, copy in zip(files, copies, strict=True):
+        layout = ["-d", str(GIB // 16), "-t", "UIN", "-s", "16", "-o", str(copy)]
         subprocess.run(["h5import", file, *layout], check=True)
     rivals = {
         "`assert_allclose`": Command([sys.executable, "-c", script, *files], 1),
-        "`h5diff`": Command(["h5diff", *(f"{file}.h5" for file in files)], 1, "differences found"),
+        "`h5diff`": Command(["h5diff", *copies], 1, "differences found"),
     }
     ours, *costs = side_by_side(diff(*sides, 1, "Cause"), *rivals.values(), rounds=3)
     for name, cost in zip(rivals, costs, strict=True):
