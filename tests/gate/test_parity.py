@@ -206,6 +206,14 @@ def gate_without_mlx(*arguments):
     return ran.returncode, json.loads(ran.stdout)["gates"][0]
 
 
+def test_a_gate_without_check_does_not_import_it(port):
+    port.passes()
+    code = "import sys, cacheoracle.cli as cli; assert cli.execute(['gate']) == 0; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "cacheoracle.gate.parity" in imported
+    assert not [name for name in imported if name.startswith(("cacheoracle.check.", "cacheoracle.reference.editing"))]
+
+
 def test_an_unchanged_gate_needs_no_mlx(port):
     port.passes()
     status, entry = gate_without_mlx()

@@ -15,7 +15,6 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import write_text
 from cacheoracle.gate.allowances import apply_entries
 from cacheoracle.gate.attempt import Attempt
-from cacheoracle.gate.checks import judgement_of
 from cacheoracle.gate.config import ParityGate
 from cacheoracle.gate.oracles import Oracles
 from cacheoracle.gate.receipts import Record
@@ -57,6 +56,8 @@ def check_parity(gate: ParityGate, attempt: Attempt, oracles: Oracles) -> None:
     try:
         native = _new_dump(out, started, gate, oracle)
         if gate.check is not None:
+            from cacheoracle.gate.checks import judgement_of  # imported late: other gates start faster without it
+
             judgement, source = judgement_of(gate, attempt, out, oracle, oracles.checks_of(Path(oracle.label)))
             _conclude_check(gate, attempt, judgement, source, declared)
             return _keep_if_failed(attempt, out, oracle)
