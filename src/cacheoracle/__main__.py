@@ -4,7 +4,7 @@ import gc
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # imports make many objects and no garbage, so this comes before them
+    gc.set_threshold(100_000)  # imports make many objects and no garbage, so this comes before them
     from cacheoracle import cli
 
     cli.main()
