@@ -1,10 +1,12 @@
 """The benchmark's rows for `check`. The engine is the NumPy port in tools/port. Each check is timed once."""
 
+import gc
 import json
 import sys
-import time
+import timeit
+import tracemalloc
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from port.trials import Plant
 from safetensors.numpy import save_file
 from stopwatch import Command, Cost, cost_of, side_by_side
 
+import cacheoracle
 from cacheoracle.pin.hub import model_folder
 from cacheoracle.pin.settings import Settings
 
@@ -127,33 +130,53 @@ def gate(scratch: Path, tiny: bool) -> Iterator[Row]:
     yield f"that gate after the engine's last bits changed, with {kept:.0f} MiB of effects", shown(moved), versus, ""
 
 
-def forward_seconds(model: Path, count: int) -> float:
-    """Time the float32 forward without the start of Python and the loading, which do not grow."""
+def float32_forward(model: Path, count: int) -> Callable[[], object]:
+    """Load the model, so that the forward is measured without the start of Python and the loading."""
     from cacheoracle.reference.session import Reference
     from cacheoracle.reference.stages import prefill
 
-    reference, times = Reference(Settings(model=str(model), tokens=tuple(prompt(count)), dtype="float32")), []
-    for _ in range(3):
-        start = time.perf_counter()
-        prefill(reference)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    forward = partial(prefill, Reference(Settings(model=str(model), tokens=tuple(prompt(count)), dtype="float32")))
+    forward()
+    return forward
+
+
+def forward_seconds(model: Path, count: int) -> float:
+    return min(timeit.repeat(float32_forward(model, count), number=1, repeat=3))
+
+
+def array_mebibytes(work: Callable[[], object]) -> float:
+    """Add the peaks of MLX's arrays, weights included, and of what Python and NumPy allocate for the work."""
+    import mlx.core as mx
+
+    gc.collect()
+    mx.reset_peak_memory()
+    tracemalloc.start()
+    work()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return (peak + mx.get_peak_memory()) / (1 << 20)
 
 
 def tokens(scratch: Path, tiny: bool) -> Iterator[Row]:
     layers, width, counts = (2, 64, (8, 80)) if tiny else (3, 256, (TOKENS, 10 * TOKENS))
     model = seeded(scratch, layers, width)
-    short, long = (
-        check_cost(port_dump(scratch / f"tokens{count}", model, count, Style("bfloat16")), model, "rounding-noise")
-        for count in counts
-    )
+    dumps = [port_dump(scratch / f"tokens{count}", model, count, Style("bfloat16")) for count in counts]
+    short, long = (check_cost(dump, model, "rounding-noise") for dump in dumps)
     work = f"a pass with {counts[1]} tokens, on a {layers}-layer Llama of width {width}"
     growth = forward_seconds(model, counts[1]) / forward_seconds(model, counts[0])
     versus = f"**{long.seconds / short.seconds:.2f}** x {counts[0]} tokens ({short.seconds:.1f} s)"
     yield work, shown(long), versus, f"{growth:.2f}, as the forward"
+
+    checks = [partial(cacheoracle.check, dump, model=str(model), tolerance="noise") for dump in dumps]
+    checks[0]()  # so that imports are not counted
+    few, many = map(array_mebibytes, checks)
+    growth = array_mebibytes(float32_forward(model, counts[1])) / array_mebibytes(float32_forward(model, counts[0]))
+    versus = f"**{many / few:.2f}** x {counts[0]} tokens ({few:.0f} MiB)"
+    yield "its arrays at their peak", f"{many:.0f} MiB", versus, f"{growth:.2f}, as the forward's"
+
     growth = prefill_cost(model, counts[1]).mebibytes / prefill_cost(model, counts[0]).mebibytes
     versus = f"**{long.mebibytes / short.mebibytes:.2f}** x {counts[0]} tokens ({short.mebibytes:.0f} MiB)"
-    yield "its peak memory", f"{long.mebibytes:.0f} MiB", versus, f"{growth:.2f}, as `prefill`"
+    yield "its whole process", f"{long.mebibytes:.0f} MiB", versus, f"{growth:.2f}, as `prefill`"
 
 
 def memory(scratch: Path, tiny: bool) -> Iterator[Row]:

@@ -14,7 +14,8 @@ from cacheoracle.tensors.dtypes import Array
 
 FLOAT16_MAX = 65504.0
 _MASKED = -1e4  # an additive mask hides a key with this or less
-_BLOCK_ELEMENTS = 1 << 23  # of a weight or of attention scores in float32 at one time
+_BLOCK_ELEMENTS = 1 << 23  # of a weight in float32 at one time
+_SCORE_ELEMENTS = 1 << 18  # of attention scores at one time, as each step of the softmax copies them
 
 
 class Site(NamedTuple):
@@ -189,7 +190,7 @@ class Attention(Operation):
         shape = batch, heads, rows, self.keys.shape[2]
         source = np.arange(heads) // (heads // self.keys.shape[1]) if self.kv_heads is None else self.kv_heads
         result = np.empty((batch, heads, rows, self.values.shape[-1]), np.float32)
-        step = max(_BLOCK_ELEMENTS // (rows * shape[3]), 1)
+        step = max(_SCORE_ELEMENTS // (rows * shape[3]), 1)
         for start in range(0, heads, step):
             some = slice(start, start + step)
             products = self.queries[:, some] @ self.keys[:, source[some]].swapaxes(-1, -2)
