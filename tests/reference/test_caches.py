@@ -1,5 +1,7 @@
 """Each cache class, on a model that uses it, against the rows that the model handed to it."""
 
+from collections import namedtuple
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -257,3 +259,12 @@ def test_copies_and_files_hold_the_same_state(history, tmp_path, kind):
     for copy in (capture(forked).dump(), capture(loaded).dump(), load(tmp_path / "theirs.safetensors")):
         result = judge(copy, live)
         assert (result.verdict, result.missing, result.state.missing) == ("identical", [], [])
+
+
+def test_a_named_tuple_in_a_saved_cache_keeps_its_class(tmp_path):
+    Window = namedtuple("Window", "start rows")
+    saved, fresh = caches.KVCache(), caches.KVCache()
+    saved.window, fresh.window = Window(3, 8), Window(0, 0)
+    save_cache([saved], tmp_path / "cache")
+    [loaded] = load_cache(tmp_path / "cache", [fresh], BACKEND)
+    assert loaded.window._asdict() == {"start": 3, "rows": 8}

@@ -47,7 +47,10 @@ def load_cache(path: Path, fresh: list[Any], backend: Backend) -> list[Any]:
             return backend.from_bits(np.zeros(1, dtype.storage), dtype).dtype
         if "items" in node:
             olds = [*(old if isinstance(old, list | tuple) else ()), *[None] * len(node["items"])]
-            return (tuple if node["tuple"] else list)(map(build, node["items"], olds))
+            items = map(build, node["items"], olds)
+            if hasattr(old, "_make"):  # a named tuple keeps its class
+                return old._make(items)
+            return tuple(items) if node["tuple"] else list(items)
         if "fields" in node:
             holder = old if is_cache_object(old) else dict(old or {})
             fields = holder if isinstance(holder, dict) else vars(holder)
