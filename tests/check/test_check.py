@@ -107,6 +107,18 @@ def test_a_mistake_fainter_than_the_noise_is_named_with_its_round_factor_and_lay
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama3", "yarn", "longrope"])
+def test_the_base_of_a_scaled_rope_is_the_one_that_the_engine_was_given(tmp_path, kind):
+    scaling = {"rope_type": kind, "factor": 8.0, "original_max_position_embeddings": 16}
+    scaling |= dict.fromkeys(("short_factor", "long_factor"), [1 + pair / 4 for pair in range(8)])
+    model = tiny_model(tmp_path / "model", head_dim=16, rope_theta=5e4, rope_scaling=scaling)
+    native = dump(tmp_path / "native", engine(model, rope_theta=2e5))
+    [cause] = cacheoracle.check(native, model=model, tolerance="noise").causes
+    assert (cause.id, cause.params["base"]) == ("rope-frequency", pytest.approx(2e5, rel=0.02))
+    assert "where the model has 50,000" in cause.summary
+
+
+@pytest.mark.slow
 def test_noise_is_no_pass_unless_it_is_asked_for(cli, model, tmp_path):
     ran = cli("check", dump(tmp_path / "native", engine(model)), "--model", model)
     assert ran.status == 1

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from cacheoracle.causes import kinds
+from cacheoracle.causes.rope.config import RopeSchedule
 from cacheoracle.mistakes.mistake import Mistake, Model, Parameter, distinct_groups
 from cacheoracle.reference.editing.operations import Rope, Site
 from cacheoracle.tensors.bits import round_to, values
@@ -15,12 +16,13 @@ from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, Array, DType
 
 def mistakes(model: Model) -> Iterator[Mistake]:
     ropes = model.structure.find(Rope)
+    schedules = {site: _schedule(model, rope) for site, rope in ropes.items()}
     queries = _queries(ropes)
     keys = [site for site in ropes if site not in queries]
     for which, sites in distinct_groups({"": ropes, " of the queries": queries, " of the keys": keys}):
         yield Mistake(kinds.ROPE_MISSING, f"leaves out RoPE{which}", sites, partial(replace, frequencies=np.empty(0)))
-        yield from _pairings(which, {site: ropes[site] for site in sites})
-        yield from _frequencies(model, which, {site: ropes[site] for site in sites})
+        yield from _pairings(which, {site: ropes[site] for site in sites}, schedules)
+        yield from _frequencies(model, which, {site: ropes[site] for site in sites}, schedules)
         if model.shows_keys or sites != keys:  # else moving the keys is the same as moving the queries back
             yield from _positions(model, which, sites)
     yield from _precisions(model, list(ropes))
@@ -34,7 +36,7 @@ def _queries(ropes: dict[Site, Rope]) -> list[Site]:
     return [max(sites, key=lambda site: ropes[site].x.size) for sites in pairs.values()]
 
 
-def _pairings(which: str, ropes: dict[Site, Rope]) -> Iterator[Mistake]:
+def _pairings(which: str, ropes: dict[Site, Rope], schedules: dict[Site, RopeSchedule]) -> Iterator[Mistake]:
     pairs = "neighbouring dims (2i, 2i + 1)", "the two halves (i, i + half)"
     for interleaved in (False, True):
         sites = [site for site in ropes if ropes[site].interleaved == interleaved]
@@ -51,26 +53,31 @@ def _pairings(which: str, ropes: dict[Site, Rope]) -> Iterator[Mistake]:
     padded = _frequency_change(lambda rope: np.pad(rope.frequencies, (0, (rope.x.shape[-1] - rope.dims) // 2)))
     text = f"pairs dims across the whole head in RoPE{which}, and not within its rotary part"
     yield Mistake(kinds.ROPE_PAIRING, text, [site for site in some_dims if not ropes[site].interleaved], padded)
-    whole = _frequency_change(lambda rope: _plain(_base(rope), rope.x.shape[-1]))
+    whole = _frequency_change(lambda rope: _plain(schedules[rope.site].base, rope.x.shape[-1]))
     yield Mistake(kinds.ROPE_PAIRING, f"rotates the whole head in RoPE{which}, and not only a part", some_dims, whole)
-    half = _frequency_change(lambda rope: _plain(_base(rope), rope.dims // 4 * 2))
+    half = _frequency_change(lambda rope: _plain(schedules[rope.site].base, rope.dims // 4 * 2))
     yield Mistake(kinds.ROPE_PAIRING, f"rotates only half of the rotary dims in RoPE{which}", ropes, half)
-    stretched = _frequency_change(lambda rope: _plain(_base(rope), rope.x.shape[-1])[: rope.dims // 2])
+    stretched = _frequency_change(lambda rope: _plain(schedules[rope.site].base, rope.x.shape[-1])[: rope.dims // 2])
     text = f"takes the frequencies of RoPE{which} from the head's size, and not from its rotary part's"
     yield Mistake(kinds.ROPE_FREQUENCY, text, some_dims, stretched)
 
 
-def _frequencies(model: Model, which: str, ropes: dict[Site, Rope]) -> Iterator[Mistake]:
-    bases = {site: _base(rope) for site, rope in ropes.items() if rope.dims >= 4}
+def _frequencies(
+    model: Model, which: str, ropes: dict[Site, Rope], schedules: dict[Site, RopeSchedule]
+) -> Iterator[Mistake]:
+    def with_base(rope: Rope, base: float) -> Rope:
+        own = schedules[rope.site]
+        ratios = replace(own, base=base).frequencies(rope.dims) / own.frequencies(rope.dims)
+        return replace(rope, frequencies=rope.frequencies * ratios)
+
+    bases = {site: schedules[site].base for site, rope in ropes.items() if rope.dims >= 4}
     for base in dict.fromkeys(bases.values()):
         others = (*model.guess("base"), *bases.values(), 1e4, 1e5, 1e6, base / 10)
         yield Mistake(
             kinds.ROPE_FREQUENCY,
             f"uses the base {{}} in RoPE{which}, where the model has {base:,.7g}",
             [site for site in bases if bases[site] == base],
-            lambda rope, value, base=base: replace(
-                rope, frequencies=rope.frequencies * _plain(value / base, rope.dims)
-            ),
+            with_base,
             parameter=Parameter("base", base, tuple(each for each in (1.05 * base, *others) if each != base)),
         )
     scaled = [
@@ -78,7 +85,7 @@ def _frequencies(model: Model, which: str, ropes: dict[Site, Rope]) -> Iterator[
         for site in bases
         if not np.allclose(ropes[site].frequencies, _plain(bases[site], ropes[site].dims), 1e-3, 0)
     ]
-    unscaled = _frequency_change(lambda rope: _plain(_base(rope), rope.dims))
+    unscaled = _frequency_change(lambda rope: _plain(schedules[rope.site].base, rope.dims))
     yield Mistake(
         kinds.ROPE_FREQUENCY,
         f"ignores the scaling of the frequencies in RoPE{which}",
@@ -147,8 +154,17 @@ def _frequency_change(frequencies: Callable[[Rope], Array]) -> Callable[[Rope], 
     return lambda rope: replace(rope, frequencies=frequencies(rope))
 
 
+def _schedule(model: Model, rope: Rope) -> RopeSchedule:
+    """Return the config's base and scaling if they give these frequencies. Some scalings depend on the base."""
+    for base, scaling in model.config.ropes(rope.site.layer):
+        for each in scaling, {**scaling, "long_factor": scaling.get("short_factor")}:
+            if np.allclose(RopeSchedule(base, each).frequencies(rope.dims), rope.frequencies, 1e-3, 0):
+                return RopeSchedule(base, each)
+    return RopeSchedule(_base(rope))
+
+
 def _base(rope: Rope) -> float:
-    """The two fastest pairs give the base: every usual scaling treats them alike."""
+    """The two fastest pairs give the base, as most scalings treat them alike."""
     if rope.dims < 4 or not rope.frequencies[1] > 0:
         return 1e4
     return float(f"{float(rope.frequencies[0] / rope.frequencies[1]) ** (rope.dims / 2):.4g}")
