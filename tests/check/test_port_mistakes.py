@@ -22,6 +22,8 @@ NAMEABLE = (
         ("q4_1", 7, NAMED),  # the weights are stored wider than the engine computes
         ("rope-offset-in-decode", 7, NAMED),  # in one layer, and only in the decode steps
         ("rope-side-by-side", 7, NAMED),  # two mistakes of the catalogue together give the same layout
+        ("rope-base-in-decode", 11, NAMED),  # the scaling slows even the second pair
+        ("scores-overflow", 11, NAMED),  # the later layers run on inputs that are NaN
         ("tail-dropped", 0, LOCATED),
         ("projections-clipped", 0, LOCATED),
     ],

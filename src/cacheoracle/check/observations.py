@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -21,13 +22,18 @@ _ENOUGH_VALUES = 16  # fewer different values may fit a narrow dtype by chance
 class Observation:
     name: str
     moment: Moment
-    native: Array  # [row, channel]
+    as_dumped: Array  # [row, channel]
     axis: int | None  # of the positions, in the whole tensor
     positions: Array  # of each row; -1 where the tensor has none
     tokens: int
     precision: DType  # the narrowest dtype that holds its values
     quantization: Quantization | None = None
     width: int = 1  # of the last axis
+
+    @cached_property
+    def native(self) -> Array:
+        """The rows as they are compared, with one finite number in place of each NaN and infinity."""
+        return _finite(self.as_dumped)
 
     def rows(self, arrays: Mapping[str, Array]) -> Array:
         """Return the same rows of a run of the reference. Its tensor holds the last rows of the sequence."""
@@ -79,7 +85,7 @@ def observe(pairs: list[Pair], editor: Editor) -> list[Observation]:
             )
         axis, rows = pair.position_axis, _as_rows(numbers, pair.position_axis)
         positions = np.full(len(rows), -1) if axis is None else pair.positions.of_rows(np.arange(len(rows)))
-        observation = Observation(name, moment, _finite(rows), axis, positions, len(editor.tokens), precision)
+        observation = Observation(name, moment, rows, axis, positions, len(editor.tokens), precision)
         found.append(replace(observation, quantization=pair.quantization, width=numbers.shape[-1]))
     return sorted(found, key=lambda each: each.moment)
 

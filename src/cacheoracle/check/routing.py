@@ -79,5 +79,6 @@ class Routing:
         if not 0 < selection.cut < selection.x.shape[-1]:
             return set()
         ranked = np.sort(selection.x, -1)
-        gaps = ranked[:, selection.cut] - ranked[:, selection.cut - 1]
+        with np.errstate(invalid="ignore"):  # two masked scores give a NaN, which is no tie
+            gaps = ranked[:, selection.cut] - ranked[:, selection.cut - 1]
         return set(np.flatnonzero(gaps <= self.margins.get(selection.site, -1)).tolist())

@@ -138,7 +138,7 @@ class _Check:
 
     def _setup(self, editor: Editor, observations: list[Observation]) -> FitSetup:
         given = {
-            int(match[1]): each.native
+            int(match[1]): each.as_dumped
             for each in observations
             if (match := _RESIDUAL.fullmatch(each.name))
             and len(each.native) == len(self.tokens)

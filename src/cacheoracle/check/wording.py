@@ -18,7 +18,7 @@ from cacheoracle.reference.editing.operations import Activation, Attention, Site
 from cacheoracle.reference.editing.structure import Structure
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from cacheoracle.tensors.names import STAGES
-from cacheoracle.text import counted, percent, ranges, some
+from cacheoracle.text import clipped, counted, percent, ranges, some
 
 _ADVICE = {
     kinds.NORM_EPS: "where the engine gets its epsilon",
@@ -68,7 +68,7 @@ def mistake_cause(mistake: Mistake, structure: Structure, config: Mapping[str, A
     )
     if mistake.config_key:
         params["key"] = mistake.config_key
-    stated = "; ".join(f"{key} is {json.dumps(settings[key]):.60}" for key in keys[:3])
+    stated = "; ".join(f"{key} is {clipped(json.dumps(settings[key]), 60)}" for key in keys[:3])
     usual = "the rotary embedding" if "rope" in mistake.id else "that the engine reads this key"
     advice = f"Check {_ADVICE.get(mistake.id, usual)}."
     return Cause(

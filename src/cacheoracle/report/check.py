@@ -72,7 +72,7 @@ def cause_rows(result: CheckResult, cause: Cause) -> list[tuple[str, str]]:
             rows.append(("First seen", seen) if cause.tensor else ("Where", details["module"]))
         rows.append(("Check", cause.advice.removeprefix("Check ")))
         if others := details["alternatives"]:
-            listed = some([f"it {each['mistake']} ({each['id']})" for each in others], 2)
+            listed = some(list(dict.fromkeys(f"it {each['mistake']} ({each['id']})" for each in others)), 2)
             rows.append(("Or", f"This fits equally: {listed}. {details['tell_apart']}"))
     elif cause.flag and not result.passed:
         rows.append(("Next", f"Pass {cause.flag} to accept this."))
@@ -92,6 +92,8 @@ def _proof(result: CheckResult, cause: Cause) -> str:
         with_it, without, noise = (
             percent(each) for each in (cause.residual or 0, details["error_without"], details["noise"])
         )
+        if details["error_without"] > 1e6:  # a NaN counts as a huge number, which is no measure
+            without = "nowhere near"
         text = f"With {these} the reference comes within {with_it} of the engine (noise: {noise}); without, {without}."
         if details["error_without"] < 2.5 * details["noise"]:
             text += (
