@@ -110,7 +110,7 @@ def test_a_mistake_fainter_than_the_noise_is_named_with_its_round_factor_and_lay
 @pytest.mark.parametrize("kind", ["llama3", "yarn", "longrope"])
 def test_the_base_of_a_scaled_rope_is_the_one_that_the_engine_was_given(tmp_path, kind):
     scaling = {"rope_type": kind, "factor": 8.0, "original_max_position_embeddings": 16}
-    scaling |= dict.fromkeys(("short_factor", "long_factor"), [1 + pair / 4 for pair in range(8)])
+    scaling |= {key: [1 + pair / 4 for pair in range(8)] for key in ("short_factor", "long_factor")}
     model = tiny_model(tmp_path / "model", head_dim=16, rope_theta=5e4, rope_scaling=scaling)
     native = dump(tmp_path / "native", engine(model, rope_theta=2e5))
     [cause] = cacheoracle.check(native, model=model, tolerance="noise").causes
