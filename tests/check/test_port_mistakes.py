@@ -24,6 +24,8 @@ NAMEABLE = (
         ("rope-side-by-side", 7, NAMED),  # two mistakes of the catalogue together give the same layout
         ("rope-base-in-decode", 11, NAMED),  # the scaling slows even the second pair
         ("scores-overflow", 11, NAMED),  # the later layers run on inputs that are NaN
+        ("sum-overflows", 12, NAMED),  # the noise of its one row of logits lies along one direction
+        ("rope-base", 12, NAMED),  # the wrong base is also the default of the config's key
         ("tail-dropped", 0, LOCATED),
         ("projections-clipped", 0, LOCATED),
     ],

@@ -107,12 +107,15 @@ class Fit:
             by_element += float(np.vdot(products, products))
             by_run += self.noise[each].samples.reshape(len(by_run), -1) @ effect.ravel().astype(np.float32)
             left, count = left + float(np.vdot(rest, rest)), count + rest.size
+        # The noise of a few rows may lie almost wholly along the effect. Then little is left of any run's error.
+        along = float(np.mean(by_run**2)) / total / (sum(self.noise[each].squares for each, _, _ in parts) or 1)
+        level = left / count / max(1 - along, 1e-4)
         for seed in range(len(by_run), len(by_run) + more_runs):
             noisy = self._noisy_rows(seed, {})
             gaps = ((noisy[each] - each.rows(self.baseline.arrays)) * self.noise[each].weights for each, _, _ in parts)
             by_run = np.append(by_run, sum(np.vdot(gap, part[2]) for gap, part in zip(gaps, parts, strict=True)))
         # An engine that is noisier than the reference projects more by chance. Another fault is no such noise.
-        chance = float(np.mean(by_run**2)) * (min(left / count, 1) if self.first_bad else left / count)
+        chance = float(np.mean(by_run**2)) * (min(level, 1) if self.first_bad else level)
         variance = max(float(np.square(by_position[1:]).sum()), by_channel, by_element, chance, 1e-6 * total)
         size = max(square / effect.size for square, (_, _, effect) in zip(squares, parts, strict=True))
         return Estimate(value, math.sqrt(variance) / total, size)

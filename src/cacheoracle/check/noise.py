@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +25,11 @@ class Noise:
     weights: Array  # one over the standard deviation of each element
     samples: Array  # [run, row, channel], already multiplied by the weights
     size: float  # the relative L2 error
+
+    @cached_property
+    def squares(self) -> float:
+        """The sum of a sample's squares, on average."""
+        return float(np.vdot(self.samples, self.samples)) / len(self.samples)
 
     @classmethod
     def measure(cls, observation: Observation, plain: Array, noisy: Sequence[Array]) -> "Noise":

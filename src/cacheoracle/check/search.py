@@ -59,7 +59,7 @@ class Search:
                 self.scan = scan
             if (finding := self._best_of(scan)) is None:
                 break
-            pending.append(finding)
+            pending.append(replace(finding, mistake=_with_fitted_value(scan, finding.mistake)))
             if len(pending) == 2:
                 pending = self._revised(pending)
             fit = Fit(self.setup, [each.mistake for each in (*self.findings, *pending)])
@@ -224,6 +224,28 @@ class Search:
         return all(clean[each] for each in own) and drop >= thresholds.CLEAR_DROP
 
 
+def _with_fitted_value(scan: Scan, mistake: Mistake) -> Mistake:
+    """Add the value that the engine has for a key that it ignores, where the catalogue can fit that number."""
+    fit, stated = scan.fit, mistake.config_value
+    twins = [each for each in scan.templates if each.id == mistake.id and type(stated) in (int, float)]
+    again = Scan(fit, [each for each in twins if each.parameter and each.parameter.correct == stated])
+    if not again.templates or not (leads := again.in_all_layers() + again.in_all_layers(far=True)):
+        return mistake
+    best = max(leads, key=lambda lead: lead.gain).mistake
+    twin, own = fitted(fit, best, scan.horizon), run_trial(fit, mistake, scan.horizon)
+    if not (twin and own and best.parameter and _fits_equally(fit, twin, own)):
+        return mistake
+    value = twin.mistake.value
+    return replace(
+        mistake, text=f"{mistake.text} ({best.parameter.name} {value:,.7g})", params={best.parameter.name: value}
+    )
+
+
+def _fits_equally(fit: Fit, other: Trial, chosen: Trial) -> bool:
+    against = fit.estimate(other.errors, chosen.errors)
+    return not fit.has_effect(against) or against.log_odds > -(thresholds.TOLD_APART**2) / 2
+
+
 def _needed(mistake: Mistake) -> float:
     """Return how many standard errors from 0 its estimate must be, where the engine's error is within the noise."""
     return thresholds.SHOWS_WHEN_FITTED if mistake.parameter or len(mistake.layers) == 1 else thresholds.SHOWS
@@ -265,14 +287,13 @@ def _likeliest(fit: Fit, templates: dict[Trial, Mistake], order: list[Mistake]) 
     chosen, rivals = ranked[0], list[Mistake]()
     mistake = chosen.mistake
     for other in ranked[1:]:
-        against = fit.estimate(other.errors, chosen.errors)
-        same = not fit.has_effect(against)
+        same = not fit.has_effect(fit.estimate(other.errors, chosen.errors))
         if same and other.mistake.id == mistake.id and other.mistake.config_key:
             mistake = replace(mistake, config_key=other.mistake.config_key)
         restates = (
             same or (other.mistake.sites == mistake.sites and other.mistake.value is not None)
         ) and _says_the_same(other.mistake, mistake)
-        if (same or against.log_odds > -(thresholds.TOLD_APART**2) / 2) and not restates:
+        if not restates and _fits_equally(fit, other, chosen):
             rivals.append(other.mistake)
     shown = (each.name for each, error in chosen.errors.items() if np.mean(np.square(fit.errors[each] - error)) > 1e-4)
     return Finding(

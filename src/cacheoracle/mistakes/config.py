@@ -58,7 +58,9 @@ def mistakes(model: Model) -> Iterator[Mistake]:
             if change := model.with_config({path: other}):
                 effect = "its default" if other is None else "no cap" if other == _NO_CAP else json.dumps(other)
                 text = f"ignores {key} in config.json, and acts as with {effect}"
-                yield Mistake(cause or kinds.CONFIG_KEY, text, config=change, config_key=path, by_layer=False)
+                yield Mistake(
+                    cause or kinds.CONFIG_KEY, text, config=change, config_key=path, config_value=value, by_layer=False
+                )
 
 
 def _other_values(key: str, cause: str | None, value: Any) -> list[Any]:

@@ -44,6 +44,7 @@ class Mistake:
     value: float | None = None
     config: Change | None = None  # for a mistake that is made by changing the config
     config_key: str | None = None
+    config_value: Any = None  # what the config states for that key
     rounding: Callable[[Any], Operation] | None = None  # an edit that stands for further rounding noise of this engine
     by_layer: bool = True  # a port can make it in some layers alone
     positions: range | None = None  # set where only the last tokens have it, as those of the decode steps do
