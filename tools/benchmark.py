@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Times cacheoracle beside the tools that it replaces, and prints a Markdown table.
 
     python tools/benchmark.py [PART]... [--scratch FOLDER] [--tiny]
