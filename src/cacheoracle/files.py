@@ -61,10 +61,10 @@ def read_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
 
 
-def stamp_of(path: Path, follow_links: bool = True) -> str | None:
+def stamp_of(path: Path | str, follow_links: bool = True) -> str | None:
     """Return text that changes whenever the file is written. No program can set its change time back."""
     try:
-        status = path.stat(follow_symlinks=follow_links)
+        status = os.stat(path, follow_symlinks=follow_links)  # noqa: PTH116 - a Path costs more than the call
     except OSError:
         return None
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -41,7 +41,7 @@ def code_that_ran(started_ns: int) -> dict[str, Any]:
 def is_current(code: dict[str, Any]) -> bool:
     """Return whether those files are unchanged, and whether each import would still find the same one."""
     PathFinder.invalidate_caches()
-    unchanged = all(stamp_of(Path(file)) == stamp for file, stamp in code["files"].items())
+    unchanged = all(stamp_of(file) == stamp for file, stamp in code["files"].items())
     return unchanged and _origins(code["origins"], code["search"]) == code["origins"]
 
 
