@@ -1,10 +1,12 @@
 """One run of a pin's gates, from the lock to the receipt."""
 
+import errno
 import fcntl
 import os
 import platform
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -32,6 +34,8 @@ from cacheoracle.text import counted, some
 
 WORK_FOLDER = ".cacheoracle"
 RUNNING = "CACHEORACLE_GATING"  # the folders whose gates this process runs under
+_NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+_TRIAL_BYTES = 1 << 16  # a disk that refused a large write may have a few blocks left
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ def run_gates(pin: Pin, names: Sequence[str], folder: Path, staged: bool = False
 
 
 def _attempt(attempt: Attempt, oracles: Oracles) -> None:
-    """Whatever stops a gate fails it, and the receipt says what it was."""
+    """Whatever stops a gate fails it, and the receipt says what it was. Only a full disk ends the run."""
     started = time.monotonic()
     try:
         match attempt.gate:
@@ -98,8 +102,27 @@ def _attempt(attempt: Attempt, oracles: Oracles) -> None:
             raise
         attempt.completed = attempt.passed = False
         attempt.summary = " ".join(str(error).split()) if foreseen else f"Unexpected {type(error).__name__}: {error}"
+    if not attempt.passed:
+        _require_room(attempt)
     attempt.seconds = time.monotonic() - started
     attempt.summary, attempt.report = attempt.redactor.text(attempt.summary), attempt.redactor.text(attempt.report)
+
+
+def _require_room(attempt: Attempt) -> None:
+    """Raise if the gate failed on a full disk, which says nothing about the engine."""
+    # A process that crashed gives the reason on its last line, unless there was no room for its log either.
+    said = "" if attempt.completed else attempt.summary + attempt.report.rpartition("\n")[2]
+    reason = next((reason for reason in _NO_ROOM if reason in said), None)
+    try:
+        with tempfile.TemporaryFile(dir=attempt.folder) as stream:
+            stream.write(bytes(_TRIAL_BYTES))
+    except OSError as error:
+        reason = reason or (error.strerror if error.strerror in _NO_ROOM else None)
+    if reason:
+        raise CacheOracleError(
+            f"The files of the gate {attempt.gate.name!r} cannot be written: {reason}. There is no result. "
+            f"Free some space for {attempt.root / WORK_FOLDER} and the temporary folder, and run the gate again."
+        )
 
 
 def _check_command(gate: CommandGate, attempt: Attempt) -> None:
