@@ -9,6 +9,7 @@ from cacheoracle.causes.detectors import hash_only, rows, unknown
 from cacheoracle.causes.detectors.rounding_noise import NoisyTensor, noise_cause
 from cacheoracle.causes.findings import Cause, DiffInputs, Explanation
 from cacheoracle.causes.gaps import better_inputs, unchecked_steps
+from cacheoracle.causes.jumps import with_jump
 from cacheoracle.causes.measured_noise import MeasuredNoise
 from cacheoracle.causes.noise import NoiseModel
 from cacheoracle.causes.pair import TensorPair
@@ -27,6 +28,7 @@ def explain(inputs: DiffInputs) -> Explanation:
         causes, noise, downstream = _search_stages(
             inputs, Budget(SAMPLED_ELEMENTS // max(len(unequal), 1)), explanation
         )
+    causes = [with_jump(inputs, cause) for cause in causes]
     causes, notes = hash_only.with_hashed(inputs.comparisons, causes)
     if inputs.tokens:
         causes.insert(0, rows.other_tokens(inputs.tokens))

@@ -66,10 +66,12 @@ def _only_the_oracle_is_narrow(inputs: DiffInputs) -> bool:
 
 
 def _floor_dtype(inputs: DiffInputs, cause: Cause, limits: Mapping[tuple[str | None, str], float]) -> str | None:
-    """Return the dtype of a run that could show the error to be noise. No run does that for a factor or for codes."""
+    """Return the dtype of a run that could show the error to be noise. None does for a factor, a jump or codes."""
     place = cause.stage, cause.tensor or ""
     found = next((each for each in inputs.comparisons if (each.pair.stage, each.pair.name) == place), None)
-    if found is None or not found.relative_error or found.pair.quantization or cause.details.get("factor") is not None:
+    if found is None or not found.relative_error or found.pair.quantization:
+        return None
+    if cause.details.get("factor") is not None or "jump" in cause.details:
         return None
     native, oracle = found.pair.native.dtype, found.pair.oracle.dtype
     if found.pair.oracle.layer is None and found.pair.name not in ("logits", "hidden"):

@@ -124,6 +124,7 @@ EVIDENCE_FLOORS = 0.25  # floors; coming closer than this adds no evidence, or o
 REPLAY_HELPS = 0.95  # of the error before; another tensor in which the replay leaves less has the same fault
 OTHER_DATA = 0.5  # a row or a tensor that is further off holds other data, and not a damaged copy
 KEYS_FOLLOW = 1.1  # times the error before; keys that hold other data move with their values unless they get worse
+PROBE_JUMP = 10  # times every earlier error; cancellation in one operation rarely amplifies an error so much
 DOWNSTREAM_LEAP = 3  # times the damage so far; the damage of one cause grows more slowly
 INHERITED_LIMIT = 1.5  # times the damage so far; a replay downstream of a cause may leave this much
 CLEAN_ROWS = 4  # fewer rows before a known cause are too few to judge by themselves

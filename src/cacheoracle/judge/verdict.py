@@ -17,6 +17,7 @@ from cacheoracle.judge.result import Criteria, Outcome, Result, combine_verdicts
 from cacheoracle.judge.weak_pass import refuse_weak_pass
 from cacheoracle.progress import progress
 from cacheoracle.tensors.config import ModelConfig
+from cacheoracle.tensors.dtypes import DType
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.sources import boxes
 
@@ -25,12 +26,33 @@ def judge(native: Dump, oracle: Dump, criteria: Criteria | None = None, options:
     """Align the two dumps, compare them, look for causes, and give the verdict."""
     criteria, options = criteria or Criteria(), options or ReadOptions()
     result = _compare(align(native, oracle, options, criteria.shared_only), criteria, options)
+    if options.dtype and not criteria.shared_only:  # to `check`, the dtype says how the engine computes
+        result = replace(result, notes=[*_dtype_notes(result, options.dtype), *result.notes])
     if result.verdict != "identical" and (criteria.explain or criteria.accept_noise):
         result = replace(result, explanation=_find_causes(result))
     if criteria.accept_noise and result.verdict == "different" and _only_noise(result):
         refuse_weak_pass(result)
         result = replace(result, verdict="within-tolerance")
     return _with_measurements(result) if result.verdict == "within-tolerance" else result
+
+
+def _dtype_notes(result: Result, declared: DType) -> list[str]:
+    """Say if the native's values contradict the declared dtype. The noise is always taken from the values."""
+    from cacheoracle.causes.precision import precision_of
+    from cacheoracle.causes.reading import first_elements
+
+    natives = (outcome.comparison.pair.native for outcome in result.outcomes)
+    floats = [each for each in natives if each.dtype.is_float and each.source and each.size and not each.quantization]
+    # A cache speaks for the engine best, and the embedding worst: it has the dtype of the weights.
+    tensor = min(floats, key=lambda each: (not each.key.is_kv, each.name == "layers.0.input"), default=None)
+    if tensor is None or not declared.is_float or declared.size == 1:
+        return []
+    shown = precision_of(first_elements(tensor.data, 4096), tensor.dtype)
+    note = (
+        f"--dtype says {declared}, but the values of {tensor.origin or tensor.label} have the precision of {shown}. "
+        "They were judged as they are."
+    )
+    return [] if shown == declared else [note]
 
 
 def _with_measurements(result: Result) -> Result:

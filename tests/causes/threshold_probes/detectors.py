@@ -90,7 +90,12 @@ def like_noise_of(error):
     return unknown._coarser_dtype(analysed(error, shape=SMALL, epsilon=2**-10))
 
 
+def jumps(ratio):
+    return "jump" in diff(*sides({"1.norm": 0.05, "2.pool": 0.05 * ratio}, SMALL)).causes[0].details
+
+
 PROBES = {
+    "PROBE_JUMP": (jumps, 10),
     "NEAR_THE_NOISE": (advises_a_floor, 4 * 2**-7),
     "ORDINARY_DIFFERENCES": (zero_among, 64),
     "TRUNCATED_ELEMENTS": (truncated, 40),

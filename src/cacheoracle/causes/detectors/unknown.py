@@ -31,8 +31,9 @@ def unknown(state: StageState, analysis: ErrorAnalysis) -> Iterator[Hypothesis]:
             )
             clean = [each for each in earlier if each.name not in state.settled and state.clean_prefix_length(each)]
             state = replace(state, last_clean=clean[-1] if clean else None)
-        found = unexplained(state, pair, _describe(analysis), sibling)
-        facts = {"factor": _factor(analysis), "like_noise_of": _coarser_dtype(analysis)}
+        coarser = _coarser_dtype(analysis) if _is_everywhere(state, analysis) else None
+        found = unexplained(state, pair, _describe(analysis, coarser), sibling)
+        facts = {"factor": _factor(analysis), "like_noise_of": coarser}
         found = replace(found, cause=replace(found.cause, details=found.cause.details | facts))
         yield replace(found, tainted={**found.tainted, **dict.fromkeys(worse, 0)}, settled=[x.pair.name for x in layer])
         return
@@ -68,7 +69,7 @@ def leftover(unequal: list[Comparison]) -> Cause | None:
     return unknown_cause(unequal[0].pair, summary, "Check the shapes and lengths that the engine writes.")
 
 
-def _describe(analysis: ErrorAnalysis) -> str:
+def _describe(analysis: ErrorAnalysis, coarser: str | None) -> str:
     pair, profile, noise = analysis.pair, analysis.profile, analysis.noise
     text = f"is off by {percent(analysis.error)}, where rounding would give about {percent(noise.floor)}"
     heads, rows = profile.by_head, profile.by_row
@@ -86,12 +87,25 @@ def _describe(analysis: ErrorAnalysis) -> str:
         return f"{text}, mostly at {ranges('position', analysis.positions[analysis.bad_rows].tolist())}"
     if pair.positional and pair.positions.of(0) == 0 and rows.size > 2 and rows[0] <= analysis.damaged_row < rows[1]:
         return f"{text}, except at position 0, where attention scores do not matter"
-    return f"{text}, as if the engine computed in {coarser}" if (coarser := _coarser_dtype(analysis)) else text
+    return f"{text}, as if the engine computed in {coarser}" if coarser else text
 
 
 def _factor(analysis: ErrorAnalysis) -> float | None:
     """Return the factor between the sides, if it makes up nearly all of the error."""
     return 1 + analysis.profile.gain if abs(analysis.profile.gain) > th.ONE_FACTOR * analysis.profile.error else None
+
+
+def _is_everywhere(state: StageState, analysis: ErrorAnalysis) -> bool:
+    """Return whether the error has the shape of rounding, which leaves no tensor, row or head exact."""
+    profile, exact = analysis.profile, analysis.damaged_row
+    if analysis.damage != "whole" or _factor(analysis) is not None or profile.rows.size < th.STRUCTURE_ROWS:
+        return False
+    slices = (profile.row_error, profile.row_oracle), (profile.channel_error.sum(1), profile.channel_oracle.sum(1))
+    if any((error < exact**2 * energy).any() for error, energy in slices):
+        return False
+    # The embedding is looked up and not computed, so it is exact in any dtype that holds the weights.
+    computed = (each for each in state.pairs.values() if each.numeric and each.name != "layers.0.input")
+    return not any(each.comparison and each.compared_error < exact for each in computed)
 
 
 def _coarser_dtype(analysis: ErrorAnalysis) -> str | None:
