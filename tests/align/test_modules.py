@@ -74,7 +74,7 @@ def test_a_stack_under_any_name(cli, name, flags):
 def test_a_native_that_holds_more_is_compared_on_what_both_hold_only_when_asked():
     keys = cache()[0, "keys"]
     state = {None: {"layers.0.offset": 5, "layers.0.max_size": 4}}
-    native = Dump("native", [Tensor.of("layers.0.keys", keys), Tensor.of("mtp.layers.0.keys", keys)], state=state)
+    native = Dump("native", [Tensor.of("layers.0.keys", keys), Tensor.of("mtp.layers.0.keys", keys)], "model", state)
     oracle = Dump("oracle", [Tensor.of("layers.0.keys", keys[:, :, -3:])], state=state)
     with pytest.raises(CacheOracleError, match="no counterpart"):
         judge(native, oracle)

@@ -25,10 +25,9 @@ def test_litter_and_logs_are_passed_over(diff):
     assert not any("Not read" in note for note in ran.json["notes"])
 
 
-def test_what_might_have_been_a_tensor_is_named(diff):
-    Path("native/keys7.txt").write_text("0.5")
+def test_text_of_an_unknown_kind_is_named(diff):
     Path("native/blob.xyz").write_text("0.5")
-    assert "blob.xyz, keys7.txt" in diff().json["notes"][0]
+    assert "blob.xyz" in diff().json["notes"][0]
 
 
 @pytest.mark.parametrize(("name", "mention"), [("kv.pkl", "pickle"), ("kv.tar.gz", "Unpack"), ("kv.h5", "not read")])
@@ -139,3 +138,13 @@ def test_bad_sidecars_are_refused(diff, name, texts):
     for text in texts:
         Path("native", name).write_text(text)
         assert_refused(diff(), f"native/{name}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["# the prompt\n1, 2, 3\n", "1\n2  # BOS was 1\n3", "// ids\n[1, 2, 3]", '# a\n{"text": "# b", "ids": [1, 2, 3]}'],
+)
+def test_a_token_file_may_have_comments(diff, text):
+    Path("native/tokens.json").write_text(text)
+    Path("oracle/tokens.json").write_text("[1, 2, 3]")
+    assert_identical(diff(), 6)

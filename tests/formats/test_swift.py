@@ -55,7 +55,8 @@ def test_each_class_gives_what_a_live_capture_gives(cli, make, count, model_stat
     entries, saved = zip(make(), plain(), strict=True)
     cacheoracle.save(cacheoracle.snapshot(list(entries)), "oracle")
     write_swift("cache.safetensors", saved, model_state)
-    ran = cli("diff", "cache.safetensors", "oracle", "--complete", "--json")
+    assert cli("diff", "cache.safetensors", "oracle").status == (0 if model_state is None else 2)
+    ran = cli("diff", "cache.safetensors", "oracle", "--complete", "--json", "--ignore", "__mlx_lm_state_*")
     assert_identical(ran, count + 2)
     assert ran.json["state"]["compared"] >= 1
 

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -117,3 +118,18 @@ def test_a_pickle_that_repeats_or_nests_without_end(cli):
     cycle.append(cycle)
     for root, mention in ((doubled, "nests"), (deep, "nests"), (cycle, "no tensors")):
         assert_refused(cli("inspect", with_pickle(SAMPLES / "kinds.pt", pickle.dumps(root, 2))), mention)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"]" * 1_000_000 + b"a" * 999_999,
+        b"]q\0](" + b"h\0" * 1_000_000 + b"e",
+        b"]q\0(" + b"N" * 20_000 + b"e](" + b"h\0" * 2_000 + b"e",
+    ],
+    ids=["nested", "repeated", "long and repeated"],
+)
+def test_a_small_deflated_file_is_refused_by_a_stated_limit(cli, data):
+    with zipfile.ZipFile("small.pt", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("small/data.pkl", b"\x80\x02" + data + b".")
+    assert_refused(cli("inspect", "small.pt"), "small.pt", "the limit is")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cacheoracle.align.options import FREE, ReadOptions
+from cacheoracle.align.spelling import OUTPUTS
 from cacheoracle.align.untyped import untyped_error
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.config import ModelConfig
@@ -73,7 +74,8 @@ def _in_shape_of(tensor: Tensor, other: Tensor) -> Tensor:
     """Tensors other than keys and values are never reordered. They may be flat, or lack axes of size 1."""
     shape, axis = other.shape, other.position_axis
     flat = tensor.hints.shapeless or (len(tensor.shape) == 1 and tensor.size == other.size)
-    if flat and tensor.size != other.size:
+    is_last_row = other.name in OUTPUTS and axis is not None and tensor.shape == shape[axis + 1 :]
+    if (flat or is_last_row) and tensor.size != other.size:
         shape = (*shape[: axis or 0], _whole_rows(tensor, other), *shape[(axis or 0) + 1 :])
     elif not flat and (len(tensor.shape) == len(shape) or _squeezed(tensor.shape) != _squeezed(shape)):
         missing = len(shape) - len(tensor.shape)

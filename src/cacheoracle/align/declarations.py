@@ -25,9 +25,7 @@ def declare(dump: Dump, options: ReadOptions) -> Dump:
 
 def select_tensors(dump: Dump, options: ReadOptions, may_be_empty: bool = False) -> Dump:
     """Apply --ignore, and then --layer-map."""
-    ignored = {
-        each: None for each in dump.tensors if options.ignore and is_ignored(options.ignore, each.name, each.label)
-    }
+    ignored = {each: None for each in dump.tensors if is_left_out(each, options)}
     if ignored:
         kept = [tensor for tensor in dump.tensors if tensor not in ignored]
         if not kept and not may_be_empty:
@@ -37,6 +35,11 @@ def select_tensors(dump: Dump, options: ReadOptions, may_be_empty: bool = False)
         )
         dump = replace(dump, tensors=kept, notes=[*dump.notes, note])
     return dump if options.layer_map is None else _renumbered(dump, options.layer_map)
+
+
+def is_left_out(tensor: Tensor, options: ReadOptions) -> bool:
+    """--ignore takes a glob for a tensor's name, or its origin just as a message gives it."""
+    return tensor.origin in options.ignore or is_ignored(options.ignore, tensor.name, tensor.label)
 
 
 def only_stage(dump: Dump, stage: str) -> Dump:

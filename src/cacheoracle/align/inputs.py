@@ -5,9 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from cacheoracle.align.declarations import is_left_out
+from cacheoracle.align.options import ReadOptions
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.limits import MOST_CELLS
 from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.tensors.names import STAGES
 from cacheoracle.text import some
 
 TOKENS, MASK, LENGTHS, TABLE = "input_ids", "attention_mask", "(seq|context)_lens?", "(block|page)_tables?"
@@ -43,10 +46,18 @@ def row_of(tensor: Tensor, sequence: int | None) -> list[int] | None:
     return [int(entry) for entry in (rows[at] > 0 if tensor.dtype.is_float else rows[at])]
 
 
-def with_tokens(dump: Dump, sequence: int | None) -> Dump:
+def with_tokens(dump: Dump, options: ReadOptions) -> Dump:
     """Take the prompt from `input_ids` if no file gives it, and leave out the tokens that the mask marks as padding."""
-    stage, tokens = dump.stages[0] if dump.tensors else None, dump.tokens
-    if tokens is None and (ids := find_input(dump, TOKENS, stage)):
+    stage, tokens, sequence = dump.stages[0] if dump.tensors else None, dump.tokens, options.sequence
+    ids = find_input(dump, TOKENS, stage)
+    if tokens and ids and ids.stage in (None, STAGES[0]) and not is_left_out(ids, options):
+        fed = row_of(ids, sequence) if ids.shape[-1:] == (len(tokens),) != (1,) else None
+        if fed and fed != tokens:
+            raise CacheOracleError(
+                f"{ids.origin} has other tokens than another file in {dump.label}, so the folder is a patchwork of "
+                "several runs. Leave one out with --ignore, or dump again."
+            )
+    if tokens is None and ids:
         tokens = row_of(ids, sequence)
         # The ids of one decode step are not the prompt of the whole cache beside them.
         caches = [tensor.shape for tensor in dump.tensors if tensor.role or tensor.hints.stack]

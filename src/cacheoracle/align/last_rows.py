@@ -26,8 +26,8 @@ class LastRows:
             return native, oracle
         fewer, more = sorted((native.shape[axis], oracle.shape[axis]))
         stage = oracle.stage or native.stage
-        if oracle.name in OUTPUTS and fewer == 1 and more in self._lengths(stage):
-            end = more
+        if oracle.name in OUTPUTS and fewer == 1 and (stage == "verify" or more in self._lengths(stage)):
+            end = max(side.positions.of(side.shape[axis]) for side in (native, oracle)) if stage == "verify" else more
             self.notes.append(f"One side has {oracle.name} for the last position alone, so only that was compared.")
         elif oracle.role and fewer >= self._rows_needed(native, oracle):
             ends = {_end(native, axis, self.native, stage), _end(oracle, axis, self.oracle, stage)} - {0}

@@ -42,4 +42,4 @@ def _read(path: Path, options: ReadOptions) -> Dump:
     if own := read_own(path, options.ignore, is_tensor_name):
         return own
     stored = read_folder(path, options, is_tensor_name) if path.is_dir() else read_file(path, lone_stem(path), options)
-    return with_tokens(with_declared_shapes(rename(stored, options), options), options.sequence)
+    return with_tokens(with_declared_shapes(rename(stored, options), options), options)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from cacheoracle.align.spelling import OUTPUTS, recognise
 from cacheoracle.tensors.dump import Dump, Tensor
 
 _OWNER = r"(?:model|base_model|language_model|text_model|transformer|decoder|backbone|gpt_neox)\."
@@ -40,7 +41,8 @@ def as_probes(dump: Dump, other: Dump) -> Dump:
         if spelling.isdecimal():  # the file is a tuple, so its own name says what it holds
             spelling = f"{tensor.hints.file_stem}.{spelling}"
         for name in _probe_names(spelling, layers, shapes.get(spelling[:-1] + "1") == tensor.shape):
-            changed = config.number(*_CHANGED_BY.get(name, ())) not in (None, 1) and "hidden_state" not in spelling
+            is_module = "hidden_state" not in spelling and not recognise(spelling)
+            changed = is_module and config.number(*_CHANGED_BY.get(name, ())) not in (None, 1)
             if name in wanted and (tensor.stage, name) not in taken and not changed:
                 renamed[tensor] = replace(tensor, name=name)
                 taken.add((tensor.stage, name))
@@ -50,13 +52,10 @@ def as_probes(dump: Dump, other: Dump) -> Dump:
     return replace(dump, tensors=[renamed.get(each, each) for each in dump.tensors], notes=dump.notes + notes)
 
 
-def is_probe(name: str) -> bool:
-    """Return whether a name is that of a module's input or output."""
-    return any(re.fullmatch(pattern, name) for pattern in (f"{_OWNER}.+", _LAYER, _HIDDEN_STATES, *_OUTER))
-
-
 def _probe_names(spelling: str, layers: int, has_twin: bool) -> Iterator[str]:
     """`has_twin` says that a module returns two arrays of one shape. SGLang's layers leave those to be added later."""
+    if (found := recognise(spelling)) and found.name in OUTPUTS and found.stage is None:
+        yield found.name
     if match := re.fullmatch(_HIDDEN_STATES, spelling):
         index = int(match[1])
         yield "hidden" if index == layers else f"layers.{index}.input"

@@ -147,6 +147,8 @@ def _without_doubts(stored: list[Tensor], names: list[Name | None]) -> list[Name
         queries = {_ROLE.sub(word, spelling.lower()) for word in ("q", "query", "queries")} - {spelling.lower()}
         if not spelling.endswith(name.name) and not queries.isdisjoint(spellings):
             return True  # beside its query, a key is a projection
+        if name.name in OUTPUTS and name.stage is None and spelling.lower() != name.name and name.name in spellings:
+            return True  # beside `logits`, `model.logits` is something else
         if name.prefix == NUMBERED and numbered_probes:
             return True
         return bool(name.prefix) and (len(prefixes) > 1 or name.name in certain)

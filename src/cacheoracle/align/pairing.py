@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from cacheoracle.align.axes import fit_axes, shape_from_config
 from cacheoracle.align.batches import select_sequence
-from cacheoracle.align.declarations import only_stage
+from cacheoracle.align.declarations import is_left_out, only_stage
 from cacheoracle.align.engine_axes import EngineAxes
 from cacheoracle.align.inputs import without_inputs
 from cacheoracle.align.last_rows import LastRows
 from cacheoracle.align.layer_groups import number_layers
-from cacheoracle.align.modules import is_probe
 from cacheoracle.align.names import match_spellings
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.align.pages import gather_pages
@@ -31,6 +30,11 @@ from cacheoracle.text import counted, some
 _ORDINAL = re.compile(r"^[0-9]+[._-](?=.)")
 _MOST_LISTED = 60  # kinds of name in one message
 _RING_STATE = "offset", "keep"
+_REFERENCE_RUNS = "model", "trace"  # the kinds of dump in which cacheoracle chose every name
+_WITHOUT_CACHE = (
+    "If the engine keeps its cache in another form than the reference (whole keys against a latent), pass "
+    "--ignore '*.keys*' --ignore '*.values*' to judge the rest, such as the logits."
+)
 Place = tuple[str | None, str]  # a stage and a name
 
 
@@ -46,7 +50,7 @@ class Alignment(NamedTuple):
 def align(native: Dump, oracle: Dump, options: ReadOptions, shared_only: bool = False) -> Alignment:
     """Settle the names, stacks, sequence, pages, counterparts, axes, rows and representation, in that order.
 
-    With `shared_only`, what the native holds beyond the oracle is left out with a note, unless it may be misnamed.
+    Every tensor of the native needs a counterpart. With `shared_only`, a run of the reference may hold more.
     """
     if options.stage is not None and options.stage in oracle.stages:
         oracle = only_stage(oracle, options.stage)
@@ -58,10 +62,12 @@ def align(native: Dump, oracle: Dump, options: ReadOptions, shared_only: bool = 
     native = gather_pages(native, oracle, options, options.sequence)
     native, oracle = without_inputs(native, oracle), without_inputs(oracle, native)
     native, oracle = number_layers(native, oracle, options), number_layers(oracle, native, options.for_oracle())
+    if options.layer_map is None:  # with a map, --ignore means the layers' numbers before it
+        native = _without_ignored(native, oracle, options)
     oracle = shape_from_config(oracle, native, options)
     stages = {stage: _counterpart_stage(stage, native, oracle) for stage in native.stages}
     counterparts, extra = _counterparts(native, oracle, stages)
-    if refused := _maybe_misnamed(extra, native) if shared_only and any(counterparts.values()) else extra:
+    if refused := _not_optional(extra, native, oracle) if shared_only and any(counterparts.values()) else extra:
         raise _no_counterpart(refused, stages[refused[0].stage], oracle)
     matched = [(found, expected) for expected, found in counterparts.items() if found is not None]
     notes = [*native.notes, *oracle.notes, *_shared_storage(matched, native, oracle)]
@@ -74,8 +80,13 @@ def align(native: Dump, oracle: Dump, options: ReadOptions, shared_only: bool = 
     representations = RepresentationChooser(options.rope_layout, options.rotation or {}, notes)
     pairs = []
     for found, expected in zip(*typed, strict=True):
-        sides = last_rows.cut(*fit_axes(*engine_axes.fit(found, expected), options, notes))
-        pairs.append(_pair(*representations.undo(*sides), options))
+        try:
+            sides = fit_axes(*engine_axes.fit(found, expected), options, notes)
+        except CacheOracleError as error:
+            if expected.role and any(dump.model_config.size("kv_lora_rank") for dump in (native, oracle)):
+                raise CacheOracleError(f"{error} {_WITHOUT_CACHE}") from None
+            raise
+        pairs.append(_pair(*representations.undo(*last_rows.cut(*sides)), options))
     if not any(pair.native.size or pair.oracle.size for pair in pairs):
         raise CacheOracleError(
             f"{native.label} and {oracle.label} have no element in common, so there is nothing to judge. "
@@ -117,10 +128,22 @@ def _counterparts(
     return {tensor: offered.get((tensor.stage, tensor.name)) for tensor in order}, extra
 
 
-def _maybe_misnamed(extra: list[Tensor], native: Dump) -> list[Tensor]:
-    """A name that a user chose, and that is no layer's or module's, may be meant for one that the oracle has."""
-    chosen = extra if native.kind == "foreign" else []
-    return [tensor for tensor in chosen if tensor.layer is None and not is_probe(tensor.name)]
+def _without_ignored(native: Dump, oracle: Dump, options: ReadOptions) -> Dump:
+    """Apply --ignore to the tensors without a counterpart. Some got the name that a refusal shows only here."""
+    names = {tensor.name for tensor in oracle.tensors}
+    ignored = {each: each.label for each in native.tensors if each.name not in names and is_left_out(each, options)}
+    if not ignored:
+        return native
+    note = f"--ignore leaves out {some(list(ignored.values()))} of {native.label}."
+    return replace(native, tensors=[x for x in native.tensors if x not in ignored], notes=[*native.notes, note])
+
+
+def _not_optional(extra: list[Tensor], native: Dump, oracle: Dump) -> list[Tensor]:
+    """A run of the reference may have more probes or an MTP head. What a user named or added must be judged."""
+    if native.kind not in _REFERENCE_RUNS:
+        return extra
+    layers = max(oracle.model_config.layers or 0, *((each.layer or 0) + 1 for each in oracle.tensors))
+    return [each for each in extra if each.key.in_trunk and (each.role or (each.layer or 0) >= layers)]
 
 
 def _shared_storage(matched: list[tuple[Tensor, Tensor]], native: Dump, oracle: Dump) -> list[str]:
@@ -212,7 +235,8 @@ def _no_counterpart(extra: list[Tensor], stage: str | None, oracle: Dump) -> Cac
     if f"{tensor.name}.codes" in names:
         return CacheOracleError(
             f"{subject}: {oracle.label} has {tensor.name} quantized, and this is not. mlx-lm quantizes only from "
-            "position 5,000, so dump the oracle with --quantized-kv-start 5000, or without --kv-bits."
+            "position 5,000, so dump the oracle with --quantized-kv-start 5000, or without --kv-bits. To judge "
+            "the rest, pass --ignore '*.keys*' --ignore '*.values*'."
         )
     sample = ", ".join(names if len(names) <= 4 else [*names[:2], "...", *names[-2:]])
     others = (
@@ -235,7 +259,7 @@ def _pair(native: Tensor, oracle: Tensor, options: ReadOptions) -> Pair:
         raise CacheOracleError(
             f"{native.origin or native.label} has the shape {list(native.shape)}, but the oracle's {oracle.label} has "
             f"{list(oracle.shape)} ({', '.join(oracle.axis_names)}). Check that both ran the same model; "
-            f"if the axes are in another order, pass --axes{batch}."
+            f"if the axes are in another order, pass --axes{batch}." + (f" {_WITHOUT_CACHE}" if oracle.role else "")
         )
     if native.axes != oracle.axis_names:
         native = replace(native, axes=oracle.axis_names)

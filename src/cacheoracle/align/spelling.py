@@ -22,6 +22,8 @@ _PLURAL = re.compile(r"past[_ ]?key[_ ]?values?|key[_ ]values?(?=[_ ]cache)")
 _LAYER_WORDS = frozenset(("l", "layer", "layers", "lyr", "il", "blk", "block", "blocks", "h"))
 _BOTH_WORDS = frozenset(("kv", "kvcache", "kvs"))
 _MTP_WORDS = frozenset(("mtp", "nextn"))
+# Beside these, `logits` and `hidden` are still the model's outputs.
+_OUTPUT_WORDS = frozenset(("model", "language", "lm", "out", "output", "outputs", "final", "last", "next", "token"))
 _PARTS = {"codes": "codes", "scales": "scales", "scale": "scales", "biases": "biases"}
 _FILLERS = _BOTH_WORDS | frozenset(
     [
@@ -128,8 +130,8 @@ def recognise(spelling: str) -> Name | None:
     words = [word for word in words if not (word[-1].isdigit() and find_dtype(word))]
     mtp = "" if _MTP_WORDS.isdisjoint(words) else "mtp."
     words = [word for word in words if word not in _MTP_WORDS]
-    if len(words) == 1 and words[0] in OUTPUTS:
-        return Name(mtp + words[0], stage)
+    if len(named := [word for word in words if word not in _OUTPUT_WORDS]) == 1 and named[0] in OUTPUTS:
+        return Name(mtp + named[0], stage)
     if _PROBE_WORDS.isdisjoint(words) and (found := _cache_name(words)):
         return found._replace(name=mtp + found.name, stage=stage)
     return _staged_canonical(spelling)

@@ -9,7 +9,9 @@ from cacheoracle.formats import sidecars
 from cacheoracle.formats.dump.files import find_manifest
 from cacheoracle.formats.dump.manifest import MANIFEST
 from cacheoracle.formats.limits import check_count
-from cacheoracle.formats.readers import HEADERLESS, FileOptions, format_of, is_ignored, is_litter, is_text, stem_of
+from cacheoracle.formats.readers import HEADERLESS, FileOptions, format_of, is_ignored, is_litter, stem_of
+from cacheoracle.formats.unread import is_text, refuse_data
+from cacheoracle.pin.plan import read_plan
 from cacheoracle.pin.tokens import read_tokens
 from cacheoracle.progress import progress
 from cacheoracle.tensors.dump import Dump, State
@@ -42,8 +44,7 @@ def read_folder(folder: Path, options: FileOptions, is_tensor_name: Callable[[st
             if is_ignored(options.ignore, stem):
                 continue
             if is_text(file) and name not in sidecars.SIDECARS:
-                if is_tensor_name(relative.removesuffix(file.suffix)):
-                    gathered.unread.append(relative)
+                refuse_data(file, is_tensor_name(relative.removesuffix(file.suffix)))
             elif file.is_symlink() and not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(folder)):
                 raise CacheOracleError(
                     f"{file} is a link that points outside {folder}, and is not followed. "
@@ -78,6 +79,7 @@ class _Gathered:
         self.dump = Dump(str(root), [])
         self.unread: list[str] = []
         self.first_of_run: Path | None = None
+        self.prompts: dict[tuple[int, ...], Path] = {}  # as each tokens.json and plan.json gives it
 
     def add(self, file: Path, relative: str, stem: str, has_tensor_name: bool) -> None:
         if not file.is_file():
@@ -87,20 +89,45 @@ class _Gathered:
         elif reader := format_of(file) or (HEADERLESS if has_tensor_name else None):
             self._add_contents(reader.read(file, self.options), file, stem)
         else:
+            refuse_data(file, has_tensor_name=False)
             self.unread.append(relative)
 
     def _add_sidecar(self, file: Path, folder: str) -> None:
         stage, rest = split_stage(folder)
         name = file.name.lower()
-        if rest.strip() or (name == "tokens.json" and stage not in (None, STAGES[0])):
-            self.unread.append(f"{folder}/{file.name}")
+        if name == "config.json":
+            self.dump.config = self.dump.config or (None if rest.strip() else sidecars.read_config(file))
+        elif rest.strip() or (name == "tokens.json" and stage not in (None, STAGES[0])):
+            raise CacheOracleError(
+                f"{file} lies in a subfolder, where it would go unread. If it describes the whole dump, move it to "
+                f"{self.root}. Otherwise leave it out with --ignore."
+            )
         elif name == "state.json":
             for owner, entries in sidecars.read_state(file, stage).items():
                 self._add_state(owner, entries, file)
-        elif name == "config.json":
-            self.dump.config = self.dump.config or sidecars.read_config(file)
+        elif name == "plan.json":
+            self._add_plan(file)
         else:
-            self._add_tokens(list(read_tokens(file, self.options.sequence)), file)
+            self._add_prompt(read_tokens(file, self.options.sequence), file)
+
+    def _add_plan(self, file: Path) -> None:
+        try:
+            plan = read_plan(file)
+        except CacheOracleError as error:
+            raise CacheOracleError(f"{error} If the engine did not follow it, leave it out with --ignore.") from None
+        if self.dump.plan not in (None, plan.to_json()):
+            raise CacheOracleError(f"{file} differs from another plan in {self.root}. Leave one out with --ignore.")
+        self.dump.plan = plan.to_json()
+        self._add_prompt(plan.tokens, file)
+
+    def _add_prompt(self, tokens: tuple[int, ...], file: Path) -> None:
+        self.prompts.setdefault(tokens, file)
+        if len(self.prompts) > 1:
+            raise CacheOracleError(
+                f"{' and '.join(map(str, self.prompts.values()))} give different prompts, so the folder is a "
+                "patchwork of several runs. Leave one out with --ignore, or dump again."
+            )
+        self._add_tokens(list(tokens), file)
 
     def _add_tokens(self, tokens: list[int], file: Path) -> None:
         # A llama.cpp file lists what was decoded too, so one list may go on where another ends.

@@ -12,6 +12,7 @@ MOST_ELEMENTS = 1 << 48
 MOST_LAYERS = 10_000
 MOST_CELLS = 1 << 24  # of a llama.cpp cache, and tokens of any list
 MOST_NPY_HEADER_BYTES = 10_000
+MOST_INFLATED_PICKLE_BYTES = 1 << 18  # unless its file is as large; each byte of a pickle can make an object
 MOST_INFLATED_BYTES = 256 << 30  # of one compressed archive
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.formats.unread import is_text, looks_like_data
 from cacheoracle.tensors.dtypes import DType, find_dtype
 from cacheoracle.tensors.dump import Dump
 
@@ -60,41 +61,6 @@ _REFUSED = {
     **dict.fromkeys(_ARCHIVES, _PACKED),
     **dict.fromkeys((".gguf", ".h5", ".hdf5", ".mat", ".onnx", ".pb", ".parquet", ".arrow"), _OTHER),
 }
-_TEXT = frozenset(
-    [
-        ".txt",
-        ".log",
-        ".out",
-        ".err",
-        ".md",
-        ".rst",
-        ".json",
-        ".jsonl",
-        ".toml",
-        ".yaml",
-        ".yml",
-        ".csv",
-        ".tsv",
-        ".xml",
-        ".html",
-        ".svg",
-        ".png",
-        ".jpg",
-        ".pdf",
-        ".py",
-        ".sh",
-        ".c",
-        ".cpp",
-        ".h",
-        ".rs",
-        ".swift",
-        ".metal",
-        ".sha256",
-        ".b3",
-        ".md5",
-        ".lock",
-    ]
-)
 
 
 def is_litter(relative: str) -> bool:
@@ -105,15 +71,11 @@ def is_ignored(globs: Sequence[str], *spellings: str) -> bool:
     return any(fnmatchcase(spelling.lower(), glob.lower().rstrip("/")) for glob in globs for spelling in spellings)
 
 
-def is_text(path: Path) -> bool:
-    """Logs, reports and source code hold no tensors."""
-    return path.suffix.lower() in _TEXT
-
-
 def holds_tensors(path: Path, has_tensor_name: bool) -> bool:
     """Return whether a folder's reader would read this file or refuse it, and not pass it over."""
     try:
-        return not is_text(path) and path.is_file() and (has_tensor_name or format_of(path) is not None)
+        is_read = not is_text(path) and path.is_file() and (has_tensor_name or format_of(path) is not None)
+        return is_read or looks_like_data(path, has_tensor_name)
     except CacheOracleError:
         return path.suffix.lower() not in _ARCHIVES
 

@@ -1,4 +1,4 @@
-"""Reads config.json and state.json. With tokens.json, they serve a foreign folder as a manifest would."""
+"""Reads config.json and state.json. With tokens.json and plan.json, they serve a foreign folder as a manifest would."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from cacheoracle.schema import Table, integer, list_of, number
 from cacheoracle.tensors.dump import State, StateValue
 from cacheoracle.tensors.names import stage_named
 
-SIDECARS = ("tokens.json", "config.json", "state.json")
+SIDECARS = ("tokens.json", "plan.json", "config.json", "state.json")
 
 _SIZES = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "num_hidden_layers")
 _FACTORS = ("rope_theta", "partial_rotary_factor")

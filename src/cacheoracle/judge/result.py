@@ -29,7 +29,7 @@ class Criteria:
     native_deep: frozenset[str] = frozenset()  # groups that the engine copies with `x + zeros`
     floor: Dump | None = None  # the reference in float32, for a measured noise floor
     explain: bool = True
-    shared_only: bool = False  # what the native holds beyond the oracle is left out with a note, and is no error
+    shared_only: bool = False  # a native that is a run of the reference may hold more than the oracle
     max_hidden: float = MAX_HIDDEN  # the largest defect that a pass as noise may hide, as a share of a tensor
 
 

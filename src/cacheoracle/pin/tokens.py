@@ -60,6 +60,8 @@ def _one_prompt(prompts: list[Any], where: str, sequence: int | None) -> tuple[i
 
 
 def _prompts(text: str, where: str) -> list[Any]:
+    # A comment may follow the ids on their line, unless it could be part of a quoted text.
+    text = re.sub(r"""(?m)^([^'"#/\n]*)(?:#|//).*""", r"\1", text)
     text = re.sub(r"np\.u?int[0-9]+\(([0-9]+)\)", r"\1", text.strip())
     if printed := _PRINTED.fullmatch(text):
         text = printed["list"]

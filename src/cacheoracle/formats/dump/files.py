@@ -12,8 +12,9 @@ from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json, whole_file, whole_folder, write_text
 from cacheoracle.formats.dump.export import export_tensors
 from cacheoracle.formats.dump.manifest import MANIFEST, Manifest, encode, is_manifest
-from cacheoracle.formats.readers import holds_tensors, is_ignored, is_litter, is_text
+from cacheoracle.formats.readers import holds_tensors, is_ignored, is_litter, stem_of
 from cacheoracle.formats.safetensors import read_safetensors, write_safetensors
+from cacheoracle.formats.unread import is_text
 from cacheoracle.progress import progress
 from cacheoracle.tensors.dtypes import UINT8
 from cacheoracle.tensors.dump import Dump, Tensor, measure_all
@@ -38,12 +39,12 @@ def read_own(path: Path, ignore: Sequence[str], is_tensor_name: Callable[[str], 
     if manifest := find_manifest(path):
         if path.is_dir():
             _refuse_unread(manifest, ignore, is_tensor_name)
-        return read_dump(manifest, hashes_only=path.is_file())
+        return read_dump(manifest, hashes_only=path.is_file(), ignore=ignore)
     # One stage's file is still judged with its hashes and its witness.
     if path.suffix == ".safetensors" and (manifest := find_manifest(path.parent)):
         for stage, name in manifest.stage_files.items():
             if name == path.name:
-                dump = read_dump(manifest)
+                dump = read_dump(manifest, ignore=ignore)
                 tensors = [tensor for tensor in dump.tensors if tensor.stage == stage]
                 return replace(dump, tensors=tensors, state={stage: dump.state[stage]})
     return None
@@ -56,8 +57,8 @@ def _refuse_unread(manifest: Manifest, ignore: Sequence[str], is_tensor_name: Ca
         name
         for name in _unlisted(manifest)
         if not is_litter(name)
-        and not is_ignored(ignore, name, *name.split("/"))
-        and holds_tensors(folder / name, is_tensor_name(name))
+        and not _is_left_out(folder, name, ignore)
+        and holds_tensors(folder / name, is_tensor_name(name.rsplit(".", 1)[0] if is_text(folder / name) else name))
     ]
     # An export is never read either, so one that is newer than its manifest must still have the recorded hash.
     exports = (name for name in manifest.other_files if not is_text(folder / name) and (folder / name).is_file())
@@ -71,12 +72,17 @@ def _refuse_unread(manifest: Manifest, ignore: Sequence[str], is_tensor_name: Ca
         )
 
 
-def read_dump(manifest: Manifest, hashes_only: bool = False) -> Dump:
+def _is_left_out(folder: Path, name: str, ignore: Sequence[str]) -> bool:
+    return is_ignored(ignore, name, stem_of(name), str(folder / name), *name.split("/"))
+
+
+def read_dump(manifest: Manifest, hashes_only: bool = False, ignore: Sequence[str] = ()) -> Dump:
     """A manifest with none of its stage files is read as hashes alone. One with only some of them is refused."""
     folder, dump = manifest.path.parent, manifest.dump
     if hashes_only or not any((folder / name).exists() for name in manifest.stage_files.values()):
         return dump
-    if strangers := [name for name in _unlisted(manifest) if name.endswith(".safetensors") and "/" not in name]:
+    strangers = [name for name in _unlisted(manifest) if name.endswith(".safetensors") and "/" not in name]
+    if strangers := [name for name in strangers if not _is_left_out(folder, name, ignore)]:
         raise CacheOracleError(
             f"{folder / strangers[0]} is not in {manifest.path}, so the folder is a patchwork of several runs. "
             "Move that file away, or dump again."

@@ -24,11 +24,9 @@ _MOST_TEXT = 4096
 
 def read_prompt_cache(path: Path, tensors: list[Tensor], metadata: Mapping[str, str]) -> Dump:
     state: State = {}
-    dump = Dump(str(path), [], state={None: state})
+    dump = Dump(str(path), [tensor for tensor in tensors if tensor.name.startswith(MODEL_STATE)], state={None: state})
     with_nans: list[str] = []
     cached = [tensor for tensor in tensors if not tensor.name.startswith(MODEL_STATE)]
-    if len(cached) < len(tensors):
-        dump.notes.append(f"{path} also holds state of the model, which is no part of the cache and was not compared.")
     try:
         for entry in _entries(cached, metadata):
             prefix = entry.name

@@ -7,11 +7,12 @@ from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.archive import Archive
-from cacheoracle.formats.limits import MOST_HEADER_BYTES
+from cacheoracle.formats.limits import MOST_HEADER_BYTES, MOST_INFLATED_PICKLE_BYTES
 from cacheoracle.formats.readers import FileOptions, is_ignored
 from cacheoracle.formats.torch.sglang import named_by_file
 from cacheoracle.formats.torch.storage import Storages, is_array
 from cacheoracle.formats.torch.unpickling import PickledObject, read_pickle
+from cacheoracle.formats.unread import MANY_NUMBERS
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import KV_AXES, ROLES
 from cacheoracle.tensors.positions import Positions
@@ -19,6 +20,9 @@ from cacheoracle.tensors.sources import TensorFile
 from cacheoracle.tensors.views import Rows
 
 _MOST_DEPTH = 32
+_SPARE_ITEMS = 10_000  # beyond one for each byte of the pickle; only a pickle that repeats itself has more
+_ITEMS_IN_TENSOR = 16
+_LAYER_COUNTERS = "cumulative_length", "cumulative_length_linear", "_sliding_window_tensor"
 _CACHE_NAME = re.compile("cache|kv|past|present", re.IGNORECASE)
 
 
@@ -35,6 +39,11 @@ def read_torch(path: Path, options: FileOptions) -> Dump:
         raise CacheOracleError(
             f"{path} has no data.pkl of at most {MOST_HEADER_BYTES:,} bytes, as torch.save writes. Save it again."
         )
+    if member.file_size > max(file.size, MOST_INFLATED_PICKLE_BYTES):
+        raise CacheOracleError(
+            f"{path} has a pickle that inflates to {member.file_size:,} bytes; the limit is "
+            f"{MOST_INFLATED_PICKLE_BYTES:,}, or the size of the file. Save it uncompressed, as torch.save does."
+        )
     with archive.open(member) as stream:
         root = read_pickle(stream.read())
     finder = _Finder(path, Storages(archive, member.filename.removesuffix("data.pkl")), options, member.file_size)
@@ -49,29 +58,77 @@ class _Finder:
     def __init__(self, path: Path, storages: Storages, options: FileOptions, size: int) -> None:
         self.path, self.storages, self.options = path, storages, options
         self.tensors: list[Tensor] = []
-        self.visits_left = 4 * size  # a small pickle can name one list many times over
+        self.most_items, self.items = size + _SPARE_ITEMS, 0
 
     def visit(self, name: str, node: object, parents: tuple[PickledObject, ...]) -> None:
-        self.visits_left -= 1
-        if self.visits_left < 0 or len(parents) > _MOST_DEPTH:
-            raise CacheOracleError(f"{self.path} nests too many objects. Save only the tensors, in a dict.")
-        if not isinstance(node, PickledObject) or node in parents or (name and is_ignored(self.options.ignore, name)):
+        if not isinstance(node, PickledObject) or node in parents or self._is_ignored(name):
             return
+        if len(parents) > _MOST_DEPTH:
+            raise CacheOracleError(
+                f"{self.path} nests too many objects; the limit is {_MOST_DEPTH}. Save only the tensors, in a dict."
+            )
         if is_array(node):
-            self.tensors.append(self.storages.tensor(name, node))
+            self.tensors.append(self._tensor(name, node))
             return
-        children, first = _children(node), len(self.tensors)
+        children, first = self._children(node), len(self.tensors)
+        numbers = [item for item in node.items if isinstance(item, float)]
+        if len(numbers) >= MANY_NUMBERS and not all(number >= 0 for number in numbers):
+            raise CacheOracleError(
+                f"{self.path}:{name} is a Python list of numbers, which is not read. Save it as a tensor, or leave it "
+                "out with --ignore."
+            )
         if self._is_legacy_cache(name, node):
             pairs = (zip(ROLES, pair.items[:2], strict=True) for pair in node.items)
             children = [(f"layers.{layer}.{role}", each) for layer, pair in enumerate(pairs) for role, each in pair]
         facts = dict(children) if node.maker.startswith("transformers.") and node.maker.endswith("Layer") else {}
         for key, child in children:
-            if not (facts and key in ("cumulative_length", "cumulative_length_linear")):
+            if not (facts and key in _LAYER_COUNTERS):
                 self.visit(f"{name}.{key:.200}" if name else key[:200], child, (*parents, node))
         if facts:
             self.tensors[first:] = [
                 self._live_rows(tensor, facts).with_hints(engine="transformers") for tensor in self.tensors[first:]
             ]
+
+    def _is_ignored(self, name: str) -> bool:
+        return bool(name) and is_ignored(self.options.ignore, name, f"{self.path}:{name}")
+
+    def _count(self, items: int) -> None:
+        """Count the work, since a small pickle can name one list many times over."""
+        self.items += items
+        if self.items > self.most_items:
+            raise CacheOracleError(
+                f"{self.path} nests or repeats too many objects; the limit is {self.most_items:,} for a pickle of its "
+                "size. Save only the tensors, in a dict."
+            )
+
+    def _tensor(self, name: str, node: PickledObject) -> Tensor:
+        self._count(_ITEMS_IN_TENSOR)
+        return self.storages.tensor(name, node)
+
+    def _children(self, node: PickledObject) -> list[tuple[str, Any]]:
+        """Return a container's entries and items, and an object's attributes and arguments.
+
+        An object may be saved with one value in several of these ways, as a model's output is. It is listed once.
+        """
+        state = node.state if isinstance(node.state, PickledObject) else PickledObject("dict")
+        # The state is a dict of attributes, a tuple with such dicts, or a value of the class's own choice.
+        parts = [state] if state.maker == "dict" else state.items or [state]
+        tables = [part for part in parts if isinstance(part, PickledObject) and part.maker == "dict"]
+        self._count(len(parts) + len(node.items) + len(node.arguments) + sum(len(x.entries) for x in (node, *tables)))
+        groups = (
+            [(_key(key, index), value) for index, (key, value) in enumerate(node.entries)],
+            _numbered(node.items),
+            [(_key(key, index), value) for table in tables for index, (key, value) in enumerate(table.entries)],
+            [(key, part) for key, part in _numbered(parts) if part.maker != "dict"],
+            _numbered(node.arguments),
+        )
+        children: list[tuple[str, Any]] = []
+        for group in groups:
+            listed = {value for _, value in children if isinstance(value, PickledObject)}
+            children += [
+                (key, value) for key, value in group if not (isinstance(value, PickledObject) and value in listed)
+            ]
+        return children
 
     def _is_legacy_cache(self, name: str, node: PickledObject) -> bool:
         """transformers' older cache is a tuple with (keys, values) for each layer."""
@@ -82,7 +139,7 @@ class _Finder:
                 isinstance(pair, PickledObject) and 2 <= len(pair.items) <= 3 and all(map(is_array, pair.items[:2]))
             ):
                 return False
-            keys, values, *rest = (self.storages.tensor(name, each).shape for each in filter(is_array, pair.items))
+            keys, values, *rest = (self._tensor(name, each).shape for each in filter(is_array, pair.items))
             if len(keys) != len(KV_AXES) or keys[:3] != values[:3] or any(rest):  # a third may give the window's size
                 return False
         return True
@@ -103,17 +160,8 @@ class _Finder:
         return tensor.with_hints(window=window if type(window) is int and window > 0 else None)
 
 
-def _children(node: PickledObject) -> list[tuple[str, Any]]:
-    """Return a container's entries or items, or else an object's public attributes, or else its arguments."""
-    if node.entries:
-        return [(_key(key, index), value) for index, (key, value) in enumerate(node.entries)]
-    if node.items:
-        return [(str(index), item) for index, item in enumerate(node.items) if isinstance(item, PickledObject)]
-    if isinstance(state := node.state, PickledObject):
-        parts = [state] if state.entries else [part for part in state.items if isinstance(part, PickledObject)]
-        attributes = [(key, value) for part in parts for key, value in part.entries if isinstance(key, str)]
-        return [(key, value) for key, value in attributes if not key.startswith("_")]
-    return [(str(index), argument) for index, argument in enumerate(node.arguments)]
+def _numbered(values: list[Any]) -> list[tuple[str, PickledObject]]:
+    return [(str(index), value) for index, value in enumerate(values) if isinstance(value, PickledObject)]
 
 
 def _key(key: object, index: int) -> str:

@@ -27,5 +27,5 @@ def named_by_file(path: Path, tensors: list[Tensor]) -> list[Tensor]:
         name = f"{name}.rank{tags['rank']}"
     step = next((int(tags[tag]) for tag in _STEP_TAGS if re.fullmatch("[0-9]{1,9}", tags.get(tag, ""))), None)
     # Newer versions save {"value": ..., "meta": ...}, and older ones the value alone.
-    inner = ((re.sub(r"^value($|\.)", "", each.name), each) for each in tensors if not each.name.startswith("meta."))
+    inner = ((re.sub(r"^value($|\.)", "", each.name), each) for each in tensors)
     return [replace(each, name=f"{name}.{part}" if part else name).with_hints(step=step) for part, each in inner]
