@@ -25,8 +25,8 @@ class Pin:
     tables: Mapping[str, Any]  # the whole file, as TOML gives it
 
 
-def find_pin(start: Path | None = None) -> Pin | None:
-    path = locate_pin(start)
+def find_pin() -> Pin | None:
+    path = locate_pin()
     return None if path is None else read_pin(path)
 
 

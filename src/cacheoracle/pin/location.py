@@ -6,7 +6,7 @@ from pathlib import Path
 PIN_NAME = "cacheoracle.toml"
 
 
-def locate_pin(start: Path | None = None) -> Path | None:
-    """Find the nearest pin in `start` (by default the working folder) or above it."""
-    folder = (start or Path.cwd()).absolute()
+def locate_pin() -> Path | None:
+    """Find the nearest pin in the working folder or above it."""
+    folder = Path.cwd()
     return next((each / PIN_NAME for each in (folder, *folder.parents) if os.path.lexists(each / PIN_NAME)), None)

@@ -123,14 +123,11 @@ def _attach(listed: Tensor, stored: Tensor | None) -> Tensor:
     return replace(listed, source=stored.source, origin=stored.origin.removesuffix(f":{stored.name}"))
 
 
-def write_dump(
-    dump: Dump, path: Path, store: Callable[[Tensor], bool] = lambda tensor: True, exports: Sequence[str] = ()
-) -> Dump:
-    """Hash every tensor, and write the bytes of those that `store` accepts. Returns the dump with its hashes."""
+def write_dump(dump: Dump, path: Path, *, exports: Sequence[str] = ()) -> Dump:
+    """Hash every tensor, and write the bytes of those that have them. Returns the dump with its hashes."""
     with whole_folder(path, lambda target: check_replaceable(target, dump.kind)) as draft:
         measured = measure(dump)
-        tensors = [tensor if store(tensor) else replace(tensor, source=None) for tensor in measured.ordered()]
-        tensors = [replace(tensor, hints=Hints()) for tensor in tensors]
+        tensors = [replace(tensor, hints=Hints()) for tensor in measured.ordered()]
         written = replace(measured, tensors=tensors, run_id=dump.run_id or uuid.uuid4().hex)
         stored = [tensor for tensor in tensors if tensor.source is not None]
         stage_files: dict[str | None, str] = {}
