@@ -3,7 +3,6 @@
 The names in `__all__` and `cacheoracle.testing` are the public API. Every other module is internal.
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
 from cacheoracle._version import __version__
@@ -39,9 +38,6 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
-    # The function `check` shares its name with a package, which would take its place when it is first imported.
-    importlib.import_module("cacheoracle.check")
-    del check
 
     def __getattr__(name: str) -> object:
         """Imports the API on first use, so that a command pays only for what it needs."""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from cacheoracle.align import load as loading
 from cacheoracle.align.declarations import declare
 from cacheoracle.align.options import ReadOptions, parse_options
-from cacheoracle.check.result import CheckResult
+from cacheoracle.diagnose.result import CheckResult
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.experiments.recorder import Recorder
 from cacheoracle.formats.dump.files import write_dump
@@ -83,6 +83,7 @@ def check(
     native: Dump | Location | None = None,
     *,
     generated: str | None = None,
+    budget: float | None = None,
     complete: bool = False,
     atol: float | None = None,
     rtol: float | None = None,
@@ -95,7 +96,7 @@ def check(
 
     The result is true only for a pass. Raises CacheOracleError where the engine cannot be judged.
     """
-    from cacheoracle.check import inputs, run
+    from cacheoracle.diagnose import inputs, run
 
     given = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in options.items()}
     settings = overlay(
@@ -111,7 +112,8 @@ def check(
         native_policy=_listed(native_policy),
     )
     opened = _opened(native, reading) if isinstance(native, Dump) else None if native is None else Path(native)
-    return run.check(inputs.open_native(opened, generated, reading), settings, criteria, reading)
+    asked = run.CheckOptions(criteria, reading, budget, settings.prompt is not None or settings.tokens is not None)
+    return run.check(inputs.open_native(opened, generated, reading), settings, asked)
 
 
 def snapshot(cache: Any, policy: str | Iterable[str] = "raw", *, stage: str | None = None, config: Any = None) -> Dump:

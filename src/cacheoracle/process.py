@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 GRACE_SECONDS = 2
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 # The caller holds the other end of standard input. However it dies, the read ends, and the group with it.
 # The watcher is forked twice, so that a command which waits for all its children does not wait for it.
@@ -16,6 +17,15 @@ exec 3<&0 </dev/null
 ( (trap '' TERM; read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & )
 exec "$@" 3<&-
 """
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to keep freed arrays for reuse. Else a search spends much of its time in the kernel, mapping them."""
+    import ctypes
+
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_TRIM_THRESHOLD, 1 << 28)
+        set_option(_MMAP_THRESHOLD, 1 << 25)
 
 
 def run_limited(

@@ -7,7 +7,7 @@ import pytest
 from tiny_models import tiny_model
 
 from cacheoracle.causes.kinds import KINDS
-from cacheoracle.check.generated import GeneratedSearch
+from cacheoracle.diagnose.generated import GeneratedSearch
 from cacheoracle.mistakes.catalogue import catalogue
 from cacheoracle.mistakes.mistake import Model
 from cacheoracle.mistakes.precision import FORMATS, in_blocks

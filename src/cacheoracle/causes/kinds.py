@@ -7,6 +7,7 @@ class Kind(NamedTuple):
     family: str
     # "bits" changes no value by more than noise. "rows" leaves rows that belong to another history of tokens.
     changes: Literal["bits", "noise", "values", "rows"] = "values"
+    advice: str = ""  # completes "Check ...", where a replay of the model has shown it
 
 
 KINDS: dict[str, Kind] = {}
@@ -17,6 +18,11 @@ def _add(name: str, kind: Kind) -> str:
     return name
 
 
+def _mistake(name: str, advice: str) -> str:
+    return _add(name, Kind("mistake", advice=advice))
+
+
+_ROTATION = Kind("rotation", advice="the rotary embedding")
 SIGNED_ZERO = _add("signed-zero", Kind("bits", "bits"))
 NAN_PAYLOAD = _add("nan-payload", Kind("bits", "bits"))
 SUBNORMAL_FLUSH = _add("subnormal-flush", Kind("bits", "bits"))
@@ -32,13 +38,13 @@ KV_SWAP = _add("kv-swap", Kind("layout"))
 DUPLICATE_LAYERS = _add("duplicate-layers", Kind("layout"))
 RING_ORDER = _add("ring-order", Kind("layout"))
 PAGE_ORDER = _add("page-order", Kind("layout"))
-ROPE_LAYOUT = _add("rope-layout", Kind("layout"))
-ROPE_PAIRING = _add("rope-pairing", Kind("rotation"))
-ROPE_FREQUENCY = _add("rope-frequency", Kind("rotation"))
-ROPE_OFFSET = _add("rope-offset", Kind("rotation"))
-ROPE_MISSING = _add("rope-missing", Kind("rotation"))
-ROPE_POSITION_PRECISION = _add("rope-position-precision", Kind("rotation"))
-TOKEN_MISMATCH = _add("token-mismatch", Kind("history", "rows"))
+ROPE_LAYOUT = _add("rope-layout", Kind("layout", advice="where the keys are dumped: a cache holds them after RoPE"))
+ROPE_PAIRING = _add("rope-pairing", _ROTATION)
+ROPE_FREQUENCY = _add("rope-frequency", _ROTATION)
+ROPE_OFFSET = _add("rope-offset", _ROTATION)
+ROPE_MISSING = _add("rope-missing", _ROTATION)
+ROPE_POSITION_PRECISION = _add("rope-position-precision", _ROTATION)
+TOKEN_MISMATCH = _add("token-mismatch", Kind("history", "rows", "how the engine tokenizes the prompt"))
 STALE_ROWS = _add("stale-rows", Kind("history", "rows"))
 UNWRITTEN_ROWS = _add("unwritten-rows", Kind("history", "rows"))
 METADATA = _add("metadata", Kind("history"))
@@ -50,24 +56,29 @@ ISOLATED_ROWS = _add("isolated-rows", Kind("upstream"))
 UNKNOWN = _add("unknown", Kind("upstream"))
 
 # Only `check` gives these, since they take a run of the reference to prove.
-NORM_EPS = _add("norm-eps", Kind("mistake"))
-NORM_GAIN = _add("norm-gain", Kind("mistake"))
-NORM_FORMULA = _add("norm-formula", Kind("mistake"))
-STEP_SKIPPED = _add("step-skipped", Kind("mistake"))
-BIAS_DROPPED = _add("bias-dropped", Kind("mistake"))
-ACTIVATION = _add("activation", Kind("mistake"))
-SCALE_FACTOR = _add("scale-factor", Kind("mistake"))
-SCORE_SCALE = _add("score-scale", Kind("mistake"))
-SOFTCAP = _add("softcap", Kind("mistake"))
-ATTENTION_MASK = _add("attention-mask", Kind("mistake"))
-HEAD_MAPPING = _add("head-mapping", Kind("mistake"))
-RESIDUAL_SOURCE = _add("residual-source", Kind("mistake"))
-EXPERT_WEIGHTS = _add("expert-weights", Kind("mistake"))
-WEIGHT_LAYOUT = _add("weight-layout", Kind("mistake"))
-WEIGHT_SWAP = _add("weight-swap", Kind("mistake"))
-WEIGHT_PRECISION = _add("weight-precision", Kind("mistake"))
-OVERFLOW = _add("overflow", Kind("mistake"))
-CONFIG_KEY = _add("config-key", Kind("mistake"))
+NORM_EPS = _mistake("norm-eps", "where the engine gets its epsilon")
+NORM_GAIN = _mistake("norm-gain", "whether the gain is w or 1 + w, and whether a converter has already added the 1")
+NORM_FORMULA = _mistake("norm-formula", "the norm's formula")
+STEP_SKIPPED = _mistake("step-skipped", "that the engine calls this module")
+BIAS_DROPPED = _mistake("bias-dropped", "that the biases are loaded, and added")
+ACTIVATION = _mistake("activation", "the MLP's activation function")
+SCALE_FACTOR = _mistake("scale-factor", "the constants that multiply the embedding, each branch and the logits")
+SCORE_SCALE = _mistake("score-scale", "the factor on the product of queries and keys")
+SOFTCAP = _mistake("softcap", "the cap: cap * tanh(x / cap)")
+ATTENTION_MASK = _mistake("attention-mask", "which keys each query may see")
+HEAD_MAPPING = _mistake(
+    "head-mapping", "how key and value heads are repeated for the query heads: the order is 0, 0, 1, 1"
+)
+RESIDUAL_SOURCE = _mistake("residual-source", "which tensor each branch reads, and which it is added to")
+EXPERT_WEIGHTS = _mistake("expert-weights", "how the router's scores become the experts' weights")
+WEIGHT_LAYOUT = _mistake("weight-layout", "the order in which the loader reads this weight")
+WEIGHT_SWAP = _mistake("weight-swap", "which name the loader gives each weight")
+WEIGHT_PRECISION = _mistake(
+    "weight-precision", "that the engine loads the reference's weights, and not a quantized copy"
+)
+OVERFLOW = _mistake("overflow", "that this step is computed in float32")
+CONFIG_KEY = _mistake("config-key", "that the engine reads this key")
+SAMPLER = _mistake("sampler", "that the engine samples greedily: temperature 0, and no repetition penalty")
 ROUTE = _add("route", Kind("mistake", "noise"))
 
 HARMLESS = frozenset(name for name, kind in KINDS.items() if kind.changes == "bits")

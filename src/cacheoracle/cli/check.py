@@ -12,11 +12,13 @@ from cacheoracle.cli.output import json_option
 from cacheoracle.judge.criteria import make_criteria
 from cacheoracle.pin.overlay import overlay
 from cacheoracle.pin.settings import MODEL_DTYPES, Settings
+from cacheoracle.process import keep_freed_memory
 
 
 @click.command(cls=SectionedCommand, sections={"--model": "The reference model and its prompt", **SECTIONS})
 @click.argument("native", type=PATH, required=False)
 @click.option("--generated", metavar="TEXT", help="What the engine wrote after the prompt, with greedy sampling.")
+@click.option("--budget", type=float, metavar="SECONDS", help="Search for this long. Default: a fixed amount of work.")
 @model_options_without("dtype", "policy", "bank_policy", "restore")
 @criteria_options
 @read_options
@@ -25,6 +27,7 @@ from cacheoracle.pin.settings import MODEL_DTYPES, Settings
 def command(
     native: Path | None,
     generated: str | None,
+    budget: float | None,
     settings: Settings,
     reading: ReadOptions,
     html: Path | None,
@@ -40,18 +43,25 @@ def command(
 
     Most runs need only this: cacheoracle check native/ --model MODEL --tolerance noise
     """
-    from cacheoracle.check.inputs import open_native
-    from cacheoracle.check.result import CheckInterrupted
-    from cacheoracle.check.run import check
     from cacheoracle.cli import INTERRUPTED_STATUS
     from cacheoracle.cli.reports import write_reports
+    from cacheoracle.diagnose.inputs import open_native
+    from cacheoracle.diagnose.result import CheckInterrupted, CheckResult
+    from cacheoracle.diagnose.run import CheckOptions, check
+    from cacheoracle.report.check import render_location
+
+    def on_located(result: CheckResult) -> None:
+        click.echo(f"{render_location(result)}\n", err=True)
 
     check_outputs((html, coordinates), (native,))
     criteria = make_criteria(**asked)
     if reading.dtype and reading.dtype.name in MODEL_DTYPES:
         settings = overlay(settings, {"dtype": reading.dtype.name}, "The command line")
+    has_prompt = any(click.get_current_context().params[name] is not None for name in ("prompt", "tokens"))
+    keep_freed_memory()
     try:
-        result = check(open_native(native, generated, reading), settings, criteria, reading)
+        options = CheckOptions(criteria, reading, budget, has_prompt, on_located)
+        result = check(open_native(native, generated, reading), settings, options)
     except CheckInterrupted as interrupted:
         write_reports(interrupted.result, None, None, markdown, as_json)
         return INTERRUPTED_STATUS

@@ -8,9 +8,9 @@ from typing import Any
 from cacheoracle.align.load import load
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.causes import kinds
-from cacheoracle.check.inputs import EngineOutput
-from cacheoracle.check.result import CheckResult
-from cacheoracle.check.run import check
+from cacheoracle.diagnose.inputs import EngineOutput
+from cacheoracle.diagnose.result import CheckResult
+from cacheoracle.diagnose.run import CheckOptions, check
 from cacheoracle.formats.dump.files import write_dump
 from cacheoracle.judge.result import Criteria, Result
 from cacheoracle.judge.verdict import judge
@@ -66,7 +66,7 @@ def plant_mistakes(folder: Path, device: str | None = None) -> list[PlantedMista
         engine = Reference(replace(settings, dtype="float32"))
         plant(engine.model.layers)
         write_dump(_in_bfloat16(prefill(engine)), folder / name)
-        return check(EngineOutput(opened(name)), settings, _NOISE, ReadOptions())
+        return check(EngineOutput(opened(name)), settings, CheckOptions(_NOISE, ReadOptions()))
 
     swapped, scaled = checked("swapped", _swap_gate_and_up), checked("scaled", _scale_first_mlp)
     return [

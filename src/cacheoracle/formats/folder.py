@@ -171,7 +171,7 @@ class _Gathered:
 
     def finish(self) -> Dump:
         unread = some(self.unread)
-        if not self.dump.tensors:
+        if not self.dump.tensors and not self.options.may_be_empty:
             raise CacheOracleError(
                 f"{self.root} holds no tensors{' that --ignore leaves' if self.options.ignore else ''}"
                 + (f" (not read: {unread})" if unread else "")

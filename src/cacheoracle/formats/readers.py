@@ -25,6 +25,7 @@ class FileOptions:
     stage: str | None = None  # of tensors that name none; tensors of other stages are left out
     sequence: int | None = None  # which one of a batch to read
     ignore: tuple[str, ...] = ()  # globs for files and tensors to leave out
+    may_be_empty: bool = False  # the engine has given text, so it need not give tensors
 
 
 class Format(NamedTuple):

@@ -1,7 +1,6 @@
-"""A parity gate with `check = true`: its last judgement and the mistakes' effects, kept beside the cached oracle."""
+"""A parity gate with `check = true`: its last judgement, kept beside the cached oracle."""
 
 import json
-import shutil
 import time
 from contextlib import suppress
 from dataclasses import fields
@@ -10,7 +9,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from cacheoracle.check.inputs import EngineOutput, open_native
+from cacheoracle.diagnose.inputs import EngineOutput, open_native
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.files import read_json, write_text
 from cacheoracle.gate.attempt import Attempt
@@ -19,44 +18,39 @@ from cacheoracle.gate.config import ParityGate
 from cacheoracle.gate.receipts import Record, seal_of
 from cacheoracle.gate.worker import delegate
 from cacheoracle.tensors.dump import Dump, measure_all
-from cacheoracle.tensors.names import STAGES
 
 
 def judgement_of(gate: ParityGate, attempt: Attempt, out: Path, oracle: Dump, kept: Path) -> tuple[Record, str]:
     """Return what `check` says of the dump in `out`, and whether that was "cached" or "computed"."""
     assert gate.check is not None
     engine, run_id = open_native(out, None, gate.reading), attempt.folder.parent.name
-    _require_pinned_prefill(engine.dump, oracle)
-    folder = kept / blake3(gate.name.encode()).hexdigest()[:16]
+    _require_pinned_plan(engine.dump, oracle)
+    file = kept / f"{blake3(gate.name.encode()).hexdigest()[:16]}.json"
     place = f"{run_id}/{attempt.folder.name}"  # the only part of the dump's path that changes between runs
     key = blake3(repr([gate.check, _content(engine)]).replace(place, "").encode()).hexdigest()
-    record = _current_record(folder / "record.json", oracle)
-    if record is None:
-        shutil.rmtree(folder, ignore_errors=True)
-    elif record["key"] == key:
+    if (record := _current_record(file, oracle)) and record["key"] == key:
         return json.loads(json.dumps(record["judgement"]).replace(record["place"], place)), "cached"
 
-    # Without a record the effects are dropped, so those of a run that never described its code are never used.
-    (folder / "record.json").unlink(missing_ok=True)
-    task = {"native": str(out), "tokens": oracle.tokens, "effects": str(folder / "effects"), **gate.check}
+    task = {"native": str(out), "tokens": oracle.tokens, "plan": oracle.plan, **gate.check}
     judgement = delegate(attempt, "check", gate.settings, None, started_ns=time.time_ns(), **task)
-    code = judgement.pop("code")
-    if record is not None:  # the earlier effects may come from modules that this run did not import
-        code |= {part: code[part] | record["code"][part] for part in ("files", "origins")}
-    record = {"oracle": oracle.run_id, "code": code, "key": key, "place": place, "judgement": judgement}
-    write_text(folder / "record.json", json.dumps(record | {"seal": seal_of(record)}))
+    record = {
+        "oracle": oracle.run_id,
+        "code": judgement.pop("code"),
+        "key": key,
+        "place": place,
+        "judgement": judgement,
+    }
+    kept.mkdir(parents=True, exist_ok=True)
+    write_text(file, json.dumps(record | {"seal": seal_of(record)}))
     return judgement, "computed"
 
 
-def _require_pinned_prefill(native: Dump, oracle: Dump) -> None:
-    """On its own, `check` follows the dump's tokens and passes over later stages. A gate must do neither."""
-    if native.tokens is not None and native.tokens != oracle.tokens:
-        raise CacheOracleError("The engine's dump records other tokens than the pin's. Prefill those of {plan}.")
-    if later := [str(stage) for stage in native.stages if stage not in (None, STAGES[0])]:
-        raise CacheOracleError(
-            f"The engine dumps {', '.join(later)} too, and `check = true` judges only the prefill. "
-            "Dump the later stages in a second gate, without `check`."
-        )
+def _require_pinned_plan(native: Dump, oracle: Dump) -> None:
+    """On its own, `check` follows the dump's tokens. A gate must not."""
+    theirs, pinned = native.plan or {}, oracle.plan or {}
+    others = [key for key in theirs.keys() & pinned.keys() if theirs[key] != pinned[key] and "steps" not in key]
+    if native.tokens not in (None, oracle.tokens) or set(others) - {"rollback"}:
+        raise CacheOracleError("The engine's dump records other tokens than the pin's. Feed those of {plan}.")
 
 
 def _current_record(path: Path, oracle: Dump) -> Record | None:

@@ -119,21 +119,19 @@ def _gate(name: str, table: Table, pin: Pin, reading: ReadOptions) -> Gate:
         state=_texts(table, "state", "layers.*.offset"),
         reading=parse_options(table.get("native", TABLE, {}), f"{table.where}: native", reading),
         accepted=_accepted(table, tolerance),
-        check=_check(table, pin, tolerance, stages) if table.get("check", FLAG, False) else None,
+        check=_check(table, pin, tolerance) if table.get("check", FLAG, False) else None,
     )
 
 
-def _check(table: Table, pin: Pin, tolerance: DeclaredTolerance | None, stages: tuple[str, ...]) -> dict[str, Any]:
+def _check(table: Table, pin: Pin, tolerance: DeclaredTolerance | None) -> dict[str, Any]:
     conflicts = {
         "a committed oracle": "oracle" in table,
-        "a plan": "plan" in table,
-        "stages after the prefill": bool(set(stages) - {STAGES[0]}),
         "accept entries": "accept" in table,
         "an envelope": bool(tolerance and tolerance.envelope),
     }
     if conflict := next((name for name, given in conflicts.items() if given), None):
         raise table.error(
-            f"has check = true, which runs the model on the pin's prompt and judges the prefill. It cannot have "
+            f"has check = true, which runs the model itself. It cannot have "
             f"{conflict} too. Use a second gate for that, without `check`."
         )
     policies = list(_texts(table, "native_policy", "recurrent=deep"))

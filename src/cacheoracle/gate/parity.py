@@ -176,15 +176,14 @@ def _omissions(
 
 
 def _conclude_check(gate: ParityGate, attempt: Attempt, judgement: Record, source: str, declared: list[Tensor]) -> None:
-    document, compared = judgement["document"], {(declared[0].stage, name) for name in judgement["compared"]}
+    document, compared = judgement["document"], {(stage, name) for stage, name in judgement["compared"]}
     faults = _omissions(gate, declared, compared, judgement["unrecorded"])
     judged_well = document["verdict"] in ("identical", "within-tolerance")
     counts = {key: len(document[key]) for key in ("ruled_out", "not_ruled_out")}
-    effects = {"effects": judgement["effects"]} if source == "computed" else {}
     attempt.keep_json("check", document)
     attempt.facts |= {key: document[key] for key in ("compared", "differing", "first", "causes")}
     attempt.facts["verdict"] = "different" if faults else document["verdict"]
-    attempt.facts["check"] = {"source": source, "precision": document["precision"]} | counts | effects
+    attempt.facts["check"] = {"source": source, "precision": document["precision"]} | counts
 
     parts = [judgement["headline"].removesuffix(".")]
     if not judged_well and document["causes"]:
@@ -196,7 +195,9 @@ def _conclude_check(gate: ParityGate, attempt: Attempt, judgement: Record, sourc
     attempt.conclude(judged_well and not faults, faults[0] if faults else "; ".join(parts))
     if attempt.passed:
         attempt.warnings = judgement["warnings"]
-        attempt.notes = [*(cause["advice"] for cause in document["causes"]), *document["notes"]][:KEPT_NOTES]
+        unseen = [f"Not seen: {each}." for each in document["coverage"]["not_reached"]]
+        advice = [cause["advice"] for cause in document["causes"] if cause["advice"]]
+        attempt.notes = [*advice, *unseen, *document["notes"]][:KEPT_NOTES]
     else:
         flags = [_NO_FLAGS] if any(cause["flag"] for cause in document["causes"]) else []
         attempt.report = "\n\n".join(faults[1:] if judged_well else [*faults[1:], judgement["text"], *flags])

@@ -60,32 +60,32 @@ def _check(
     settings: Settings,
     native: str,
     tokens: list[int],
-    effects: str,
+    plan: dict[str, Any] | None,
     criteria: dict[str, Any],
     reading: list[dict[str, Any]],
     started_ns: int,
 ) -> dict[str, Any]:
     from cacheoracle.align.options import parse_options
-    from cacheoracle.check.effects import Effects
-    from cacheoracle.check.inputs import open_native
-    from cacheoracle.check.run import check
+    from cacheoracle.diagnose.inputs import open_native
+    from cacheoracle.diagnose.run import CheckOptions, check
     from cacheoracle.judge.criteria import make_criteria
     from cacheoracle.report import sentences
-    from cacheoracle.report.check import check_document, render_check
+    from cacheoracle.report.check import check_document, check_warnings, render_check
     from cacheoracle.report.document import to_json
 
-    options, kept = parse_options(reading[1], "native", parse_options(reading[0], "[native]")), Effects(Path(effects))
+    options = parse_options(reading[1], "native", parse_options(reading[0], "[native]"))
     declared = options.dtype.name if options.dtype and options.dtype.name in MODEL_DTYPES else None
     settings = replace(settings, tokens=tuple(tokens), dtype=settings.dtype or declared)
-    result = check(open_native(Path(native), None, options), settings, make_criteria(**criteria), options, kept)
+    engine = open_native(Path(native), None, options)
+    engine = replace(engine, dump=replace(engine.dump, plan=engine.dump.plan or plan))
+    result = check(engine, settings, CheckOptions(make_criteria(**criteria), options))
     return {
         "document": json.loads(to_json(check_document(result))),
         "headline": result.causes[0].summary if result.searched and result.causes else sentences.headline(result),
         "text": click.unstyle(render_check(result)),
-        "warnings": sentences.warnings(result),
-        "compared": [outcome.comparison.pair.name for outcome in result.outcomes],
+        "warnings": check_warnings(result),
+        "compared": [[each.comparison.pair.stage, each.comparison.pair.name] for each in result.outcomes],
         "unrecorded": result.state.missing,
-        "effects": {"reused": kept.reused, "computed": kept.computed},
         "code": code_that_ran(started_ns),
     }
 

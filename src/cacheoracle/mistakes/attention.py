@@ -104,10 +104,18 @@ def _logit_caps(model: Model) -> Iterator[Mistake]:
         )
 
 
+def key_positions(attention: Attention) -> Array:
+    return np.arange(-attention.keys.shape[2], 0) + attention.step.start + attention.step.length
+
+
+def _ages(attention: Attention) -> Array:
+    """Return how many positions each key lies before each query."""
+    return np.asarray(np.arange(-attention.queries.shape[2], 0)[:, None] - np.arange(-attention.keys.shape[2], 0))
+
+
 def _masks(model: Model, found: dict[Site, Attention]) -> Iterator[Mistake]:
     count = model.tokens
     square = {site: each for site, each in found.items() if each.visible.shape[-2:] == (count, count)}
-    position = np.arange(count)
 
     def mask(
         text: str, sites: list[Site], visible: Callable[..., Array], parameter: Parameter | None = None
@@ -123,27 +131,22 @@ def _masks(model: Model, found: dict[Site, Attention]) -> Iterator[Mistake]:
         return Parameter(name, correct, tuple(min(max(each, 1), count) for each in spread), bounds=(1, count))
 
     def window(attention: Attention, size: int | None = None) -> Array:
-        return causal_mask(count, count, size)
+        return causal_mask(attention.queries.shape[2], attention.keys.shape[2], size)
 
     everywhere, windowed = list(square), [site for site in square if square[site].window]
-    yield mask(
-        "has no attention mask, so each token sees the later ones",
-        everywhere,
-        lambda each: np.ones((count, count), bool),
-    )
+    text = "has no attention mask, so each token sees the later ones"
+    yield mask(text, everywhere, lambda each: np.ones_like(each.visible))
     if windowed:
-        later = ~causal_mask(count, count)
-        yield mask(
-            "masks what lies before the window, but not the later tokens", everywhere, lambda each: each.visible | later
-        )
-    ahead = np.eye(count, k=1, dtype=bool)
-    yield mask("lets each token see the next one", everywhere, lambda each: each.visible | ahead)
-    others = ~np.eye(count, dtype=bool)
-    yield mask("hides each token from itself", everywhere, lambda each: each.visible & (others | (position == 0)))
-    yield mask("hides each token from itself, the first one too", everywhere, lambda each: each.visible & others)
-    yield mask(
-        "hides the first token from the others", everywhere, lambda each: each.visible & ((position > 0) | ~others)
-    )
+        text = "masks what lies before the window, but not the later tokens"
+        yield mask(text, everywhere, lambda each: each.visible | (_ages(each) < 0))
+    yield mask("lets each token see the next one", everywhere, lambda each: each.visible | (_ages(each) == -1))
+    hidden: dict[str, Callable[[Array, Array], Array]] = {
+        "hides each token from itself": lambda age, key: (age == 0) & (key > 0),
+        "hides each token from itself, the first one too": lambda age, key: age == 0,
+        "hides the first token from the others": lambda age, key: (age != 0) & (key == 0),
+    }
+    for text, hides in hidden.items():
+        yield mask(text, everywhere, lambda each, hides=hides: each.visible & ~hides(_ages(each), key_positions(each)))
 
     sizes = {each.window for each in square.values() if each.window}
     for size in sorted(sizes):
@@ -177,12 +180,14 @@ def _masks(model: Model, found: dict[Site, Attention]) -> Iterator[Mistake]:
         yield mask(
             "lets tokens see only their own chunk of {} tokens",
             everywhere,
-            lambda each, size: each.visible & (position[:, None] // size == position // size),
+            lambda each, size: (
+                each.visible & ((key_positions(each) + _ages(each)) // size == key_positions(each) // size)
+            ),
             whole_number("position", count),
         )
         yield mask(
             "has no attention mask within the first {} tokens",
             everywhere,
-            lambda each, size: each.visible | (position < size),
+            lambda each, size: each.visible | (key_positions(each) < size),
             whole_number("tokens", 1, count - 1),
         )

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from cacheoracle.causes import kinds
 from cacheoracle.reference.editing.adapter import Change
-from cacheoracle.reference.editing.forward import Edit
 from cacheoracle.reference.editing.operations import Attention, ExpertWeights, Operation, Rope, Site
-from cacheoracle.reference.editing.structure import Structure
+from cacheoracle.reference.editing.run import Edit, Run
+from cacheoracle.reference.editing.structure import Moment, Structure
+from cacheoracle.reference.executor import Step
 from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import Array, DType
 
@@ -21,7 +23,7 @@ class Parameter:
     """A number of a mistake that is fitted to the engine's data."""
 
     name: str
-    correct: float  # the value at which there is no mistake
+    correct: float | None  # the value at which there is no mistake, if there is one
     guesses: tuple[float, ...]  # the first lies near `correct`, and the others are values that ports often have
     power: float = 0  # the effect is nearly linear in this power of the value; 0 stands for the logarithm
     bounds: tuple[int, int] | None = None  # set for a whole number
@@ -31,6 +33,30 @@ class Parameter:
 
     def from_axis(self, place: float) -> float:
         return float(max(place, 1e-30) ** (1 / self.power)) if self.power else math.exp(min(max(place, -60), 60))
+
+
+@dataclass(frozen=True)
+class StepGroup:
+    """The steps that an engine may run with other code than its prefill."""
+
+    name: str
+    text: str
+    first_stage: int
+    kind: str | None = None  # None stands for every kind
+
+    def __call__(self, step: Step) -> bool:
+        return step.stage >= self.first_stage and self.kind in (None, step.kind)
+
+
+STEP_GROUPS = (
+    StepGroup("verify", "when it verifies drafts", 1, "verify"),
+    StepGroup("decode", "when it decodes", 2, "decode"),
+    StepGroup("after-prefill", "after the prefill", 1),
+    StepGroup("after-rollback", "after a rollback", 2),
+    StepGroup("further-prefill", "when it prefills a further turn", 3, "prefill"),
+    StepGroup("after-restore", "after a restore", 3),
+    StepGroup("after-reopen", "after it loads a saved cache", 4),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +73,9 @@ class Mistake:
     config_value: Any = None  # what the config states for that key
     rounding: Callable[[Any], Operation] | None = None  # an edit that stands for further rounding noise of this engine
     by_layer: bool = True  # a port can make it in some layers alone
-    positions: range | None = None  # set where only the last tokens have it, as those of the decode steps do
+    position: int | None = None  # only the tokens from this one on have it
+    steps: StepGroup | None = None  # only these steps have it
+    prompt: tuple[int, ...] | None = None  # for a mistake that is made by feeding other tokens
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sites", tuple(self.sites))
@@ -61,13 +89,19 @@ class Mistake:
     @property
     def description(self) -> str:
         text = self.text.replace("{}", f"{self.value:,.7g}") if self.parameter else self.text
-        return f"{text}, from position {self.positions.start} on" if self.positions else text
+        text += f", {self.steps.text}" if self.steps else ""
+        return text if self.position is None else f"{text}, from position {self.position} on"
 
-    def first_step(self, structure: Structure) -> int:
-        """Return the first step whose result the mistake can change."""
-        if self.config or not structure.steps or not structure.before_layers.isdisjoint(self.sites):
-            return 0
-        return structure.steps.index(self.layers[0]) if self.layers else len(structure.steps)
+    @property
+    def changes_weights(self) -> bool:
+        return self.id in (kinds.WEIGHT_LAYOUT, kinds.WEIGHT_SWAP, kinds.WEIGHT_PRECISION)
+
+    def start(self, structure: Structure) -> Moment:
+        """Return the first stage and depth whose result the mistake can change."""
+        stage = self.steps.first_stage if self.steps else 0
+        if not self.sites or not structure.layers or not structure.before_layers.isdisjoint(self.sites):
+            return Moment(stage, 0)
+        return Moment(stage, structure.layers.index(self.layers[0]) if self.layers else len(structure.layers))
 
     def with_value(self, value: float) -> "Mistake":
         return replace(self, value=value)
@@ -76,34 +110,31 @@ class Mistake:
         wanted = set(layers)
         return replace(self, sites=[site for site in self.sites if site.layer in wanted])
 
-    def from_position(self, start: int, tokens: int) -> "Mistake":
-        return replace(self, positions=range(start, tokens))
-
-    def edits(self, noisy: bool = False) -> list[Edit]:
-        if self.change is None:
-            return []
-        edit = Edit(tuple(self.sites), self._apply)
-        return [edit, Edit(edit.sites, self.rounding)] if noisy and self.rounding else [edit]
-
-    def _apply(self, operation: Operation) -> Operation:
-        assert self.change is not None
-        changed, positions = (
-            self.change(operation, self.value) if self.parameter else self.change(operation),
-            self.positions,
+    def made_in(self, run: Run, noisy: bool = False) -> Run:
+        """Return the run with this mistake too."""
+        changes = [self.apply if self.change else None, self.rounding if noisy else None]
+        edits = [Edit(tuple(self.sites), each, self.steps or (lambda step: True)) for each in changes if each]
+        configs = [self.config] if self.config else []
+        return replace(
+            run, edits=[*run.edits, *edits], changes=[*run.changes, *configs], tokens=self.prompt or run.tokens
         )
-        if positions is None:
+
+    def apply(self, operation: Operation) -> Operation:
+        assert self.change is not None
+        step, first = operation.step, self.position or 0
+        if first and first >= step.start + step.length:
+            return operation
+        changed = self.change(operation, self.value) if self.parameter else self.change(operation)
+        if not first or first <= step.start:
             return changed
 
         def in_last_rows(result: Array) -> Array:
-            axis = (
-                result.ndim - 2 if isinstance(operation, Attention | Rope) or result.shape[-2] == positions.stop else 1
-            )
-            rows = np.arange(positions.stop - result.shape[axis], positions.stop)
-            if result.ndim < 3 or rows[0] < 0:
+            by_head = isinstance(operation, Attention | Rope) or result.shape[-2] == step.length
+            axis = result.ndim - 2 if by_head else 1
+            if result.ndim < 3 or result.shape[axis] > step.length:
                 raise ValueError("The rows of this operation are not in the order of the tokens.")
-            return np.where(
-                (rows >= positions.start).reshape(-1, *[1] * (result.ndim - axis - 1)), result, operation.run()
-            )
+            late = np.arange(-result.shape[axis], 0) + step.start + step.length >= first
+            return np.where(late.reshape(-1, *[1] * (result.ndim - axis - 1)), result, operation.run())
 
         return changed.then(in_last_rows)
 
@@ -116,7 +147,7 @@ class Model:
     config: ModelConfig
     raw_config: Mapping[str, Any]
     with_config: Callable[[Mapping[str, Any]], Change | None]
-    tokens: int
+    tokens: int  # of the prompt
     dtype: DType  # in which the engine computes
     first_bad_position: int | None = None
     guesses: Mapping[str, float] = field(default_factory=dict)  # parameters that `diff` has read from the dump
@@ -149,7 +180,7 @@ def kinds_of_layers(structure: Structure) -> list[list[int]]:
     windows = {site.layer: each.window or 0 for site, each in structure.find(Attention).items()}
     routed = {site.layer for site in structure.find(ExpertWeights)}
     kinds: dict[tuple[str, object], list[int]] = {}
-    for layer in dict.fromkeys(structure.steps):
+    for layer in dict.fromkeys(structure.layers):
         for kind in ("window", windows.get(layer)), ("experts", layer in routed):
             kinds.setdefault(kind, []).append(layer)
     return [list(layers) for layers in dict.fromkeys(map(tuple, kinds.values()))]

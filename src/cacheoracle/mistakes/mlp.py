@@ -1,6 +1,6 @@
 """Mistakes in an MLP's activation, and in the weighting of experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +8,9 @@ import numpy as np
 
 from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model, Parameter, by_path, distinct_groups
+from cacheoracle.reference.editing.activations import sigmoid
 from cacheoracle.reference.editing.operations import Activation, ExpertWeights
+from cacheoracle.tensors.dtypes import Array
 
 _TITLES = {
     "silu": "SiLU",
@@ -19,6 +21,22 @@ _TITLES = {
     "relu2": "squared ReLU",
     "sigmoid": "a sigmoid",
     "identity": "no activation",
+}
+# These lie between the named functions, so that one which is only near a name does not get that name.
+_FAMILIES: dict[str, tuple[str, Parameter, Callable[[Array, float], Array]]] = {
+    "swish": ("x * sigmoid({} x) as its activation", Parameter("beta", None, (1.3,)), lambda x, k: x * sigmoid(k * x)),
+    "leaky_relu": (
+        "a leaky ReLU with the slope {}",
+        Parameter("slope", None, (0.05,), power=1),
+        lambda x, slope: np.where(x > 0, x, np.float32(slope) * x),
+    ),
+}
+
+
+_MEMBERS: dict[tuple[str | None, ...], float] = {
+    ("swish", "silu"): 1,
+    ("swish", "quick_gelu"): 1.702,
+    ("leaky_relu", "relu"): 0,
 }
 
 
@@ -35,7 +53,15 @@ def mistakes(model: Model) -> Iterator[Mistake]:
             if own != {name}:
                 text = f"uses {title}{place} where the model has {theirs}"
                 yield Mistake(kinds.ACTIVATION, text, sites, partial(replace, function=name), {"activation": name})
+    for name, (text, parameter, formula) in _FAMILIES.items():
+        change, own = partial(_with_formula, formula), {each.function for each in activations.values()}
+        parameter = replace(parameter, correct=_MEMBERS.get((name, *own)))
+        yield Mistake(kinds.ACTIVATION, f"uses {text}", activations, change, {"activation": name}, parameter)
     yield from _expert_mistakes(model)
+
+
+def _with_formula(formula: Callable[[Array, float], Array], activation: Activation, value: float) -> Activation:
+    return replace(activation, x=formula(activation.x, value), function="identity")
 
 
 def _expert_mistakes(model: Model) -> Iterator[Mistake]:

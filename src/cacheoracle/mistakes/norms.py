@@ -8,6 +8,7 @@ from functools import partial
 from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model, Parameter, by_path, distinct_groups
 from cacheoracle.reference.editing.operations import Norm, Site
+from cacheoracle.text import some
 
 
 def mistakes(model: Model) -> Iterator[Mistake]:
@@ -47,7 +48,9 @@ def _groups(model: Model, sites: list[Site], singly: bool = True) -> Iterator[tu
     per_head = [site for site in inner if re.search(r"(^|_)([qk]|query|key)_?(layer)?_?norm", site.name)]
     ends = {branch.end[:2] for branch in model.structure.branches}
     whole = len(sites) == len(model.structure.find(Norm))
-    groups = {"every norm": sites} if whole or len(by_path(sites)) > 1 else {}
+    groups = (
+        {"every norm" if whole else some(list(by_path(sites)), 4): sites} if whole or len(by_path(sites)) > 1 else {}
+    )
     groups |= {
         "the query and key norms": per_head,
         "the norms of the residual stream": [site for site in sites if site not in inner],

@@ -8,8 +8,9 @@ import numpy as np
 
 from cacheoracle.causes import kinds
 from cacheoracle.causes.rope.config import RopeSchedule
+from cacheoracle.mistakes.attention import key_positions
 from cacheoracle.mistakes.mistake import Mistake, Model, Parameter, distinct_groups
-from cacheoracle.reference.editing.operations import Rope, Site
+from cacheoracle.reference.editing.operations import Attention, Rope, Site
 from cacheoracle.tensors.bits import round_to, values
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, Array, DType
 
@@ -26,6 +27,23 @@ def mistakes(model: Model) -> Iterator[Mistake]:
         if model.shows_keys or sites != keys:  # else moving the keys is the same as moving the queries back
             yield from _positions(model, which, sites)
     yield from _precisions(model, list(ropes))
+    if model.shows_keys:
+        yield _unrotated_cache(model, {site: ropes[site] for site in keys})
+
+
+def _unrotated_cache(model: Model, ropes: dict[Site, Rope]) -> Mistake:
+    """This engine is right. It rotates the keys when it reads them, or it dumps them too early."""
+    by_block = {(site.layer, site.parent): rope for site, rope in ropes.items()}
+    readers = [site for site in model.structure.find(Attention) if (site.layer, site.parent) in by_block]
+
+    def change(each: Rope | Attention) -> Rope | Attention:
+        if isinstance(each, Rope):
+            return replace(each, frequencies=np.empty(0))
+        rope = replace(by_block[each.site.layer, each.site.parent], x=each.keys, positions=key_positions(each))
+        return replace(each, keys=rope.run())
+
+    text = "attends correctly, but its dump holds the keys before RoPE"
+    return Mistake(kinds.ROPE_LAYOUT, text, [*ropes, *readers], change, {"rotated": False}, by_layer=False)
 
 
 def _queries(ropes: dict[Site, Rope]) -> list[Site]:
@@ -115,7 +133,8 @@ def _positions(model: Model, which: str, sites: list[Site]) -> Iterator[Mistake]
     count, bad = model.tokens, model.first_bad_position
     guesses = 1, -1, 2, -2, 4, 8, count, *model.guess("offset")
     offset = Parameter("offset", 0, guesses, bounds=(-(1 << 20), 1 << 20))
-    yield moved(f"adds {{}} to each position in RoPE{which}", lambda at, offset: at + offset, offset, position=0)
+    if which or model.shows_keys:  # else it changes nothing, since attention sees only distances
+        yield moved(f"adds {{}} to each position in RoPE{which}", lambda at, offset: at + offset, offset, position=0)
     if bad is not None:
         starts = [min(max(each, 1), count - 1) for each in (bad, bad - 1, count // 2, count - 4)]
         start = Parameter("position", count, (*starts, *model.guess("position")), bounds=(1, count))

@@ -11,6 +11,7 @@ import numpy as np
 from cacheoracle.causes import kinds
 from cacheoracle.mistakes.mistake import Mistake, Model, by_path, distinct_groups
 from cacheoracle.reference.editing.operations import Activation, Attention, Embedding, Linear, Norm, Site
+from cacheoracle.reference.editing.weight import Matrix
 from cacheoracle.tensors.dtypes import Array
 
 Weighted = Linear | Norm
@@ -144,7 +145,7 @@ def _code_orders(model: Model, linears: dict[Site, Linear]) -> Iterator[Mistake]
     }
 
     def change(order: Callable[[Array, int], Array], each: Linear | Embedding) -> Linear | Embedding:
-        columns = order(np.arange(each.weight.shape[-1]), int(each.weight.bits or 0)).ravel()
+        columns = each.weight.library.put(order(np.arange(each.weight.shape[-1]), int(each.weight.bits or 0)).ravel())
         return with_rows_changed(each, lambda rows: rows[..., columns])
 
     groups = {
@@ -156,8 +157,10 @@ def _code_orders(model: Model, linears: dict[Site, Linear]) -> Iterator[Mistake]
         yield Mistake(kinds.WEIGHT_LAYOUT, f"unpacks quantized codes {text}{place}", sites, partial(change, order))
 
 
-def with_rows_changed(each: Linear | Embedding, change: Callable[[Array], Array]) -> Linear | Embedding:
-    return each.then(change) if isinstance(each, Embedding) else replace(each, weight=each.weight.by_rows(change))
+def with_rows_changed(each: Linear | Embedding, change: Callable[[Matrix], Matrix]) -> Linear | Embedding:
+    if isinstance(each, Linear):
+        return replace(each, weight=each.weight.by_rows(change))
+    return each.then(lambda rows: each.weight.library.get(change(each.weight.library.put(rows))))
 
 
 def _borrowing(text: str, sources: dict[Site, Weighted]) -> Mistake:

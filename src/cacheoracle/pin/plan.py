@@ -88,7 +88,10 @@ def steps_of(length: int, step: int | str | None) -> Ids:
 def read_plan(path: Path) -> Plan:
     """Read a plan.json, given as the file or as the folder of its dump."""
     path = path / "plan.json" if path.is_dir() else path
-    document = read_json(path)
+    return plan_from(read_json(path), path)
+
+
+def plan_from(document: Any, path: Path) -> Plan:
     if not isinstance(document, dict) or document.get("format", FORMAT) != FORMAT:
         raise CacheOracleError(f"{path} is not a plan. Give the plan.json of a dump that `cacheoracle run` wrote.")
     table = Table(document, path)

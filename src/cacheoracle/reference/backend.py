@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -31,8 +31,16 @@ class Backend:
     parameters: Callable[[Any], dict[str, DeviceArray]]  # of a model, by name
     cast: Callable[[Any, str], None]  # a model to a dtype
     rope_settings: Callable[[Any, Sequence[Any]], list[dict[str, Any]]]  # what a model's layers really apply
-    probing: Callable[..., AbstractContextManager[Any]]  # (named layers, cache, **options) gives running `Probes`
+    listening: Callable[[Any, Sequence[Any]], AbstractContextManager[Any]]  # hooks modules up to a `Listener`
+    probes: Callable[..., Any]  # (named layers, cache, **options) gives `Probes`
     allow_tf32: Callable[[bool], None] | None = None  # where that is a setting of the whole process
+
+    @contextmanager
+    def probing(self, layers: Mapping[str, Any], cache: Sequence[Any] = (), **options: Any) -> Iterator[Any]:
+        """Yield probes that listen to these layers."""
+        probes = self.probes(layers, cache, **options)
+        with self.listening(probes, [module for layer in layers.values() for module in layer.modules()]):
+            yield probes
 
 
 def load_backend(name: str) -> Backend:

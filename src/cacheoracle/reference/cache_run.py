@@ -5,6 +5,7 @@ from typing import Any
 
 from cacheoracle.pin.policies import RAW
 from cacheoracle.reference.capture import Capture, require_cached
+from cacheoracle.reference.executor import Executor
 from cacheoracle.reference.logical import Part
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.tensors.dump import Dump
@@ -23,12 +24,13 @@ class CacheRun:
 
     def prefill(self, tokens: Sequence[int], step: int | Sequence[int] | None = None) -> "CacheRun":
         """Prefill these tokens, and keep only the last row of the output."""
-        self.outputs = [self.reference.prefill(tokens, self.cache, step)]
+        steps = step if isinstance(step, Sequence) else self.reference.steps(tokens, step)
+        self.outputs = Executor(self.reference, self.cache).prefill(tokens, steps)
         self.tokens += tokens
         return self
 
     def forward(self, tokens: Sequence[int]) -> "CacheRun":
-        self.outputs.append(self.reference.forward(tokens, self.cache, every_row=True))
+        self.outputs.append(self.reference.forward(tokens, self.cache, len(tokens)))
         self.tokens += tokens
         return self
 
@@ -39,10 +41,10 @@ class CacheRun:
 
     def verify(self, drafts: Sequence[int], accepted: int) -> str:
         """Verify the drafts, and return how the cache went back. The outputs include rejected rows, so they go."""
-        output = self.reference.verify(drafts, accepted, self.cache)
+        _, rollback = Executor(self.reference, self.cache).verify(drafts, accepted)
         self.tokens += drafts[:accepted]
         self.outputs = []
-        return str(output.rollback)
+        return rollback
 
     def capture(self, stage: str | None = None, outputs: bool = True) -> "CacheRun":
         """Capture the raw bits, whatever policy the settings name, so that no snapshot affects the experiment."""

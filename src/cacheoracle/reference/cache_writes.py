@@ -11,7 +11,7 @@ from cacheoracle.reference.entries import arrays_in, leaves
 
 
 class CacheWrites:
-    """A moment is a count of the probes that came before it."""
+    """A moment is whatever its user orders events by, such as a count of the probes that came before."""
 
     def __init__(self, cache: Sequence[Any]) -> None:
         self._cache = cache
@@ -21,7 +21,7 @@ class CacheWrites:
 
     def restart(self) -> None:
         """Forget the moments, before the next forward."""
-        self.moments: dict[str, int] = {}  # of each entry's last write
+        self.moments: dict[str, Any] = {}  # of each entry's last write
         self._states = {name: _state(entry) for name, entry in leaves(self._cache)}
 
     def layer_begins(self, layer: str, call: Call, moment: int) -> None:
@@ -36,7 +36,7 @@ class CacheWrites:
     def probe_fires(self, layer: str, moment: int) -> None:
         self._look(self._watched, moment, layer)
 
-    def layer_ends(self, layer: str, moment: int) -> None:
+    def look_at_all(self, layer: str | None, moment: Any) -> None:
         self._look(dict(leaves(self._cache)), moment, layer)
 
     def entry_of(self, tensor: str) -> str:

@@ -25,6 +25,17 @@ class Call:
         return [each for each in (*self.arguments, *self.options.values()) if is_array(each)]
 
 
+class Listener:
+    """A listener is given each call that a back end's hooks see. It must make the call, or give another result."""
+
+    def on_module(self, call: Call) -> Any:
+        return call()
+
+    def on_function(self, name: str, call: Call) -> Any:
+        """The name is one of sdpa, rope, rms_norm, layer_norm, select (a top-k), argmax and tied_head."""
+        return call()
+
+
 def is_float(array: DeviceArray) -> bool:
     return "float" in str(array.dtype)
 

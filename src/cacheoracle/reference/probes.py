@@ -11,7 +11,7 @@ from typing import Any
 
 from cacheoracle.reference.backend import is_array
 from cacheoracle.reference.cache_writes import CacheWrites
-from cacheoracle.reference.calls import Call, is_float
+from cacheoracle.reference.calls import Call, Listener, is_float
 from cacheoracle.reference.entries import backend_in
 from cacheoracle.reference.logical import DeviceArray
 from cacheoracle.tensors.dump import Tensor
@@ -39,13 +39,14 @@ class Frame:
 
 
 @dataclass(eq=False)
-class Probes(ABC):
+class Probes(Listener, ABC):
     """Each probe is evaluated and hashed when it is met. Its bytes are kept if `keep` accepts its layer's name."""
 
     layers: Mapping[str, Any]
     cache: Sequence[Any] = ()
     keep: Callable[[str], bool] = lambda layer: False
     mark: Callable[[DeviceArray], Any] = lambda array: None
+    every_input: bool = False  # also one that an earlier probe holds; nothing is then hashed
     count: int = 0
     notes: list[str] = field(default_factory=list)
 
@@ -102,17 +103,10 @@ class Probes(ABC):
         site = f"{layer}.{paths[layer]}".removesuffix(".")
         return self._run_module(call, layer, site)
 
-    def on_function(self, name: str, call: Call) -> Any:
-        if self._paused or not self._stack:
-            return call()
-        parent = self._stack[-1]
-        wraps_it = name != "sdpa" and len(list(parent.call.target.modules())) == 1
-        return call() if wraps_it else self._probed(call, parent.layer, f"{parent.site}.{name}")
-
     def _probed(self, call: Call, layer: str, site: str) -> Any:
         frame, is_layer = self._frame(call, layer, site), site == layer
         if call.arrays and is_float(call.arrays[0]):
-            self._record(frame, ".input", call.arrays[0], only_if_new=True)
+            self._record(frame, ".input", call.arrays[0], only_if_new=not self.every_input)
         self._stack.append(frame)
         try:
             result = call()
@@ -124,7 +118,7 @@ class Probes(ABC):
             return result
         self._module_ended(frame, outputs)
         if is_layer:
-            self.writes.layer_ends(layer, len(self._found))
+            self.writes.look_at_all(layer, len(self._found))
         for at, output in enumerate(filter(is_float, outputs)):
             self._record(frame, f".output{at}" if at else ".output" if is_layer else "", output)
         if is_layer:
@@ -135,7 +129,7 @@ class Probes(ABC):
     def _run_module(self, call: Call, layer: str, site: str) -> Any:
         """Make the call through `_probed`, or, for a router's experts, record the route."""
 
-    def _module_ended(self, frame: Frame, outputs: list[DeviceArray]) -> None:  # noqa: B027
+    def _module_ended(self, frame: Frame, outputs: list[DeviceArray]) -> None:
         """This is called before the outputs of a module are recorded."""
 
     def _has_values(self, array: DeviceArray) -> bool:
@@ -159,9 +153,8 @@ class Probes(ABC):
         if not self._has_values(array):
             return
         bits, dtype = backend_in(array).to_bits(array, True)
-        tensor = Tensor.of(
-            frame.site, bits, dtype, axes=_axes(bits.shape, self._rows, frame.site, last_axis)
-        ).measured()
+        tensor = Tensor.of(frame.site, bits, dtype, axes=_axes(bits.shape, self._rows, frame.site, last_axis))
+        tensor = tensor if self.every_input else tensor.measured()
         known = self._seen.get(id(array))
         if only_if_new and known and known[1] == tensor.raw:  # the hash too, because `h += r` keeps the object
             return

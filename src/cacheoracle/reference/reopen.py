@@ -13,9 +13,9 @@ from cacheoracle.pin.policies import RAW
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.capture import Capture, capture
 from cacheoracle.reference.child import run_child
+from cacheoracle.reference.executor import Executor
 from cacheoracle.reference.saving import load_cache, save_cache
 from cacheoracle.reference.session import Reference
-from cacheoracle.reference.stages import capture_stage, decode, write_once_more
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.hashes import raw_hash
 
@@ -75,9 +75,9 @@ def _continue(
     cache = reference.runtime.load(path, fresh) if by_runtime else load_cache(path, fresh, reference.backend)
     if fault := _changed(expected["cache"], cache):
         raise CacheOracleError(f"The cache did not survive the disk ({fault}). Stop before it with --until warm.")
-    fed, emitted, output = decode(reference, cache, first, tokens)
-    taken = capture_stage(reference, cache, STAGE, output, emitted, layers)
-    write_once_more(reference, cache, taken, output)
+    fed, outputs = Executor(reference, cache).decode(tokens, first)
+    taken = reference.capture_stage(cache, STAGE, outputs, layers)
+    reference.write_once_more(cache, taken, outputs[-1])
     write_dump(replace(taken.dump(), tokens=list(fed)), Path(folder, _DUMP))
 
 

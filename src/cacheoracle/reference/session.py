@@ -25,7 +25,7 @@ from cacheoracle.pin.settings import DEFAULT_PROMPT, MODEL_DTYPES, Settings
 from cacheoracle.progress import progress
 from cacheoracle.reference.backend import is_array
 from cacheoracle.reference.capture import Capture, capture, groups_of, require_cached
-from cacheoracle.reference.entries import arrays_in, fork, leaves, map_leaves
+from cacheoracle.reference.entries import arrays_in, leaves, map_leaves
 from cacheoracle.reference.logical import DeviceArray, Part
 from cacheoracle.reference.memory import ForwardMemory
 from cacheoracle.reference.runtimes import backend_for, load_runtime
@@ -41,7 +41,6 @@ Bank = dict[str, Any]  # each entry's snapshot, by its name
 class Output:
     logits: DeviceArray  # [batch, position, token]
     hidden: DeviceArray | None
-    rollback: str | None = None  # how `verify` went back
 
     @property
     def greedy(self) -> list[int]:
@@ -125,48 +124,18 @@ class Reference:
         return self.backend.limit_cache(cache, self.settings.max_kv_size) if self.settings.max_kv_size else cache
 
     def forward(
-        self, ids: Sequence[int] | DeviceArray, cache: list[Any], every_row: bool = False, phase: str | None = None
+        self, ids: Sequence[int] | DeviceArray, cache: list[Any], rows: int = 1, phase: str | None = None
     ) -> Output:
-        """Run and evaluate one forward. The output holds the last row, or every row."""
+        """Run and evaluate one forward. The output holds the last `rows` rows, and with none it is empty."""
         logits, hidden = self._advance(ids, cache, phase)
-        if not every_row:  # copies, so that the other rows are freed
+        if rows < logits.shape[1]:  # copies, so that the other rows are freed
             logits, hidden = (
-                None if rows is None else self.backend.join_rows([rows[:, -1:]]) for rows in (logits, hidden)
+                None if each is None or not rows else self.backend.join_rows([each[:, -rows:]])
+                for each in (logits, hidden)
             )
-        self._evaluate(cache, logits, hidden)
+        with self.guard("run"):
+            self.backend.evaluate(list(arrays_in([logits, hidden, cache])))
         return Output(logits, hidden)
-
-    def prefill(self, ids: Sequence[int], cache: list[Any], step: int | Sequence[int] | None = None) -> Output:
-        """Run forwards of `step` tokens (by default as the settings say), or of each of these lengths."""
-        steps = step if isinstance(step, Sequence) else self.steps(ids, step)
-        self.memory.check(max(steps), len(ids))
-        start = 0
-        with progress("Prefilling", len(ids) if steps[1:] else None) as advance:
-            for length in steps[:-1]:
-                self.memory.check(length, start + length)  # again, since the cache has grown
-                self._advance(ids[start : start + length], cache, "prefill")
-                self._evaluate(cache)
-                start += length
-                advance(length)
-            return self.forward(ids[start:], cache, phase="prefill")
-
-    def verify(self, drafts: Sequence[int], accepted: int, cache: list[Any], rollback: str | None = None) -> Output:
-        """Run all the drafts in one forward, then take the cache back to the first `accepted` of them.
-
-        It is trimmed where every entry can be. Otherwise it is put back as it was, and the accepted ones are replayed.
-        """
-        before = fork(cache)
-        output = self.forward(drafts, cache, every_row=True, phase="verify")
-        rejected = len(drafts) - accepted
-        with self.guard("trim the cache of"):
-            trimmed = not rejected or (rollback != "replay" and self.runtime.trim(cache, rejected))
-        if not trimmed:
-            if rollback == "trim":
-                raise CacheOracleError("The plan rolls back by trim, which this cache cannot do. Make it replay.")
-            cache[:] = before
-            if accepted:
-                self.forward(drafts[:accepted], cache, phase="verify")
-        return Output(output.logits, output.hidden, rollback or ("trim" if trimmed else "replay"))
 
     def bank(self, cache: list[Any], policies: Policies | None = None) -> Bank:
         policies = policies or self.settings.bank_policy
@@ -216,6 +185,18 @@ class Reference:
             else:
                 taken.add("hidden", Part(output.hidden))
         return taken
+
+    def capture_stage(self, cache: list[Any], stage: str, outputs: list[Output], layers: Collection[int]) -> Capture:
+        """Capture the cache with the stage's last output, and the greedy tokens of all its outputs."""
+        taken = self.capture(cache, stage, outputs[-1], layers=layers)
+        chosen = [token for output in outputs for token in output.greedy]
+        taken.add("next_tokens", Part(self.token_array(chosen), ("batch", "step")))
+        return taken
+
+    def write_once_more(self, cache: list[Any], taken: Capture, output: Output) -> None:
+        """Write to the cache once more, as a server would before its lazy snapshot is read."""
+        if taken.has_lazy_snapshot:
+            self.forward(output.greedy[-1:], cache)
 
     def weight_digests(self) -> dict[str, str]:
         """Return the raw hash of every parameter. An adapter's arrays are parameters of the layers that it wraps."""
@@ -298,10 +279,6 @@ class Reference:
         if self.settings.kv_bits:
             self.backend.quantize_cache(cache, self.settings)
         return logits, hidden
-
-    def _evaluate(self, cache: list[Any], *outputs: DeviceArray | None) -> None:
-        with self.guard("run"):
-            self.backend.evaluate(list(arrays_in([outputs, cache])))
 
     @contextmanager
     def guard(self, action: str, advice: str = "CACHEORACLE_DEBUG=1 shows the traceback.") -> Iterator[None]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 from cacheoracle.judge.result import Result
 
 if TYPE_CHECKING:
-    from cacheoracle.check.result import CheckResult
+    from cacheoracle.diagnose.result import CheckResult
 
 
 def as_text(result: Result) -> str:

@@ -5,7 +5,7 @@ import re
 import click
 
 from cacheoracle._version import __version__
-from cacheoracle.check.result import CheckResult
+from cacheoracle.diagnose.result import CheckResult
 from cacheoracle.judge.result import Result
 from cacheoracle.report import sentences
 from cacheoracle.report.check import render_check

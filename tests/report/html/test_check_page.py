@@ -11,7 +11,7 @@ from report_cases import judged, one_zero_sign
 from tiny_models import tiny_model
 
 from cacheoracle.causes.findings import Cause, Explanation
-from cacheoracle.check.result import Candidate, CheckResult, TensorError
+from cacheoracle.diagnose.result import Candidate, CheckResult, TensorError
 
 MARKUP = "<script>alert(1)</script>"
 DETAILS = {"module": "layers.0.mlp", "alternatives": [], "error_without": 0.3, "noise": 0.004}

@@ -10,7 +10,6 @@ from cacheoracle.reference.capture import live_arrays
 from cacheoracle.reference.mlx.modules import parameters_of
 from cacheoracle.reference.mlx.tracing.feeds import Index, element
 from cacheoracle.reference.mlx.tracing.lineage import Step, Value, lineage
-from cacheoracle.reference.mlx.tracing.probes import probing
 from cacheoracle.reference.mlx.tracing.tape import Node, NodeOutput, Tape
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
@@ -86,7 +85,7 @@ def _taped(reference: Reference, name: str, until: int | None) -> tuple[Tape, No
     inside = set(map(id, parameters.values()))
     parameters |= {path: array for path, array in parameters_of(reference.model).items() if id(array) not in inside}
     tape, cache = Tape(parameters, until), reference.make_cache()
-    with tape.running(), probing(layers, cache, mark=tape.place) as probes:
+    with tape.running(), reference.backend.probing(layers, cache, mark=tape.place) as probes:
         tape.site = lambda: probes.site
         for output in forwards(reference, cache, "Following the element"):
             marks = {tensor.name: mark for tensor, mark in probes.take()}
@@ -97,7 +96,9 @@ def _taped(reference: Reference, name: str, until: int | None) -> tuple[Tape, No
 
 def _probe(reference: Reference, name: str, cached: list[str]) -> Tensor:
     cache = reference.make_cache()
-    with probing(layers_to_probe(reference), cache, keep=lambda layer: name.startswith(f"{layer}.")) as probes:
+    with reference.backend.probing(
+        layers_to_probe(reference), cache, keep=lambda layer: name.startswith(f"{layer}.")
+    ) as probes:
         for _ in forwards(reference, cache, "Tracing"):
             found = {tensor.name: tensor for tensor, _ in probes.take()}
     if name not in found:

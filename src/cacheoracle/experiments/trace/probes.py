@@ -10,6 +10,7 @@ from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.plan import steps_of
 from cacheoracle.pin.policies import RAW
 from cacheoracle.progress import progress
+from cacheoracle.reference.executor import Executor
 from cacheoracle.reference.session import Output, Reference
 from cacheoracle.reference.stages import prefill
 from cacheoracle.tensors.dump import Dump
@@ -70,12 +71,11 @@ def layers_to_probe(reference: Reference) -> dict[str, Any]:
 
 def forwards(reference: Reference, cache: list[Any], label: str) -> Iterator[Output]:
     """Run the prefill, one forward at a time."""
-    tokens, start = reference.tokens, 0
+    tokens, executor = reference.tokens, Executor(reference, cache)
     steps = steps_of(len(tokens), reference.settings.prefill_step)
     with progress(label, len(tokens) if steps[1:] else None) as advance:
         for length in steps:
-            yield reference.forward(tokens[start : start + length], cache)
-            start += length
+            yield executor.forward("prefill", tokens[executor.position :][:length])
             advance(length)
 
 

@@ -1,30 +1,34 @@
 """What editing needs from a framework, beyond its `Backend`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from cacheoracle.reference.calls import Call
-from cacheoracle.reference.editing.operations import Operation, Weight
+from cacheoracle.reference.editing.operations import Operation
+from cacheoracle.reference.editing.weight import Weight
 from cacheoracle.reference.logical import DeviceArray
 from cacheoracle.reference.session import Reference
 from cacheoracle.tensors.dtypes import Array, DType
 
 Change = Callable[[], AbstractContextManager[Any]]  # alters the model for as long as it is entered
+Tap = Callable[[Any, DeviceArray], DeviceArray]  # marks an array, under a key, as one whose gradient is wanted
 
 
 class Interceptor(Protocol):
-    """The running forward pass, as an adapter's hooks see it."""
+    """The running step, as an adapter sees it."""
 
     dtype: DType
 
     def on_module(self, call: Call) -> Any: ...
 
+    def on_function(self, name: str, call: Call) -> Any: ...
+
     def on_tied_head(self, call: Call) -> Any:
         """Handle an embedding that is used as the head. The call's target is the embedding."""
 
-    def on_function(
+    def on_operation(
         self,
         kind: type[Operation],
         name: str,
@@ -62,8 +66,22 @@ class Adapter(ABC):
         """Return the table of a plain embedding module. Return None for any other module."""
 
     @abstractmethod
-    def intercepting(self, interceptor: Interceptor, modules: Iterable[Any]) -> AbstractContextManager[Any]:
-        """Pass the calls of these modules, and of attention, RoPE and selections, to the interceptor."""
+    def intercepting(self, interceptor: Interceptor, modules: Sequence[Any]) -> AbstractContextManager[Any]:
+        """Listen to the back end's hooks, and pass the interceptor each module's call and each operation."""
+
+    @abstractmethod
+    def indices(self, numbers: Array, like: DeviceArray) -> DeviceArray:
+        """Return whole numbers with which that array can be indexed."""
+
+    @abstractmethod
+    def differentiable(self, x: DeviceArray, result: Array, pull_back: Callable[[Array], Array]) -> DeviceArray:
+        """Return `result` as a function of `x`, with the gradient that `pull_back` gives."""
+
+    @abstractmethod
+    def gradients(
+        self, compute: Callable[[Tap], list[DeviceArray]], cotangents: Iterable[list[Array]]
+    ) -> Iterator[dict[Hashable, Array]]:
+        """For each list of gradients of the computed arrays, yield the gradient at each tap."""
 
     @abstractmethod
     def casting(self, modules: Iterable[Any], dtype: DType, rounding: DType | None) -> AbstractContextManager[Any]:
@@ -93,10 +111,9 @@ class Adapter(ABC):
         if allow := self.reference.backend.allow_tf32:
             allow(bool(self.reference.settings.tf32))
 
-    def make_cache(self) -> list[Any]:
-        """Return an empty cache that keeps every row of one forward."""
-        cache, size = self.reference.runtime.make_cache(), self.reference.settings.max_kv_size
-        return self.reference.backend.limit_cache(cache, size) if size else cache
+    def product(self, rows: Array, matrix: DeviceArray) -> Array:
+        """Return the rows through a matrix [out, in] that belongs to no linear module."""
+        return self.to_numpy(self.from_numpy(rows, matrix) @ matrix.T)
 
     def all_to_numpy(self, arrays: Collection[DeviceArray]) -> list[Array]:
         """Convert several arrays with one wait for the device."""

@@ -1,10 +1,11 @@
-"""The reference on one prompt, ready to be run many times with edits."""
+"""The reference on one plan, ready to be run many times with edits."""
 
+import copy
 import importlib
 import math
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stdout, suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -12,17 +13,22 @@ from typing import Any
 import numpy as np
 
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.pin.plan import Plan
 from cacheoracle.reference.backend import framework_of
-from cacheoracle.reference.editing.adapter import Adapter
-from cacheoracle.reference.editing.forward import Forward, Recording, Run, Stopped
-from cacheoracle.reference.editing.operations import Weight
+from cacheoracle.reference.editing.adapter import Adapter, Tap
+from cacheoracle.reference.editing.forward import EditedRun, Taps
+from cacheoracle.reference.editing.operations import Site
 from cacheoracle.reference.editing.recognition import same
-from cacheoracle.reference.editing.structure import Moment, Structure
+from cacheoracle.reference.editing.run import Place, Recording, Run
+from cacheoracle.reference.editing.structure import FINISHED, START, Moment, Structure
 from cacheoracle.reference.editing.survey import StructureSurvey
-from cacheoracle.reference.entries import leaves
+from cacheoracle.reference.editing.weight import Matrix, Rows, Weight
+from cacheoracle.reference.entries import fork, leaves
+from cacheoracle.reference.executor import Executor
+from cacheoracle.reference.logical import DeviceArray
 from cacheoracle.reference.session import Reference
-from cacheoracle.tensors.bits import round_to, values
 from cacheoracle.tensors.dtypes import FLOAT32, Array, DType
+from cacheoracle.tensors.names import STAGES, TensorKey
 
 _SMALL_MODEL = 200_000_000  # parameters; a model up to this size stays widened, and a larger one only a layer's worth
 _LAYER_BYTES = 1 << 27
@@ -44,106 +50,152 @@ def adapter_for(reference: Reference) -> Adapter:
 
 
 class Editor:
-    def __init__(self, adapter: Adapter, tokens: Sequence[int]) -> None:
-        self.adapter, self.tokens = adapter, list(tokens)
+    def __init__(self, adapter: Adapter, plan: Plan) -> None:
+        self.adapter, self._reference = adapter, copy.copy(adapter.reference)
+        # A quantized cache is noise, and how the prompt is cut into steps matters only to a cache that drops rows.
+        settings = self._reference.settings = replace(adapter.reference.settings, kv_bits=None, prefill_step=None)
+        self.plan = plan if settings.max_kv_size else replace(plan, prefill_steps=(len(plan.tokens),), turn_steps=None)
         adapter.use_true_float32()
         self.structure = Structure.of(adapter)
         weights = [*self.structure.linears.values(), *self.structure.embeddings.values()]
-        parameters = sum(math.prod(weight.shape) for weight in weights)
-        self._widened: dict[tuple[int, DType | None, int, int], Array] = {}
-        self._room = 8 * parameters if parameters <= _SMALL_MODEL else _LAYER_BYTES
+        self.parameters = sum(math.prod(weight.shape) for weight in weights)
+        self._widened: dict[tuple[int, DType | None, Any], Matrix] = {}
+        self._room = 8 * self.parameters if self.parameters <= _SMALL_MODEL else _LAYER_BYTES
         self._weights = cache(self._weight)
+        self.work = 0.0  # a measure of the time spent that is the same on every machine; a tiny layer's run is 1
         self.resumable = False
-        self.steps_run = 0  # a measure of the work so far that is the same on every machine
         with adapter.reference.guard("run"):
             plain = self._survey()
-            if not self.structure.steps:
+            if not self.structure.layers:
                 self.structure = Structure.of(adapter, flat=True)
                 plain = self._survey()
-            self.resumable = self._can_resume(plain)
+            self.forward_work = self.work
+            self._find_shortcuts(plain)
 
     def run(self, run: Run) -> Recording:
-        """Return the arrays that are complete by the run's `stop`."""
-        if not self.resumable or run.resume is None:
-            run = replace(run, resume=None, start=0)
-        with ExitStack() as stack:
-            for change in run.changes:
-                stack.enter_context(change())
-            forward = Forward(self.adapter, self.structure, run, self._reader(run))
-            try:
-                return self._execute(forward, self.adapter.make_cache())
-            except MemoryError:
-                raise
-            except Exception as error:
-                reason = " ".join(str(error).split())[:200]
-                raise CannotRun(
-                    f"The model cannot run with its operations edited ({type(error).__name__}: {reason}). "
-                    "Compare dumps with `cacheoracle diff` instead, and please report it."
-                ) from error
+        """Return the arrays that are complete by the run's `stop`. Those before its `start` may be missing."""
+        with self._editing(run) as forward:
+            arrays = self._execute(forward, self.plan)
+            forward.recording.arrays = dict(zip(arrays, self.adapter.all_to_numpy(arrays.values()), strict=True))
+        return forward.recording
 
-    def moment_of(self, name: str) -> Moment | None:
+    def gradients(
+        self, run: Run, sites: Collection[Site], places: Sequence[Place], cotangents: Iterable[list[Array]]
+    ) -> Iterator[dict[Any, Array]]:
+        """For each list of gradients of the arrays at `places`, yield those of the sites' results, by step and site."""
+        products: dict[Any, Array] = {}
+
+        def compute(tap: Tap) -> list[DeviceArray]:
+            with self._editing(run, Taps(sites, tap, products)) as forward:
+                arrays = self._execute(forward, self.plan)
+            return [arrays[place] for place in places]
+
+        with _failing_as_cannot_run():
+            yield from self.adapter.gradients(compute, cotangents)
+
+    def moment_of(self, place: Place, is_probe: bool = False) -> Moment | None:
         """Return when an array is complete. A cache's arrays go by the name of their entry."""
-        while name and name not in self.structure.moments:
+        (stage, name), structure = place, self.structure
+        if is_probe and name not in structure.moments:
+            layer = TensorKey.of(name).layer if TensorKey.of(name).in_trunk else None
+            return Moment(stage, structure.layers.index(layer), FINISHED) if layer in structure.layers else None
+        while name and name not in structure.moments:
             name = name.rpartition(".")[0]
-        return self.structure.moments.get(name)
+        return structure.moments[name]._replace(stage=stage) if name else None
 
-    def _execute(self, forward: Forward, live: list[Any]) -> Recording:
-        run, reference, structure = forward.run, self.adapter.reference, self.structure
-        modules = [module for members in structure.modules.values() for module in members]
-        with (
-            np.errstate(all="ignore"),
-            redirect_stdout(sys.stderr),
-            self.adapter.intercepting(forward, modules),
-            self.adapter.any_dtype(),
-            self.adapter.casting(structure.modules[None], run.dtype, run.rounding),
-            suppress(Stopped),
-        ):
-            result = reference.runtime.forward(reference.token_array(self.tokens), live)
-            forward.finish(*(result if isinstance(result, tuple) else (result, None)))
-        self.steps_run += forward.step + 1 - run.start
-        recording, arrays = forward.recording, dict(forward.layer_inputs)
-        for prefix, entry in leaves(live):
-            moment = structure.moments.get(prefix, (0, 0))
-            if (moment[0] >= run.start or not run.start) and (run.stop is None or moment <= run.stop):
-                parts = reference.backend.logical_state(entry).parts
-                arrays |= {f"{prefix}.{name}": part.array for name, part in parts.items()}
-        recording.arrays |= zip(arrays, self.adapter.all_to_numpy(arrays.values()), strict=True)
-        if run.resume:
-            earlier = run.resume.arrays.items()
-            recording.arrays |= {name: each for name, each in earlier if (self.moment_of(name) or (0,))[0] < run.start}
-        return recording
+    @contextmanager
+    def _editing(self, run: Run, taps: Taps | None = None, kind: Any = None) -> Iterator[EditedRun]:
+        in_one_step = len(self.plan.prefill_steps) == 1 and (run.stop.stage if run.stop else self.plan.drafts) in (
+            0,
+            None,
+        )
+        if run.resume is None or not (self.resumable and in_one_step):
+            run = replace(run, start=Moment(run.start.stage if run.resume else 0, 0))
+        weights = partial(self._weights, rounding=run.rounding or (None if run.dtype == FLOAT32 else run.dtype))
+        arguments = self.adapter, self.structure, run, weights
+        forward = kind(*arguments) if kind else EditedRun(*arguments, taps)
+        with ExitStack() as stack, np.errstate(all="ignore"), redirect_stdout(sys.stderr), _failing_as_cannot_run():
+            for change in (*run.changes, self.adapter.any_dtype):
+                stack.enter_context(change())
+            with self.adapter.intercepting(forward, self.structure.all_modules):
+                yield forward
+        self.work += max(forward.work, 1)
+
+    def _execute(self, forward: EditedRun, plan: Plan) -> dict[Place, DeviceArray]:
+        run, reference, arrays = forward.run, self._reference, dict[Place, DeviceArray]()
+        if run.tokens:
+            plan = replace(plan, tokens=run.tokens, prefill_steps=(len(run.tokens),))
+        if run.start.stage and run.resume:
+            live, length = run.resume.caches[run.start.stage]
+            executor = Executor(reference, fork(live), forward, length)
+        else:
+            executor = Executor(reference, reference.make_cache(), forward)
+        for name, outputs in executor.stages(plan, run.start.stage, run.rows):
+            stage, found = STAGES.index(name), forward.take(outputs)
+            for prefix, entry in leaves(executor.cache):
+                moment = self.moment_of((stage, prefix)) or Moment(stage, 0)
+                if max(moment, START) >= run.start and (run.stop is None or moment <= run.stop):
+                    parts = reference.backend.logical_state(entry).parts
+                    found |= {f"{prefix}.{part}": parts[part].array for part in parts}
+            if run.with_probes:
+                found = {tensor.name: array for tensor, array in forward.probes.take()} | found
+            arrays |= {(stage, key): array for key, array in found.items()}
+            if name == plan.stages[-1] or (run.stop and stage == run.stop.stage):
+                break
+            forward.recording.caches[stage + 1] = fork(executor.cache), executor.position
+        return arrays
 
     def _survey(self) -> Recording:
-        live = self.adapter.make_cache()
-        return self._execute(StructureSurvey(self.adapter, self.structure, Run(), self._reader(Run()), live), live)
+        with self._editing(Run(), kind=StructureSurvey) as survey:
+            arrays = self._execute(survey, Plan(self.plan.tokens, (len(self.plan.tokens),)))
+            survey.recording.arrays = dict(zip(arrays, self.adapter.all_to_numpy(arrays.values()), strict=True))
+        return survey.recording
 
-    def _can_resume(self, plain: Recording) -> bool:
-        """Some layers read what earlier ones left in their caches, and then no layer can be skipped."""
-        self.resumable, count = True, len(self.structure.steps)
-        try:
-            resumed = [self.run(Run(resume=plain, start=start)) for start in {1, count // 2, count - 1} if start > 0]
-        except CannotRun:
-            return False
-        wanted = plain.arrays.items()
-        return all(
-            name in each.arrays and same(each.arrays[name], array, 1e-3) for each in resumed for name, array in wanted
-        )
+    def _find_shortcuts(self, plain: Recording) -> None:
+        """Some layers read what earlier ones left in their caches, and some models need all of their logits."""
+        count, logits = len(self.structure.layers), plain.arrays[0, "logits"]
 
-    def _reader(self, run: Run) -> partial[Weight]:
-        return partial(self._weights, rounding=run.rounding or (None if run.dtype == FLOAT32 else run.dtype))
+        def gives(run: Run, wanted: dict[Place, Array]) -> bool:
+            try:
+                found = self.run(replace(run, resume=plain, stop=run.stop or Moment(0, count))).arrays
+            except CannotRun:
+                return False
+            return all(same(array, wanted[place], 1e-3) for place, array in found.items() if place in wanted)
+
+        self.resumable = self.structure.head_is_last = True
+        depths = {depth for depth in (1, count // 2, count - 1) if depth > 0}
+        runs = (Run(start=Moment(0, depth), stop=Moment(0, min(depth + 2, count))) for depth in depths)
+        self.resumable = all(gives(run, plain.arrays) for run in runs)
+        columns = np.arange(logits.shape[-1])[::-7][:16].copy()
+        last = Run(start=Moment(0, count), columns=columns)
+        self.structure.head_is_last = gives(last, {(0, "logits"): logits[..., columns]})
 
     def _weight(self, stored: Weight, rounding: DType | None) -> Weight:
         if stored.bits or (rounding and rounding.name == self.adapter.reference.provenance.get("dtype")):
             rounding = None
 
-        def read(start: int, stop: int) -> Array:
-            key = id(stored), rounding, start, stop
+        def read(rows: Rows) -> Matrix:
+            key = id(stored), rounding, (rows.start, rows.stop) if isinstance(rows, slice) else rows.tobytes()
             if (block := self._widened.get(key)) is None:
-                block = stored.read(start, stop)
-                block = self._widened[key] = values(round_to(block, rounding), rounding) if rounding else block
+                block = stored.read(rows)
+                block = self._widened[key] = stored.library.rounded(block, rounding) if rounding else block
                 self._room -= block.nbytes
                 while self._room < 0:
                     self._room += self._widened.pop(next(iter(self._widened))).nbytes
             return block
 
         return replace(stored, read=read, unrounded=stored if rounding else None)
+
+
+@contextmanager
+def _failing_as_cannot_run() -> Iterator[None]:
+    try:
+        yield
+    except (CannotRun, MemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:200]
+        raise CannotRun(
+            f"The model cannot run with its operations edited ({type(error).__name__}: {reason}). "
+            "Compare dumps with `cacheoracle diff` instead, and please report it."
+        ) from error

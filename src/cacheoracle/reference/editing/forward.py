@@ -1,16 +1,18 @@
-"""One forward pass, in which edited operations are computed by NumPy and the others as the model computes them."""
+"""A run in which each edited operation is computed from its plain data, and the others as the model computes them."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cacheoracle.reference.backend import is_array
 from cacheoracle.reference.calls import Call, is_float
-from cacheoracle.reference.editing.adapter import Adapter, Change
+from cacheoracle.reference.editing.adapter import Adapter
 from cacheoracle.reference.editing.operations import (
     Activation,
     Attention,
@@ -21,77 +23,103 @@ from cacheoracle.reference.editing.operations import (
     Norm,
     Operation,
     Site,
-    Weight,
 )
-from cacheoracle.reference.editing.structure import AT_ATTENTION, ENTERING, FINISHED, LOGITS, Moment, Structure
+from cacheoracle.reference.editing.run import Edit, LayerRun, Recording, Run, first_array
+from cacheoracle.reference.editing.structure import AT_ATTENTION, LOGITS, Structure
+from cacheoracle.reference.editing.weight import Weight
+from cacheoracle.reference.executor import Step
 from cacheoracle.reference.logical import DeviceArray
-from cacheoracle.tensors.dtypes import FLOAT32, Array, DType
+from cacheoracle.reference.session import Output
+from cacheoracle.tensors.dtypes import FLOAT32, Array
+
+_PRODUCTS_A_UNIT = 5e7  # multiplications that take as long as a layer's Python does
+_FEWEST_ROWS = 8  # a product of fewer rows takes as long, since it waits for the weights
 
 
 @dataclass(frozen=True, eq=False)
-class Edit:
+class Taps:
+    """The sites at whose results a gradient is taken."""
+
     sites: Collection[Site]
-    change: Callable[[Any], Operation]
+    add: Callable[[tuple[Step, Site], DeviceArray], DeviceArray]
+    products: dict[tuple[Step, Site], Array]  # a framework may repeat the run for each gradient
 
 
-@dataclass(eq=False)
-class Recording:
-    arrays: dict[str, Array] = field(default_factory=dict)  # by their names in a dump
-    results: list[Any] = field(default_factory=list)  # what each call of a layer returned
+class EditedRun(LayerRun):
+    def __init__(
+        self,
+        adapter: Adapter,
+        structure: Structure,
+        run: Run,
+        weight: Callable[[Weight], Weight],
+        taps: Taps | None = None,
+    ) -> None:
+        super().__init__(adapter, structure, run)
+        self.recording, self.dtype, self.work = Recording(), run.dtype, 0.0
+        self._weight, self._taps = weight, taps
 
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    """What to compute. A step is one call of a layer, and most models call each layer once."""
-
-    edits: Sequence[Edit] = ()
-    changes: Sequence[Change] = ()
-    dtype: DType = FLOAT32
-    rounding: DType | None = None  # the weights are first rounded to this
-    inputs: Mapping[int, Array] = field(default_factory=dict)  # by step: what the layer gets in place of its own input
-    with_inputs: bool = False  # each layer's input is recorded too
-    logit_rows: int = 1  # only the last so many are computed
-    resume: Recording | None = None  # the steps before `start` are taken from this
-    start: int = 0
-    stop: Moment | None = None
-
-
-class Stopped(BaseException):
-    """The forward pass has reached the moment that was asked for. It is no failure, so nothing may catch it as one."""
-
-
-class Forward:
-    def __init__(self, adapter: Adapter, structure: Structure, run: Run, weight: Callable[[Weight], Weight]) -> None:
-        self.adapter, self.structure, self.run, self.dtype = adapter, structure, run, run.dtype
-        self.recording = Recording()
-        self.layer_inputs: dict[str, DeviceArray] = {}
-        self.layer: int | None = None
-        self.step = self._attended = -1
+    def forward(self, ids: Sequence[int], cache: list[Any]) -> Output:
         self.stack: list[tuple[str, Any]] = []  # the running modules, with their paths
         self.seen: dict[tuple[str, int], tuple[DeviceArray, DeviceArray]] = {}  # this layer's inputs and outputs
-        self._weight = weight
-        self._turns: Counter[str] = Counter()
-        self._edits: dict[Site, list[Edit]] = {}
-        for edit in run.edits:
-            for site in edit.sites:
+        self._attended, self._turns, self._edits = -1, Counter[str](), dict[Site, list[Edit]]()
+        for edit in self.run.edits:
+            for site in edit.sites if edit.in_step(self.step) else ():
                 self._edits.setdefault(site, []).append(edit)
-        self._watched = {site.layer for site in self._edits}
-        self._fast = adapter.slow_products
+        self._watched = self.watched_layers()
+        self.reference.runtime.phase = self.step.kind
+        result = self.reference.runtime.forward(self.reference.token_array(ids), cache)
+        return self.finish(*(result if isinstance(result, tuple) else (result, None)))
+
+    def watched_layers(self) -> Collection[int | None]:
+        return {site.layer for site in (*self._edits, *(self._taps.sites if self._taps else ()))}
+
+    def finish(self, logits: DeviceArray, hidden: DeviceArray | None) -> Output:
+        rows, columns = max(self.step.rows, 1), self.run.columns
+        logits = logits[:, -rows:]
+        if columns is not None and logits.shape[-1] != len(columns):
+            logits = logits[..., self.adapter.indices(columns, logits)]
+        if LOGITS in self._edits:
+            numbers = self.adapter.to_numpy(logits)
+            logits = self.adapter.from_numpy(self.edited(LOGITS, ModuleOutput(numbers, numbers)).run(), logits)
+        return Output(self._tapped(LOGITS, logits), None if hidden is None else hidden[:, -rows:])
+
+    def casting(self, layer: int | None) -> AbstractContextManager[Any]:
+        return self.adapter.casting(self.structure.modules[layer], self.dtype, self.run.rounding)
 
     def on_module(self, call: Call) -> Any:
-        module = call.target
-        if self.stack and self.stack[-1][1] is module:  # a subclass calls its parent class
+        skips = self.run.resume and self.depth + 1 < self.run.start.depth
+        if not skips or id(call.target) not in self.structure.layer_numbers:
+            return super().on_module(call)
+        self.depth += 1
+        return self._kept(self.run.resume.results[self.depth])  # type: ignore[union-attr]
+
+    def run_layer(self, call: Call) -> Any:
+        outside, self._turns, self.seen = self._turns, Counter(), {}
+        if not self.step.stage and self.depth in self.run.inputs:
+            call = self._with_input(call, self.run.inputs[self.depth][self.step.start :][: self.step.length])
+        self.work += 1 + self.structure.layer_size * max(self.step.length, _FEWEST_ROWS) / _PRODUCTS_A_UNIT
+        result = self.run_module(call)
+        if not self.adapter.slow_products:  # this frees the widened weights, as a product through NumPy does too
+            self.reference.backend.evaluate([first_array(result)])
+        if self.step[:2] == (0, 0):
+            self.recording.results.append(self._kept(result))
+        self._turns = outside
+        return result
+
+    def run_module(self, call: Call) -> Any:
+        path = self.structure.paths[self.layer].get(id(call.target))
+        if path is None or (self.stack and self.stack[-1][1] is call.target):  # a subclass calls its parent class
             return call()
-        if self.layer is None and id(module) in self.structure.layer_numbers:
-            return self._run_layer(call)
-        path = self.structure.paths[self.layer].get(id(module))
-        return call() if path is None else self._run_module(call, path)
+        site = self.site(ModuleOutput, path)
+        if call.arrays and self.layer in self._watched:
+            call = self._with_edited_input(call, site)
+        return self.probes.on_module(replace(call, function=lambda *_, **__: self._edited_module(call, site)))
 
     def on_tied_head(self, call: Call) -> Any:
         weight = self.structure.embeddings.get(id(call.target))
         return call() if weight is None else self._linear(call, self.site(Linear, "lm_head"), weight, None)
 
-    def on_function(
+    def on_operation(
         self,
         kind: type[Operation],
         name: str,
@@ -102,16 +130,11 @@ class Forward:
         site = self.function_site(kind, name)
         if kind is Attention:
             self.reach_attention()
-        fast = kind is Attention and self._fast and self.dtype == FLOAT32 and site in self.structure.operations
-        result = convert(self.edited(site, build()).run()) if fast or site in self._edits else original()
+        faster = kind is Attention and self.adapter.slow_products and self.dtype == FLOAT32 and not self._taps
+        rebuilt = site in self._edits or (faster and site in self.structure.operations)
+        result = self._tapped(site, convert(self.edited(site, build()).run()) if rebuilt else original())
         self.remember(site, result, result)
         return result
-
-    def finish(self, logits: DeviceArray, hidden: DeviceArray | None) -> None:
-        numbers = self.adapter.to_numpy(logits[:, -self.run.logit_rows :])
-        self.recording.arrays["logits"] = self.edited(LOGITS, ModuleOutput(numbers, numbers)).run()
-        if hidden is not None:
-            self.recording.arrays["hidden"] = self.adapter.to_numpy(hidden)
 
     def site(self, kind: type[Operation], path: str) -> Site:
         self._turns[path] += 1
@@ -126,7 +149,7 @@ class Forward:
 
     def edited(self, site: Site, operation: Operation) -> Operation:
         if edits := self._edits.get(site):
-            operation = replace(operation, site=site, earlier=self.earlier)
+            operation = replace(operation, site=site, step=self.step, earlier=self.earlier)
             for edit in edits:
                 operation = edit.change(operation)
         return operation
@@ -139,57 +162,35 @@ class Forward:
         if self.layer in self._watched:
             self.seen[site.path, site.turn] = self.adapter.keep(given), self.adapter.keep(result)
 
-    def reach(self, phase: int) -> None:
-        if self.run.stop is not None and self.layer is not None and (self.step, phase) >= self.run.stop:
-            raise Stopped
-
     def reach_attention(self) -> None:
         """Where a layer attends twice, what it writes after the first time counts as written at its end."""
-        if self._attended != self.step:
-            self._attended = self.step
+        if self._attended != self.depth:
+            self._attended = self.depth
             self.reach(AT_ATTENTION)
 
     def after_module(self, site: Site, call: Call, result: Any) -> None:
         """A subclass may look at each call that a module has finished."""
 
-    def _run_layer(self, call: Call) -> Any:
-        self.step += 1
-        if self.run.resume and self.step < self.run.start:
-            self.recording.results.append(self.run.resume.results[self.step])
-            return self._kept(self.recording.results[-1])
-        outside, self.layer = self._turns, self.structure.layer_numbers[id(call.target)]
-        self._turns, self.seen = Counter(), {}
-        if self.run.with_inputs:
-            self.layer_inputs[f"layers.{self.step}.input"] = self.adapter.keep(call.arrays[0])
-        self.reach(ENTERING)
-        if self.step in self.run.inputs:
-            call = self._with_input(call, self.run.inputs[self.step])
-        with self.adapter.casting(self.structure.modules[self.layer], self.dtype, self.run.rounding):
-            result = self._run_module(call, "")
-            if not self._fast:  # this frees the widened weights, which the next product through NumPy would do too
-                self.adapter.reference.backend.evaluate([first_array(result)])
-        self.recording.results.append(self._kept(result))
-        self.reach(FINISHED)
-        self.layer, self._turns = None, outside
-        return result
+    def linear(self, x: DeviceArray, rest: Sequence[DeviceArray], weight: Weight, bias: DeviceArray | None) -> Linear:
+        rows, experts = self.adapter.to_numpy(x), None
+        if len(weight.shape) == 3:
+            experts = self.adapter.to_numpy(rest[0])[..., None]
+            shape = np.broadcast_shapes(experts.shape, rows.shape[:-1])
+            rows, experts = np.broadcast_to(rows, (*shape, rows.shape[-1])), np.broadcast_to(experts, shape)
+        return Linear(rows, self._weight(weight), None if bias is None else self.adapter.to_numpy(bias), experts)
 
-    def _run_module(self, call: Call, path: str) -> Any:
-        site, module = self.site(ModuleOutput, path), call.target
-        if not call.arrays:
-            with self._running(path, module):
-                return call()
-        watched, to_numpy = self.layer in self._watched, self.adapter.to_numpy
-        if watched:
-            call = self._with_edited_input(call, site)
-        given = self.adapter.keep(call.arrays[0]) if watched else call.arrays[0]
-        if watched and not path:
+    def _edited_module(self, call: Call, site: Site) -> Any:
+        module, to_numpy = call.target, self.adapter.to_numpy
+        watched = bool(call.arrays) and self.layer in self._watched
+        given = self.adapter.keep(call.arrays[0]) if watched else None
+        if watched and not site.path:
             self.remember(site, given, given)
         if (weight := self.structure.linears.get(id(module))) is not None:
             result = self._linear(call, site._replace(kind=Linear), weight, getattr(module, "bias", None))
-        elif (norm := self._rebuilt(site, Norm, call)) is not None:
+        elif watched and (norm := self._rebuilt(site, Norm, call)) is not None:
             result = self.adapter.from_numpy(self.edited(norm.site, norm).run(), given)
         else:
-            with self._running(path, module):
+            with self._running(site.path, module):
                 result = call()
         if not watched or not is_array(output := first_array(result)) or not is_float(output):
             return result
@@ -201,6 +202,8 @@ class Forward:
         if site in self._edits:
             edited = self.edited(site, ModuleOutput(to_numpy(given), to_numpy(output)))
             output = self.adapter.from_numpy(edited.run(), output)
+        for kind in (Norm, Embedding, ModuleOutput) if self._taps else ():
+            output = self._tapped(site._replace(kind=kind), output)
         self.remember(site, given, output)
         result = output if is_array(result) else type(result)((output, *result[1:]))
         self.after_module(site, call, result)
@@ -212,6 +215,8 @@ class Forward:
             if (operation := self._rebuilt(site, kind, call)) is not None:
                 numbers = self.edited(operation.site, operation).run()
                 call = self._with_input(call, numbers.swapaxes(1, 2) if kind is Attention else numbers)
+            if self._taps:
+                call = _with_array(call, 0, self._tapped(site._replace(kind=kind), call.arrays[0]))
         if len(call.arrays) == 3 and (ratios := self._expert_ratios(site, call)) is not None:
             weights = self.adapter.to_numpy(call.arrays[2])
             call = self._with_input(call, weights * ratios.reshape(weights.shape), 2)
@@ -227,27 +232,26 @@ class Forward:
         return replace(self.structure.recipes[site](self, call), site=site) if site in self._edits else None
 
     def _linear(self, call: Call, site: Site, weight: Weight, bias: DeviceArray | None) -> DeviceArray:
-        x = call.arrays[0]
+        """Of the head, only the rows and the columns that are wanted are computed."""
+        x, columns = call.arrays[0], None
         if site == self.structure.head:
-            x = x[:, -self.run.logit_rows :]
-        if self._fast or site in self._edits or site == self.structure.head:
-            operation = self.linear(x, call.arrays[1:], self._weight(weight), bias)
-            return self.adapter.from_numpy(self.edited(site, operation).run(), x)
-        return call()
+            x, columns = x[:, -max(self.step.rows, 1) :], self.run.columns if self.structure.head_is_last else None
+        if not (self.adapter.slow_products or self._taps or site in self._edits or columns is not None):
+            return _with_array(call, 0, x)()
+        operation = self.edited(site, replace(self.linear(x, call.arrays[1:], weight, bias), columns=columns))
+        if self._taps is None:
+            return self.adapter.from_numpy(operation.run(), x)
+        assert isinstance(operation, Linear)
+        if (key := (self.step, site)) not in self._taps.products:
+            self._taps.products[key] = operation.run()
+        pull_back = partial(_pulled_back, operation.without_data(), tuple(x.shape))
+        return self._tapped(site, self.adapter.differentiable(x, self._taps.products[key], pull_back))
 
-    def linear(self, x: DeviceArray, rest: Sequence[DeviceArray], weight: Weight, bias: DeviceArray | None) -> Linear:
-        rows, experts = self.adapter.to_numpy(x), None
-        if len(weight.shape) == 3:
-            experts = self.adapter.to_numpy(rest[0])[..., None]
-            shape = np.broadcast_shapes(experts.shape, rows.shape[:-1])
-            rows, experts = np.broadcast_to(rows, (*shape, rows.shape[-1])), np.broadcast_to(experts, shape)
-        return Linear(rows, weight, None if bias is None else self.adapter.to_numpy(bias), experts)
+    def _tapped(self, site: Site, array: DeviceArray) -> DeviceArray:
+        return self._taps.add((self.step, site), array) if self._taps and site in self._taps.sites else array
 
     def _with_input(self, call: Call, numbers: Array, at: int = 0) -> Call:
-        old = call.arrays[at]
-        new = self.adapter.from_numpy(numbers.reshape(old.shape), old)
-        arguments = tuple(new if each is old else each for each in call.arguments)
-        return replace(call, arguments=arguments, options={k: new if v is old else v for k, v in call.options.items()})
+        return _with_array(call, at, self.adapter.from_numpy(numbers.reshape(call.arrays[at].shape), call.arrays[at]))
 
     def _kept(self, result: Any) -> Any:
         if type(result) in (tuple, list):
@@ -263,5 +267,15 @@ class Forward:
             self.stack.pop()
 
 
-def first_array(result: Any) -> Any:
-    return result[0] if type(result) in (tuple, list) and result else result
+def _with_array(call: Call, at: int, new: DeviceArray) -> Call:
+    old = call.arrays[at]
+    arguments = tuple(new if each is old else each for each in call.arguments)
+    return replace(call, arguments=arguments, options={k: new if v is old else v for k, v in call.options.items()})
+
+
+def _pulled_back(linear: Linear, shape: tuple[int, ...], gradient: Array) -> Array:
+    """Return the gradient of the input. One row of it may have gone through several experts."""
+    rows = linear.pulled_back(gradient)
+    if rows.size != math.prod(shape):
+        rows = rows.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+    return rows.reshape(shape)

@@ -4,18 +4,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from functools import cache
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from cacheoracle.reference.editing.activations import ACTIVATIONS, sigmoid, softmax
+from cacheoracle.reference.editing.weight import Rows, Weight
+from cacheoracle.reference.executor import Step
 from cacheoracle.tensors.dtypes import Array
 
 FLOAT16_MAX = 65504.0
 _MASKED = -1e4  # an additive mask hides a key with this or less
 _BLOCK_ELEMENTS = 1 << 23  # of a weight in float32 at one time
-_SCORE_ELEMENTS = 1 << 18  # of attention scores at one time, as each step of the softmax copies them
+_SCORE_ELEMENTS = 1 << 18  # of attention scores at one time, as each part of the softmax copies them
 
 
 class Site(NamedTuple):
@@ -41,6 +42,7 @@ class Site(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Operation(ABC):
     site: Site = field(kw_only=True, default=None)  # type: ignore[assignment]  # the editor sets it
+    step: Step = field(kw_only=True, default=None)  # type: ignore[assignment]  # and this
     finish: tuple[Callable[[Array], Array], ...] = field(kw_only=True, default=())
     # This gives the input and the output of a module that has already run in the same layer.
     earlier: Callable[[Site], tuple[Array, Array]] = field(kw_only=True, default=None)  # type: ignore[assignment]
@@ -51,13 +53,13 @@ class Operation(ABC):
 
     def run(self) -> Array:
         result = self.compute()
-        for step in self.finish:
-            result = step(result)
+        for function in self.finish:
+            result = function(result)
         return result
 
-    def then(self, step: Callable[[Array], Array]) -> Self:
+    def then(self, function: Callable[[Array], Array]) -> Self:
         """Return the operation with a function applied to its result."""
-        return replace(self, finish=(*self.finish, step))
+        return replace(self, finish=(*self.finish, function))
 
     def without_data(self) -> Self:
         """Return a copy that keeps every setting and shape, but holds no activations."""
@@ -67,50 +69,48 @@ class Operation(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
-    """A matrix [out, in], or one for each expert. It is widened to float32 a block of rows at a time."""
-
-    shape: tuple[int, ...]
-    read: Callable[[int, int], Array]  # a range of the first axis
-    bits: int | None = None  # of its codes, if it is stored quantized
-    unrounded: "Weight | None" = None  # as it is stored, where this run rounds it to a narrower dtype
-
-    def whole(self) -> Array:
-        return self.read(0, self.shape[0])
-
-    def by_rows(self, change: Callable[[Array], Array]) -> "Weight":
-        """Return the weight with a change that treats each row on its own."""
-        return Weight(self.shape, lambda start, stop: change(self.read(start, stop)), self.bits)
-
-    def by_matrix(self, change: Callable[[Array], Array]) -> "Weight":
-        """Return the weight with a change that needs a whole matrix and keeps its shape."""
-        if len(self.shape) == 3:
-            return self.by_rows(lambda experts: np.stack([change(matrix) for matrix in experts]))
-        changed = cache(lambda: change(self.whole()))
-        return Weight(self.shape, lambda start, stop: changed()[start:stop], self.bits)
-
-
-@dataclass(frozen=True, eq=False)
 class Linear(Operation):
     x: Array
     weight: Weight
     bias: Array | None = None
     experts: Array | None = None  # which matrix each row of `x` goes through
+    columns: Array | None = None  # only these outputs are computed
 
     def compute(self) -> Array:
         rows = self.x.reshape(-1, self.x.shape[-1])
-        result = np.empty((len(rows), self.weight.shape[-2]), np.float32)
         if self.experts is None:
-            count, step = self.weight.shape[0], max(_BLOCK_ELEMENTS // self.weight.shape[1], 1)
-            for start in range(0, count, step):
-                result[:, start : start + step] = rows @ self.weight.read(start, min(start + step, count)).T
+            blocks = [self.weight.product(rows, block) for _, block in self._blocks()]
+            result = np.concatenate(blocks, -1) if blocks[1:] else blocks[0]
         else:
-            for expert in np.unique(self.experts).tolist():
-                chosen = self.experts.ravel() == expert
-                result[chosen] = rows[chosen] @ self.weight.read(expert, expert + 1)[0].T
+            result = self._by_expert(rows, transposed=False)
         if self.bias is not None:
-            result += self.bias if self.experts is None else self.bias[self.experts.ravel()]
+            chosen = self.columns if self.experts is None else self.experts.ravel()
+            result = result + (self.bias if chosen is None else self.bias[chosen])
         return result.reshape(*self.x.shape[:-1], -1)
+
+    def pulled_back(self, gradient: Array) -> Array:
+        """Return the gradient of the input, given that of the result."""
+        rows = gradient.reshape(-1, gradient.shape[-1])
+        if self.experts is not None:
+            return self._by_expert(rows, transposed=True).reshape(self.x.shape)
+        parts = (self.weight.product(rows[:, outputs], block, transposed=True) for outputs, block in self._blocks())
+        return np.reshape(sum(parts), self.x.shape)
+
+    def _blocks(self) -> list[tuple[slice, Rows]]:
+        """Return each block of the result's columns, with the rows of the weight that give it."""
+        if self.columns is not None:
+            return [(slice(None), self.columns)]
+        size = max(_BLOCK_ELEMENTS // self.weight.shape[1], 1)
+        return [(slice(start, start + size),) * 2 for start in range(0, self.weight.shape[0], size)]
+
+    def _by_expert(self, rows: Array, transposed: bool) -> Array:
+        experts = np.ravel(self.experts)  # type: ignore[arg-type]
+        result = np.empty((len(rows), self.weight.shape[-1 if transposed else -2]), np.float32)
+        for expert in np.unique(experts).tolist():
+            result[experts == expert] = self.weight.product(
+                rows[experts == expert], slice(expert, expert + 1), transposed
+            )
+        return result
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,9 +190,9 @@ class Attention(Operation):
         shape = batch, heads, rows, self.keys.shape[2]
         source = np.arange(heads) // (heads // self.keys.shape[1]) if self.kv_heads is None else self.kv_heads
         result = np.empty((batch, heads, rows, self.values.shape[-1]), np.float32)
-        step = max(_SCORE_ELEMENTS // (rows * shape[3]), 1)
-        for start in range(0, heads, step):
-            some = slice(start, start + step)
+        count = max(_SCORE_ELEMENTS // (rows * shape[3]), 1)
+        for start in range(0, heads, count):
+            some = slice(start, start + count)
             products = self.queries[:, some] @ self.keys[:, source[some]].swapaxes(-1, -2)
             scores = overflowed(products, self.largest_product) * np.float32(self.scale)
             if self.bias is not None:

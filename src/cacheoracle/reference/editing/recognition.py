@@ -1,4 +1,4 @@
-"""Tell what a module computes from its inputs and outputs, so that no architecture needs code of its own.
+"""Tell what a module computes from its inputs and outputs. Names only suggest which formulas to try.
 
 A recipe builds an `Operation` from a running forward pass. One is accepted only if it gives the module's own numbers.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from cacheoracle.reference.backend import is_array
 from cacheoracle.reference.calls import Call, is_float
 from cacheoracle.reference.editing.activations import ACTIVATIONS
-from cacheoracle.reference.editing.forward import Forward
+from cacheoracle.reference.editing.forward import EditedRun
 from cacheoracle.reference.editing.operations import (
     Activation,
     Attention,
@@ -27,7 +27,7 @@ from cacheoracle.reference.editing.operations import (
 )
 from cacheoracle.tensors.dtypes import Array
 
-Recipe = Callable[[Forward, Call], Operation]
+Recipe = Callable[[EditedRun, Call], Operation]
 
 _EPSILON_NAMES = ("eps", "variance_epsilon", "epsilon", "_eps")
 _GATE_NAMES = re.compile(r"gate|w1$|fc_0$|fc1$|up_proj$|fc$|fc_in$")
@@ -44,7 +44,7 @@ def same(found: Array, wanted: Array, tolerance: float = _SAME) -> bool:
 def norm_recipes(module: Any) -> Iterator[Recipe]:
     name = next((name for name in _EPSILON_NAMES if isinstance(getattr(module, name, None), float)), None)
 
-    def build(forward: Forward, call: Call, centered: bool, offset: float) -> Norm:
+    def build(forward: EditedRun, call: Call, centered: bool, offset: float) -> Norm:
         arrays = (getattr(call.target, key, None) for key in ("weight", "bias"))
         weight, bias = (forward.adapter.to_numpy(each) if is_array(each) else None for each in arrays)
         x = forward.adapter.to_numpy(call.arrays[0])
@@ -69,7 +69,7 @@ def activation_recipes(siblings: dict[Site, int], width: int) -> Iterator[Recipe
         cuts = half, half[::-1], (slice(0, None, 2), slice(1, None, 2)), (slice(1, None, 2), slice(0, None, 2))
         sources += [(site, gate, site, up) for gate, up in cuts]
 
-    def build(forward: Forward, call: Call, source: Any, function: str | None) -> Activation:
+    def build(forward: EditedRun, call: Call, source: Any, function: str | None) -> Activation:
         gate, gate_cut, up, up_cut = source
         factor = None if up is None else forward.earlier(up)[1][..., up_cut]
         return Activation(forward.earlier(gate)[1][..., gate_cut], factor, function)
@@ -84,7 +84,9 @@ def activation_recipes(siblings: dict[Site, int], width: int) -> Iterator[Recipe
 def attention_recipes(module: Any, ropes: list[Site], siblings: dict[Site, int]) -> Iterator[Recipe]:
     """Yield the ways to read attention that is written out in plain array operations, as in Gemma 2."""
 
-    def build(forward: Forward, call: Call, source: Site) -> Attention:
+    def build(forward: EditedRun, call: Call, source: Site) -> Attention:
+        if forward.step.start:
+            raise ValueError("This attention also reads cached rows, which no module gives.")
         queries, keys = (forward.earlier(site)[1] for site in ropes)
         batch, heads, rows = keys.shape[:3]
         values = forward.earlier(source)[1].reshape(batch, rows, heads, -1).swapaxes(1, 2)
@@ -95,7 +97,7 @@ def attention_recipes(module: Any, ropes: list[Site], siblings: dict[Site, int])
         yield from (partial(build, source=site) for site in siblings if site.name.startswith("v"))
 
 
-def expert_recipe(forward: Forward, call: Call, output: Array, block: Any, block_output: Array) -> Recipe | None:
+def expert_recipe(forward: EditedRun, call: Call, output: Array, block: Any, block_output: Array) -> Recipe | None:
     """Return how a block weights the experts that `call` ran, if it is by a softmax or a sigmoid of one projection."""
     to_numpy = forward.adapter.to_numpy
     chosen = to_numpy(call.arrays[1]).astype(np.intp)
@@ -107,10 +109,11 @@ def expert_recipe(forward: Forward, call: Call, output: Array, block: Any, block
     else:
         return None
 
-    def build(forward: Forward, call: Call, router: Any, scoring: str, normalized: bool, factor: float) -> Operation:
+    def build(forward: EditedRun, call: Call, router: Any, scoring: str, normalized: bool, factor: float) -> Operation:
         x, picked = to_numpy(call.arrays[0]), to_numpy(call.arrays[1]).astype(np.intp)
         weight = forward.structure.linears.get(id(router))
-        logits = x.reshape(-1, x.shape[-1]) @ (weight.whole() if weight else to_numpy(router.weight)).T
+        rows = x.reshape(-1, x.shape[-1])
+        logits = weight.product(rows, slice(None)) if weight else forward.adapter.product(rows, router.weight)
         if is_array(bias := getattr(router, "bias", None)):
             logits = logits + to_numpy(bias)
         return ExpertWeights(logits, picked.reshape(len(logits), -1), scoring, normalized, factor)
@@ -128,7 +131,7 @@ def expert_recipe(forward: Forward, call: Call, output: Array, block: Any, block
     return None
 
 
-def _shares(forward: Forward, outputs: Array, total: Array, call: Call) -> Array:
+def _shares(forward: EditedRun, outputs: Array, total: Array, call: Call) -> Array:
     """Solve for each expert's weight in the block's output. Shared experts are further terms of that sum."""
     prefix = forward.stack[-1][0] if forward.stack else ""
     others = [
@@ -148,7 +151,9 @@ def calls_experts(call: Call) -> bool:
     return arrays[1].ndim > 1 and re.search("switch|expert", type(call.target).__name__.lower()) is not None
 
 
-def accepted(recipes: Iterator[Recipe], forward: Forward, call: Call, wanted: Array) -> tuple[Recipe, Operation] | None:
+def accepted(
+    recipes: Iterator[Recipe], forward: EditedRun, call: Call, wanted: Array
+) -> tuple[Recipe, Operation] | None:
     for recipe in recipes:
         try:
             operation = recipe(forward, call)

@@ -1,18 +1,31 @@
 """What a model is made of: its modules, and the operations that one forward pass was seen to call."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from cacheoracle.reference.calls import Call
 from cacheoracle.reference.editing.adapter import Adapter
-from cacheoracle.reference.editing.operations import ModuleOutput, Operation, Site, Weight
+from cacheoracle.reference.editing.operations import ModuleOutput, Operation, Site
+from cacheoracle.reference.editing.weight import Weight
 
 ENTERING, AT_ATTENTION, FINISHED = range(3)
-Moment = tuple[int, int]  # a step, and one of the three phases above
 LOGITS = Site(None, "logits", ModuleOutput)
 
 _Kind = TypeVar("_Kind", bound=Operation)
+
+
+class Moment(NamedTuple):
+    """A point in a run. The depth counts calls of layers, and most models call each layer once."""
+
+    stage: int
+    depth: int
+    phase: int = ENTERING
+
+
+START = Moment(0, 0)
 
 
 class Branch(NamedTuple):
@@ -35,11 +48,13 @@ class Structure:
     operations: dict[Site, Operation] = field(default_factory=dict)  # in order of execution, without their data
     recipes: dict[Site, Callable[[Any, Call], Operation]] = field(default_factory=dict)  # they rebuild a module's
     branches: list[Branch] = field(default_factory=list)
-    steps: list[int] = field(default_factory=list)  # the layer that each step calls
-    moments: dict[str, Moment] = field(default_factory=dict)  # when each array of a recording is complete
+    layers: list[int] = field(default_factory=list)  # the layer at each depth
+    moments: dict[str, Moment] = field(default_factory=dict)  # when each cache entry, input and output is complete
     site_moments: dict[Site, Moment] = field(default_factory=dict)  # the last moment before each operation
+    module_moments: dict[Site, Moment] = field(default_factory=dict)  # and before each module's output
     before_layers: set[Site] = field(default_factory=set)
     head: Site | None = None
+    head_is_last: bool = False  # what follows the head treats each logit on its own
     tied: bool = False  # the head is the embedding
 
     @classmethod
@@ -62,6 +77,17 @@ class Structure:
             {id(module): weight for module in everything if (weight := adapter.linear_weight(module))},
             {id(module): weight for module in everything if (weight := adapter.embedding_weight(module))},
         )
+
+    @cached_property
+    def all_modules(self) -> list[Any]:
+        return [module for members in self.modules.values() for module in members]
+
+    @cached_property
+    def layer_size(self) -> float:
+        """The number of weights in the projections of an average layer."""
+        inside = {id(module) for layer, members in self.modules.items() if layer is not None for module in members}
+        sizes = [math.prod(weight.shape) for key, weight in self.linears.items() if key in inside]
+        return sum(sizes) / max(len(self.layer_numbers), 1)
 
     def find(self, kind: type[_Kind]) -> dict[Site, _Kind]:
         return {site: each for site, each in self.operations.items() if isinstance(each, kind)}

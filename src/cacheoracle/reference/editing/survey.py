@@ -1,16 +1,17 @@
-"""A forward pass that finds the model's operations, and when each array of its cache is written."""
+"""A step that finds the model's operations, and when each array of its cache is written."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from cacheoracle.reference.cache_writes import CacheWrites
 from cacheoracle.reference.calls import Call, is_float
 from cacheoracle.reference.editing import recognition
 from cacheoracle.reference.editing.adapter import Adapter
-from cacheoracle.reference.editing.forward import Forward, Run, first_array
+from cacheoracle.reference.editing.forward import EditedRun
 from cacheoracle.reference.editing.operations import (
     Activation,
     Attention,
@@ -23,30 +24,33 @@ from cacheoracle.reference.editing.operations import (
     Rope,
     Selection,
     Site,
-    Weight,
 )
-from cacheoracle.reference.editing.structure import ENTERING, FINISHED, LOGITS, Branch, Structure
-from cacheoracle.reference.entries import arrays_in, leaves
+from cacheoracle.reference.editing.run import Run, first_array
+from cacheoracle.reference.editing.structure import ENTERING, FINISHED, LOGITS, Branch, Moment, Structure
+from cacheoracle.reference.editing.weight import Weight
 from cacheoracle.reference.logical import DeviceArray
+from cacheoracle.reference.session import Output
 from cacheoracle.tensors.dtypes import Array
 
 _FUNCTION_TOLERANCE = 2e-3  # float32 angles, and kernels that use TF32, are this far from NumPy
 
 
-class StructureSurvey(Forward):
-    def __init__(
-        self, adapter: Adapter, structure: Structure, run: Run, weight: Callable[[Weight], Weight], cache: list[Any]
-    ) -> None:
+class StructureSurvey(EditedRun):
+    def __init__(self, adapter: Adapter, structure: Structure, run: Run, weight: Callable[[Weight], Weight]) -> None:
         super().__init__(adapter, structure, run, weight)
-        self._watched = set(structure.paths)
-        self._cache = cache
-        self._moment = -1, FINISHED
-        self._written: dict[str, list[Any]] = {}
+        self._moment = Moment(0, -1, FINISHED)
         self._experts: dict[str, tuple[Site, Call, Array]] = {}  # by the path of their block
         self._children: list[Site] = []  # of the running layer
         self._inside: dict[str, list[Site]] = {}  # the operations that each running module has called so far
 
-    def on_function(
+    def forward(self, ids: Sequence[int], cache: list[Any]) -> Output:
+        self._writes = CacheWrites(cache)
+        return super().forward(ids, cache)
+
+    def watched_layers(self) -> Collection[int | None]:
+        return self.structure.paths.keys()
+
+    def on_operation(
         self,
         kind: type[Operation],
         name: str,
@@ -75,20 +79,19 @@ class StructureSurvey(Forward):
 
     def reach(self, phase: int) -> None:
         if phase == ENTERING:
-            self.structure.steps.append(int(self.layer or 0))
-            self.structure.moments[f"layers.{self.step}.input"] = self.step, ENTERING
+            self.structure.layers.append(int(self.layer or 0))
+            self.structure.moments[f"layers.{self.depth}.input"] = Moment(0, self.depth)
             self._children = []
-        self._moment = self.step, phase
-        self._note_writes(self._moment)
+        self._moment = Moment(0, self.depth, phase)
+        self._writes.look_at_all(None, self._moment)
         if phase == FINISHED:
             self._add_branches()
 
-    def finish(self, logits: DeviceArray, hidden: DeviceArray | None) -> None:
-        super().finish(logits, hidden)
-        end = self.step + 1, ENTERING
-        self._note_writes(end)
-        self.structure.moments |= {"hidden": end, "logits": end}
-        self._add(LOGITS, ModuleOutput(*[self.recording.arrays["logits"]] * 2))
+    def finish(self, logits: DeviceArray, hidden: DeviceArray | None) -> Output:
+        output, end = super().finish(logits, hidden), Moment(0, self.depth + 1)
+        self._writes.look_at_all(None, end)
+        self.structure.moments |= self._writes.moments | dict.fromkeys(("hidden", "logits", "choices"), end)
+        self._add(LOGITS, ModuleOutput(*[self.adapter.to_numpy(output.logits)] * 2))
         last = list(self.structure.find(Linear).items())[-1:]
         if (
             last
@@ -97,10 +100,12 @@ class StructureSurvey(Forward):
             and last[0][1].weight.shape[0] == logits.shape[-1]
         ):
             self.structure.head = last[0][0]
+        return output
 
     def after_module(self, site: Site, call: Call, result: Any) -> None:
         module, (given, output) = call.target, self.earlier(site)
         inner = self._inside.pop(site.path, [])
+        self.structure.module_moments[site] = self._moment
         if (weight := self.structure.linears.get(id(module))) is not None:
             self._recognize_input(site, call, given)
             self._add_linear(site._replace(kind=Linear), call, weight, getattr(module, "bias", None))
@@ -139,14 +144,14 @@ class StructureSurvey(Forward):
     def _add(self, site: Site, operation: Operation, recipe: recognition.Recipe | None = None) -> None:
         self.structure.operations[site] = replace(operation.without_data(), site=site)
         self.structure.site_moments[site] = self._moment
-        if self.step < 0:
+        if self.depth < 0:
             self.structure.before_layers.add(site)
         self._inside.setdefault(site.parent, []).append(site)
         if recipe:
             self.structure.recipes[site] = recipe
 
     def _add_linear(self, site: Site, call: Call, weight: Weight, bias: DeviceArray | None) -> None:
-        self._add(site, self.linear(call.arrays[0], call.arrays[1:], self._weight(weight), bias))
+        self._add(site, self.linear(call.arrays[0], call.arrays[1:], weight, bias))
 
     def _add_branches(self) -> None:
         operations = self.structure.operations
@@ -160,10 +165,3 @@ class StructureSurvey(Forward):
                 is_mlp = re.search("mlp|ffn|feed_forward|moe", site.path)
                 label = "attention" if site.path.partition(".")[0] in attends else "MLP" if is_mlp else site.path
                 self.structure.branches.append(Branch(label, site, before, after))
-
-    def _note_writes(self, moment: tuple[int, int]) -> None:
-        for name, entry in leaves(self._cache):
-            state = [getattr(entry, "offset", None), *arrays_in(entry)]
-            if list(map(id, state)) != list(map(id, self._written.get(name, ()))):
-                self._written[name] = state  # holding the arrays keeps their ids from being reused
-                self.structure.moments[name] = moment

@@ -4,7 +4,8 @@ import mlx.core as mx
 
 from cacheoracle.reference.backend import Backend
 from cacheoracle.reference.mlx import arrays, cache_options, caches, modules
-from cacheoracle.reference.mlx.tracing.probes import probing
+from cacheoracle.reference.mlx.hooks import listening
+from cacheoracle.reference.mlx.tracing.probes import MlxProbes
 
 BACKEND = Backend(
     array_name="an MLX array",
@@ -21,6 +22,7 @@ BACKEND = Backend(
     parameters=modules.parameters_of,
     cast=modules.cast,
     rope_settings=modules.rope_settings,
-    probing=probing,
+    listening=listening,
+    probes=MlxProbes,
     allow_tf32=arrays.allow_tf32,
 )

@@ -1,8 +1,8 @@
 """The `Adapter` that lets an MLX model be edited."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from functools import partial
 from io import StringIO
 from typing import Any
@@ -12,21 +12,14 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from cacheoracle.reference.calls import Call, around_function, around_modules, is_float, patched
-from cacheoracle.reference.editing.adapter import Adapter, Change, Interceptor
+from cacheoracle.reference.calls import Call, around_function, is_float, patched
+from cacheoracle.reference.editing.adapter import Adapter, Change, Interceptor, Tap
 from cacheoracle.reference.editing.configs import changed_config, with_attributes
-from cacheoracle.reference.editing.operations import (
-    Attention,
-    Norm,
-    Rope,
-    Selection,
-    Weight,
-    causal_mask,
-    split_mask,
-    window_of,
-)
+from cacheoracle.reference.editing.weight import NUMPY, ArrayLibrary, Matrix, Rows, Weight, index
 from cacheoracle.reference.mlx.arrays import MxArray, mlx_dtype
 from cacheoracle.reference.mlx.compiling import uncompiled
+from cacheoracle.reference.mlx.functions import MlxOperations
+from cacheoracle.reference.mlx.hooks import listening
 from cacheoracle.reference.mlx.routes import routes
 from cacheoracle.reference.session import Reference
 from cacheoracle.tensors.dtypes import Array, DType
@@ -39,6 +32,13 @@ class MlxAdapter(Adapter):
     def __init__(self, reference: Reference) -> None:
         super().__init__(reference)
         self.slow_products = mx.default_device() == mx.cpu
+        self._library = ArrayLibrary(
+            mx,
+            partial(mx.max, axis=-1, keepdims=True),
+            lambda matrix, dtype: matrix.astype(mlx_dtype(dtype)).astype(mx.float32),
+            lambda numbers: mx.array(np.ascontiguousarray(numbers)),
+            self.to_numpy,
+        )
         wanted = getattr(reference.model, "cast_predicate", lambda name: True)
         # The stored float parameters of each module, and whether the model lets each be narrowed.
         self._stored = {
@@ -68,36 +68,43 @@ class MlxAdapter(Adapter):
     def embedding_weight(self, module: Any) -> Weight | None:
         return self._weight(module) if type(module) in _EMBEDDINGS else None
 
-    @contextmanager
-    def intercepting(self, interceptor: Interceptor, modules: Iterable[Any]) -> Iterator[None]:
-        def as_linear(original: Any) -> Callable[..., Any]:
-            return lambda table, x: interceptor.on_tied_head(Call(table, partial(original, table), (x,), {}))
+    def indices(self, numbers: Array, like: MxArray) -> MxArray:
+        return mx.array(numbers)
 
+    @contextmanager
+    def intercepting(self, interceptor: Interceptor, modules: Sequence[Any]) -> Iterator[None]:
         def look_up(table: Any, ids: MxArray) -> MxArray:
             """Only the rows that are needed are cast, and not the whole table."""
             stored = self._stored.get(id(table), {}).get("weight")
             return self._cast(stored[0][ids], *self._dtypes) if stored else table["weight"][ids]
 
-        def handle(kind: Any, name: str, build: Any, call: Call) -> MxArray:
-            convert = partial(self.from_numpy, like=call.arrays[0])
-            return interceptor.on_function(kind, name, lambda: build(*call.arguments, **call.options), call, convert)
+        with uncompiled(), patched(nn.Embedding, "__call__", look_up):
+            with listening(MlxOperations(interceptor, self), modules):
+                yield
 
-        functions = {
-            "scaled_dot_product_attention": (Attention, "attention", self._attention),
-            "rope": (Rope, "rope", self._rope),
-            "rms_norm": (Norm, "norm", self._rms_norm),
-        }
-        with ExitStack() as stack:
-            stack.enter_context(uncompiled())
-            stack.enter_context(patched(nn.Embedding, "__call__", look_up))
-            for kind in _EMBEDDINGS:
-                stack.enter_context(patched(kind, "as_linear", as_linear(kind.as_linear)))
-            stack.enter_context(around_modules(modules, interceptor.on_module))
-            for name, handling in functions.items():
-                stack.enter_context(around_function(mx.fast, name, partial(handle, *handling)))
-            stack.enter_context(around_function(mx, "argpartition", partial(self._select, interceptor)))
-            stack.enter_context(around_function(mx, "argmax", partial(self._select_largest, interceptor)))
-            yield
+    def differentiable(self, x: MxArray, result: Array, pull_back: Callable[[Array], Array]) -> MxArray:
+        function = mx.custom_function(lambda given: self.from_numpy(result, given))
+        function.vjp(lambda given, gradient, _: self.from_numpy(pull_back(self.to_numpy(gradient)), gradient))
+        return function(x)
+
+    def gradients(
+        self, compute: Callable[[Tap], list[MxArray]], cotangents: Iterable[list[Array]]
+    ) -> Iterator[dict[Hashable, Array]]:
+        """MLX differentiates a function of its arguments, so a first run finds the shapes of the taps."""
+        zeros: dict[Hashable, MxArray] = {}
+
+        def note(key: Hashable, array: MxArray) -> MxArray:
+            zeros[key] = mx.zeros_like(array)
+            return array
+
+        def tapped(*added: MxArray) -> list[MxArray]:
+            by_key = dict(zip(zeros, added, strict=True))
+            return compute(lambda key, array: array + by_key[key])
+
+        outputs = compute(note)
+        for given in cotangents:
+            _, found = mx.vjp(tapped, list(zeros.values()), list(map(self.from_numpy, given, outputs)))
+            yield dict(zip(zeros, self.all_to_numpy(found), strict=True))
 
     @contextmanager
     def casting(self, modules: Iterable[Any], dtype: DType, rounding: DType | None) -> Iterator[None]:
@@ -152,67 +159,19 @@ class MlxAdapter(Adapter):
 
     def _weight(self, module: Any) -> Weight:
         codes, scales, biases = module["weight"], module.get("scales"), module.get("biases")
+        library = NUMPY if self.slow_products else self._library
+
+        def read(rows: Rows) -> Matrix:
+            parts = [each[index(rows, self._library)] for each in (codes, scales, biases) if each is not None]
+            matrix, *rest = (each.astype(mx.float32) if is_float(each) else each for each in parts)
+            if scales is not None:
+                packing = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
+                matrix = mx.dequantize(matrix, *rest, **packing).astype(mx.float32)
+            return self.to_numpy(matrix) if self.slow_products else matrix
+
         if scales is None:
-            return Weight(codes.shape, lambda start, stop: self.to_numpy(codes[start:stop]))
-
-        def read(start: int, stop: int) -> Array:
-            parts = [each[start:stop] for each in (scales, biases) if each is not None]
-            parts = [each.astype(mx.float32) if is_float(each) else each for each in parts]
-            packing = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
-            return self.to_numpy(mx.dequantize(codes[start:stop], *parts, **packing))
-
-        return Weight((*codes.shape[:-1], scales.shape[-1] * module.group_size), read, module.bits)
-
-    def _attention(
-        self, q: MxArray, k: MxArray, v: MxArray, *, scale: float, mask: Any = None, sinks: Any = None, **_: Any
-    ) -> Attention:
-        rows, keys, bias = q.shape[-2], k.shape[-2], None
-        if mask is None or isinstance(mask, str):
-            visible = causal_mask(rows, keys, ahead=keys if mask is None else 0)
-        else:
-            visible, bias = split_mask(self.to_numpy(mask))
-        if q.ndim != 4:
-            raise ValueError("attention takes [batch, head, position, dim]")
-        arrays = self.all_to_numpy((q, k, v))
-        sinks = None if sinks is None else self.to_numpy(sinks)
-        return Attention(*arrays, float(scale), visible, bias, sinks=sinks, window=window_of(visible))  # type: ignore[call-arg,arg-type,misc]
-
-    def _rope(
-        self, a: MxArray, dims: int, *, traditional: bool, base: Any, scale: float, offset: Any, freqs: Any = None
-    ) -> Rope:
-        divisors = float(base) ** (np.arange(0, dims, 2) / dims) if freqs is None else self.to_numpy(freqs)
-        first = self.to_numpy(offset).item() if isinstance(offset, mx.array) else offset
-        return Rope(self.to_numpy(a), scale / divisors, first + np.arange(a.shape[-2]), bool(traditional))
-
-    def _rms_norm(self, x: MxArray, weight: MxArray | None, eps: float) -> Norm:
-        return Norm(self.to_numpy(x), eps, None if weight is None else self.to_numpy(weight))
-
-    def _select(self, interceptor: Interceptor, call: Call) -> MxArray:
-        given = dict(zip(("a", "kth", "axis"), call.arguments, strict=False)) | dict(call.options)
-        axis, kth = given.get("axis", -1), given["kth"]
-        scores = mx.moveaxis(given["a"], axis, -1)
-        count = scores.shape[-1]
-        return interceptor.on_function(
-            Selection,
-            "select",
-            lambda: Selection(self.to_numpy(scores).reshape(-1, count), kth + count if kth < 0 else kth + 1),
-            call,
-            lambda order: mx.moveaxis(mx.array(order.astype(np.uint32).reshape(scores.shape)), -1, axis),
-        )
-
-    def _select_largest(self, interceptor: Interceptor, call: Call) -> MxArray:
-        """Some routers choose their experts one at a time."""
-        scores = call.arrays[0]
-        if call.options.get("axis") != -1 or not is_float(scores):
-            return call()
-        count, shape = scores.shape[-1], (*scores.shape[:-1], *((1,) if call.options.get("keepdims") else ()))
-        return interceptor.on_function(
-            Selection,
-            "select",
-            lambda: Selection(self.to_numpy(scores).reshape(-1, count), count - 1),
-            call,
-            lambda order: mx.array(order[:, -1].astype(np.uint32).reshape(shape)),
-        )
+            return Weight(codes.shape, read, library)
+        return Weight((*codes.shape[:-1], scales.shape[-1] * module.group_size), read, library, module.bits)
 
 
 def _differences(plain: Any, other: Any) -> Iterator[tuple[str, Any]]:

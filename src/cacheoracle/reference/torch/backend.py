@@ -7,7 +7,8 @@ import torch
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.reference.backend import Backend
 from cacheoracle.reference.torch import arrays, caches, modules
-from cacheoracle.reference.torch.probes import probing
+from cacheoracle.reference.torch.hooks import listening
+from cacheoracle.reference.torch.probes import TorchProbes
 
 
 def _refuse_cache_options(*arguments: Any) -> NoReturn:
@@ -29,5 +30,6 @@ BACKEND = Backend(
     parameters=modules.parameters_of,
     cast=modules.cast,
     rope_settings=modules.rope_settings,
-    probing=probing,
+    listening=listening,
+    probes=TorchProbes,
 )

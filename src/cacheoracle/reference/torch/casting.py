@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 
 from cacheoracle.reference.torch.arrays import TorchTensor
+from cacheoracle.reference.torch.modules import layers_of
 from cacheoracle.reference.torch.rebuilding import computed_buffers, without_weights
 from cacheoracle.tensors.dtypes import FLOAT32, DType
 
@@ -32,7 +33,9 @@ class Casts:
                     self._stored[id(tensor)] = tensor.data
         if folder and model.dtype != torch.float32:
             self._restore_float32(folder)
-        self._is_small = sum(each.numel() for each in self._stored.values()) <= _SMALL_MODEL
+        is_small = sum(each.numel() for each in self._stored.values()) <= _SMALL_MODEL
+        in_layers = {id(each) for layer in layers_of(model) for each in layer.parameters()}
+        self._stays_wide = set(self._stored) - (set() if is_small else in_layers)  # every run needs those outside
         self._widened: dict[int, TorchTensor] = {}
         self._as_loaded = cache(self._load)
 
@@ -50,6 +53,8 @@ class Casts:
 
     def readable(self, tensor: TorchTensor) -> TorchTensor:
         """Return the stored values, whatever the tensor is cast to at present."""
+        if id(tensor) in self._stays_wide and id(tensor) not in self._widened:
+            self._widened[id(tensor)] = self._stored[id(tensor)].float()
         return self._widened.get(id(tensor), self._stored[id(tensor)])
 
     def _restore_float32(self, folder: Path) -> None:
@@ -72,10 +77,8 @@ class Casts:
             return stored if buffer.dtype == stored.dtype else buffer.to(stored.device)
         if rounding and name not in self._as_loaded(rounding)[0] and stored.dtype != getattr(torch, rounding.name):
             stored = stored.to(getattr(torch, rounding.name))
-        elif dtype == FLOAT32 and self._is_small:
-            if id(tensor) not in self._widened:
-                self._widened[id(tensor)] = stored.float()
-            return self._widened[id(tensor)]
+        elif dtype == FLOAT32:
+            return self.readable(tensor).float()
         return stored.float() if name in self._as_loaded(dtype)[0] else stored.to(getattr(torch, dtype.name))
 
     def _load(self, dtype: DType) -> tuple[set[str], dict[str, TorchTensor]]:

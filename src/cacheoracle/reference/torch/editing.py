@@ -1,7 +1,7 @@
 """The `Adapter` that lets a PyTorch model be edited."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,13 +11,14 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from cacheoracle.reference.calls import Call, around_function, around_modules, patched
-from cacheoracle.reference.editing.adapter import Adapter, Change, Interceptor
-from cacheoracle.reference.editing.operations import Weight
+from cacheoracle.reference.editing.adapter import Adapter, Change, Interceptor, Tap
+from cacheoracle.reference.editing.weight import ArrayLibrary, Matrix, Rows, Weight, index
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.torch.arrays import TorchTensor, from_numbers, to_numbers
 from cacheoracle.reference.torch.casting import Casts
 from cacheoracle.reference.torch.experts import Projection, projections_of, run_experts
-from cacheoracle.reference.torch.functions import Functions, RotaryOrder
+from cacheoracle.reference.torch.functions import RotaryOrder, TorchOperations
+from cacheoracle.reference.torch.hooks import listening
 from cacheoracle.reference.torch.rebuilding import config_change
 from cacheoracle.reference.torch.routes import routes
 from cacheoracle.tensors.dtypes import Array, DType
@@ -66,9 +67,37 @@ class TorchAdapter(Adapter):
     def embedding_weight(self, module: Any) -> Weight | None:
         return self._weight(module.weight) if isinstance(module, torch.nn.Embedding) else None
 
+    def indices(self, numbers: Array, like: TorchTensor) -> TorchTensor:
+        return torch.tensor(numbers, device=like.device)
+
+    def differentiable(self, x: TorchTensor, result: Array, pull_back: Callable[[Array], Array]) -> TorchTensor:
+        return _Given.apply(x, result, pull_back)
+
+    def gradients(
+        self, compute: Callable[[Tap], list[TorchTensor]], cotangents: Iterable[list[Array]]
+    ) -> Iterator[dict[Hashable, Array]]:
+        zeros: dict[Hashable, TorchTensor] = {}
+
+        def tap(key: Hashable, array: TorchTensor) -> TorchTensor:
+            zeros[key] = array.new_zeros(()).expand(array.shape).requires_grad_()
+            return array + zeros[key]
+
+        def recording(call: Call) -> Any:
+            """A saved weight must keep its cast values after its layer has run."""
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved):
+                return call()
+
+        with around_modules([self.reference.model.requires_grad_(False)], recording), torch.enable_grad():
+            outputs = compute(tap)
+        reached = [at for at, output in enumerate(outputs) if output.requires_grad]
+        for given in cotangents:
+            pairs = [outputs[at] for at in reached], [from_numbers(given[at], outputs[at]) for at in reached]
+            found = torch.autograd.grad(pairs[0], list(zeros.values()), pairs[1], retain_graph=True, allow_unused=True)
+            yield {key: to_numbers(each) for key, each in zip(zeros, found, strict=True) if each is not None}
+
     @contextmanager
-    def intercepting(self, interceptor: Interceptor, modules: Iterable[Any]) -> Iterator[None]:
-        functions, plain_lookup = Functions(interceptor, self._rope_layouts), torch.nn.Embedding.forward
+    def intercepting(self, interceptor: Interceptor, modules: Sequence[Any]) -> Iterator[None]:
+        plain_lookup = torch.nn.Embedding.forward
 
         def look_up(table: Any, ids: TorchTensor) -> TorchTensor:
             """The edit goes here, and not around the module, so that it comes before a subclass's scale."""
@@ -80,8 +109,6 @@ class TorchAdapter(Adapter):
                 return call()
             if id(module) in self._tied:
                 return interceptor.on_tied_head(replace(call, target=self._tied[id(module)]))
-            if "Rotary" in type(module).__name__:
-                return functions.on_rotary_module(call)
             if "down_proj" in projections:
                 call = replace(call, function=partial(run_experts, module, projections))
             elif projections:
@@ -89,12 +116,9 @@ class TorchAdapter(Adapter):
                     return interceptor.on_module(call)
             return interceptor.on_module(call)
 
-        modules = list(modules)
-        with ExitStack() as stack:
-            stack.enter_context(patched(torch.nn.Embedding, "forward", look_up))
-            stack.enter_context(around_modules(modules, on_module))
-            stack.enter_context(functions.intercepting(modules))
-            yield
+        with patched(torch.nn.Embedding, "forward", look_up):
+            with listening(TorchOperations(interceptor, self._rope_layouts, on_module), modules):
+                yield
 
     @contextmanager
     def casting(self, modules: Iterable[Any], dtype: DType, rounding: DType | None) -> Iterator[None]:
@@ -108,10 +132,30 @@ class TorchAdapter(Adapter):
         return routes(self.reference.model)
 
     def _weight(self, parameter: TorchTensor, matrices: Any = lambda tensor: tensor) -> Weight:
-        def read(start: int, stop: int) -> Array:
-            return np.asarray(to_numbers(matrices(self._casts.readable(parameter))[start:stop]))
+        def read(rows: Rows) -> Matrix:
+            return matrices(self._casts.readable(parameter))[index(rows, library)].float()
 
-        return Weight(tuple(matrices(parameter.data).shape), read)
+        library = ArrayLibrary(
+            torch,
+            partial(torch.amax, dim=-1, keepdim=True),
+            lambda matrix, dtype: matrix.to(getattr(torch, dtype.name)).float(),
+            lambda numbers: torch.from_numpy(np.array(numbers, order="C")).to(parameter.device),
+            to_numbers,
+        )
+        return Weight(tuple(matrices(parameter.data).shape), read, library)
+
+
+class _Given(torch.autograd.Function):  # type: ignore[misc]
+    """A function whose result and gradient are computed elsewhere."""
+
+    @staticmethod
+    def forward(context: Any, x: TorchTensor, result: Array, pull_back: Callable[[Array], Array]) -> TorchTensor:
+        context.pull_back = pull_back
+        return from_numbers(result, x)
+
+    @staticmethod
+    def backward(context: Any, gradient: TorchTensor) -> tuple[TorchTensor, None, None]:
+        return from_numbers(context.pull_back(to_numbers(gradient)), gradient), None, None
 
 
 ADAPTER = TorchAdapter

@@ -1,8 +1,6 @@
 """Read the calls of RoPE, attention and top-k in a PyTorch model as operations that can be edited."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,11 +9,10 @@ import numpy as np
 import torch
 
 from cacheoracle.reference.backend import is_array
-from cacheoracle.reference.calls import Call, around_function, is_float
+from cacheoracle.reference.calls import Call, Listener, is_float
 from cacheoracle.reference.editing.adapter import Interceptor
 from cacheoracle.reference.editing.operations import Attention, Rope, Selection, causal_mask, split_mask, window_of
 from cacheoracle.reference.torch.arrays import TorchTensor, from_numbers, to_numbers
-from cacheoracle.reference.torch.patches import around_attention, around_rope
 from cacheoracle.tensors.dtypes import Array
 
 
@@ -45,23 +42,20 @@ _LAYOUTS = [
 ]
 
 
-class Functions:
-    def __init__(self, interceptor: Interceptor, layouts: dict[Any, RotaryOrder]) -> None:
-        self._interceptor, self._layouts = interceptor, layouts
+class TorchOperations(Listener):
+    def __init__(self, interceptor: Interceptor, layouts: dict[Any, RotaryOrder], on_module: Any) -> None:
+        self._interceptor, self._layouts, self._on_module = interceptor, layouts, on_module
         # By the address of a table of cosines or sines. Holding the table keeps its address from being reused.
         self._angles: dict[int, tuple[Rope, TorchTensor]] = {}
 
-    @contextmanager
-    def intercepting(self, modules: Iterable[Any]) -> Iterator[None]:
-        modules = list(modules)
-        with ExitStack() as stack:
-            stack.enter_context(around_rope(modules, self._on_rope))
-            stack.enter_context(around_attention(modules, self._on_attention))
-            for owner in (torch, torch.Tensor):
-                stack.enter_context(around_function(owner, "topk", self._on_topk))
-            yield
+    def on_module(self, call: Call) -> Any:
+        return self._on_rotary_module(call) if "Rotary" in type(call.target).__name__ else self._on_module(call)
 
-    def on_rotary_module(self, call: Call) -> Any:
+    def on_function(self, name: str, call: Call) -> Any:
+        edited = {"rope": self._on_rope, "sdpa": self._on_attention, "select": self._on_topk}[name]
+        return self._interceptor.on_function(name, replace(call, function=lambda *_, **__: edited(call)))
+
+    def _on_rotary_module(self, call: Call) -> Any:
         """Note the frequencies behind the tables that this module gives. The tables themselves may be rounded."""
         module, result = call.target, call()
         kinds = [f"{each}_" for each in (*call.arguments, *call.options.values()) if isinstance(each, str)]
@@ -85,7 +79,7 @@ class Functions:
             return result
         for at, (x, output) in enumerate(zip(call.arrays, outputs, strict=False)):
             build, original = partial(layout.rope, x, angles), partial(layout.as_rope_gives, output)
-            rotated = self._interceptor.on_function(Rope, "rope", build, original, partial(from_numbers, like=output))
+            rotated = self._interceptor.on_operation(Rope, "rope", build, original, partial(from_numbers, like=output))
             outputs[at] = layout.as_model_gives(rotated)
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
@@ -108,7 +102,7 @@ class Functions:
         """transformers' functions give [batch, position, head, dim], and the weights, which no layer needs."""
         build = partial(_attention, *call.arguments, **call.options)
         convert = partial(from_numbers, like=call.arrays[0])
-        output = self._interceptor.on_function(
+        output = self._interceptor.on_operation(
             Attention, "attention", build, lambda: call()[0].transpose(1, 2), convert
         )
         return output.transpose(1, 2).contiguous(), None
@@ -126,7 +120,7 @@ class Functions:
         def build() -> Selection:
             return Selection(to_numbers(rows).reshape(-1, rows.shape[-1]), cut)
 
-        indices = self._interceptor.on_function(Selection, "select", build, lambda: call().indices, convert)
+        indices = self._interceptor.on_operation(Selection, "select", build, lambda: call().indices, convert)
         return torch.return_types.topk((scores.gather(axis, indices), indices))
 
 

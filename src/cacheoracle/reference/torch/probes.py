@@ -1,39 +1,39 @@
 """Probe a PyTorch model. RoPE, attention and routers are functions there, and get the names that they have in MLX."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from cacheoracle.reference.calls import Call, around_function, around_modules, is_float
+from cacheoracle.reference.calls import Call, is_float
 from cacheoracle.reference.probes import ATTENTION, Probes
 from cacheoracle.reference.torch.arrays import TorchTensor
-from cacheoracle.reference.torch.patches import around_attention, around_rope
 
 
 class TorchProbes(Probes):
-    def on_rope(self, call: Call) -> Any:
+    def on_function(self, name: str, call: Call) -> Any:
+        return {"rope": self._on_rope, "sdpa": self._on_attention, "select": self._on_selection}[name](call)
+
+    def _on_rope(self, call: Call) -> Any:
         """Record one call on the queries and the keys as two calls."""
         result = call()
         if self._stack and not self._paused:
             parent = self._stack[-1]
             for before, after in zip(call.arrays, result if isinstance(result, tuple) else [result], strict=False):
                 frame = self._frame(call, parent.layer, f"{parent.site}.rope")
-                self._record(frame, ".input", before, only_if_new=True)
+                self._record(frame, ".input", before, only_if_new=not self.every_input)
                 self._record(frame, "", after)
         return result
 
-    def on_attention(self, call: Call) -> Any:
+    def _on_attention(self, call: Call) -> Any:
         result = call()
         if self._stack and not self._paused:
             frame = self._frame(call, self._stack[-1].layer, f"{self.site}.sdpa")
-            self._record(frame, ".input", call.arrays[0], only_if_new=True)
+            self._record(frame, ".input", call.arrays[0], only_if_new=not self.every_input)
             self._record(frame, "", result[0].transpose(1, 2))
         return result
 
-    def on_selection(self, call: Call) -> Any:
+    def _on_selection(self, call: Call) -> Any:
         result = call()
         if self._stack and call.arrays and not ATTENTION.search(self.site):
             self._selection = call.arrays[0].clone(), result.indices
@@ -76,19 +76,6 @@ class TorchProbes(Probes):
             self._note_unread_scores()
         self._record(frame, ".experts", experts.to(torch.int32), last_axis="choice")
         self._selection = None
-
-
-@contextmanager
-def probing(layers: Mapping[str, Any], cache: Sequence[Any] = (), **options: Any) -> Iterator[Probes]:
-    probes = TorchProbes(layers, cache, **options)
-    modules = [module for layer in layers.values() for module in layer.modules()]
-    with ExitStack() as stack:
-        stack.enter_context(around_modules(modules, probes.on_module))
-        for owner in (torch, torch.Tensor):
-            stack.enter_context(around_function(owner, "topk", probes.on_selection))
-        stack.enter_context(around_rope(modules, probes.on_rope))
-        stack.enter_context(around_attention(modules, probes.on_attention))
-        yield probes
 
 
 def _choice_given_to(call: Call) -> TorchTensor | None:

@@ -6,8 +6,8 @@ from typing import Any
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.reference.torch.arrays import to_bits
+from cacheoracle.reference.torch.backend import BACKEND
 from cacheoracle.reference.torch.modules import decoder_of, layers_of
-from cacheoracle.reference.torch.probes import probing
 from cacheoracle.tensors.dump import Tensor
 
 
@@ -29,7 +29,7 @@ def recording(model: Any) -> Iterator[list[Tensor]]:
     with (
         decoder_of(model).register_forward_hook(keep_outputs),
         model.register_forward_hook(keep_outputs),
-        probing(layers, keep=lambda layer: True) as probes,
+        BACKEND.probing(layers, keep=lambda layer: True) as probes,
     ):
         yield tensors
     if not probes.count:

@@ -9,7 +9,7 @@ from cacheoracle.reference.backend import is_array
 from cacheoracle.reference.calls import Call, around_modules, is_float
 from cacheoracle.reference.editing.adapter import Change
 from cacheoracle.reference.editing.configs import with_attributes
-from cacheoracle.reference.torch.patches import around_attention, around_rope
+from cacheoracle.reference.torch.hooks import around_attention, around_rope
 
 _ATTENTION = {
     "eager": "computes attention in separate steps, as --attention eager does",

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from cacheoracle.check.result import Candidate, CheckResult, TensorError
-from cacheoracle.check.thresholds import BAD_TENSOR, RULED_OUT
+from cacheoracle.diagnose.result import Candidate, CheckResult, TensorError
+from cacheoracle.diagnose.thresholds import BAD_TENSOR, RULED_OUT
 from cacheoracle.report import sentences
-from cacheoracle.report.check import cause_rows
+from cacheoracle.report.check import cause_rows, check_warnings, coverage_rows
 from cacheoracle.report.grid import EQUAL, NON_FINITE
 from cacheoracle.report.html.page import fill
 from cacheoracle.report.html.plot import Plot, plot
@@ -53,7 +53,8 @@ def render_check_html(result: CheckResult) -> str:
         estimated=any(map(_bar, candidates)),
         reach=RULED_OUT,
         axis=(BAR_WIDTH, _x_of(0), _x_of(1)),
-        warnings=sentences.warnings(result)[:MOST_REMARKS],
+        coverage=coverage_rows(result),
+        warnings=check_warnings(result)[:MOST_REMARKS],
         notes=[*result.explanation.notes, *result.notes][:MOST_REMARKS],
         provenance=sentences.side_by_side(result),
     )

@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cacheoracle.check.result import CheckResult
 from cacheoracle.compare.comparison import Comparison
+from cacheoracle.diagnose.result import CheckResult
 from cacheoracle.files import write_text
 from cacheoracle.judge.result import Outcome, Result
 from cacheoracle.report import sentences

@@ -1,25 +1,29 @@
 """Probe an MLX model. Beside its modules, this covers its fused operations and its routers."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from cacheoracle.reference.calls import Call, around_function, around_modules
+from cacheoracle.reference.calls import Call
 from cacheoracle.reference.mlx.arrays import MxArray
 from cacheoracle.reference.mlx.compiling import uncompiled
 from cacheoracle.reference.mlx.tracing.routing import RouterChoice, choice_given_to, in_expert_order
 from cacheoracle.reference.probes import ATTENTION, Frame, Probes
 
-# The fused operations that a module may call directly, between its children.
-_FUNCTIONS = {"scaled_dot_product_attention": "sdpa"} | {name: name for name in ("rope", "rms_norm", "layer_norm")}
 _NO_CALL = Call(None, lambda: None, (), {})
 
 
 class MlxProbes(Probes):
-    def on_selection(self, call: Call) -> MxArray:
+    def on_function(self, name: str, call: Call) -> Any:
+        if name == "select":
+            return self._on_selection(call)
+        if self._paused or not self._stack or name in ("argmax", "tied_head"):
+            return call()
+        parent = self._stack[-1]
+        wraps_it = name != "sdpa" and len(list(parent.call.target.modules())) == 1
+        return call() if wraps_it else self._probed(call, parent.layer, f"{parent.site}.{name}")
+
+    def _on_selection(self, call: Call) -> MxArray:
         order = call()
         if self._stack and not ATTENTION.search(self.site):
             self._selection = RouterChoice.of(call, order) or self._selection
@@ -77,15 +81,3 @@ class MlxProbes(Probes):
                 raise
             return False
         return True
-
-
-@contextmanager
-def probing(layers: Mapping[str, Any], cache: Sequence[Any] = (), **options: Any) -> Iterator[Probes]:
-    probes = MlxProbes(layers, cache, **options)
-    with ExitStack() as stack:
-        modules = [module for layer in probes.layers.values() for module in layer.modules()]
-        stack.enter_context(around_modules(modules, probes.on_module))
-        stack.enter_context(around_function(mx, "argpartition", probes.on_selection))
-        for function, name in _FUNCTIONS.items():
-            stack.enter_context(around_function(mx.fast, function, partial(probes.on_function, name)))
-        yield probes

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from tiny_models import tiny_model, write_tokenizer
 
 import cacheoracle
-from cacheoracle.check.scan import Scan
+from cacheoracle.diagnose.scan import Scan
 from cacheoracle.reference.editing.editor import Editor
 
 TOKENS = [(37 * n + 11) % 128 for n in range(32)]

@@ -8,9 +8,9 @@ from port.mlx_engine import dump, load
 from tiny_models import FAMILIES, tiny_model
 
 import cacheoracle
-from cacheoracle.check.noise import Noise
-from cacheoracle.check.observations import Observation
-from cacheoracle.check.search import Search
+from cacheoracle.diagnose.noise import Noise
+from cacheoracle.diagnose.observations import Observation
+from cacheoracle.diagnose.search import Search
 from cacheoracle.tensors.dtypes import FLOAT32
 
 

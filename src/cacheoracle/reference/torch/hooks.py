@@ -1,14 +1,27 @@
-"""Intercept RoPE and attention, which are functions in the files that define a transformers model."""
+"""The hooks through which a `Listener` sees a transformers model. RoPE and attention are functions in its files."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from cacheoracle.reference.calls import Call, around_function
+import torch
+
+from cacheoracle.reference.calls import Call, Listener, around_function, around_modules
 
 _ROPE_FUNCTIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave", "apply_rotary_emb")
+
+
+@contextmanager
+def listening(listener: Listener, modules: Sequence[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(around_modules(modules, listener.on_module))
+        stack.enter_context(around_rope(modules, partial(listener.on_function, "rope")))
+        stack.enter_context(around_attention(modules, partial(listener.on_function, "sdpa")))
+        for owner in (torch, torch.Tensor):
+            stack.enter_context(around_function(owner, "topk", partial(listener.on_function, "select")))
+        yield
 
 
 @contextmanager

@@ -6,15 +6,16 @@ from functools import cached_property
 
 import numpy as np
 
-from cacheoracle.check.observations import Observation
-from cacheoracle.reference.editing.forward import Edit
+from cacheoracle.diagnose.observations import Observation
 from cacheoracle.reference.editing.operations import Attention, Linear, Operation, Rope
+from cacheoracle.reference.editing.run import Edit
 from cacheoracle.reference.editing.structure import Structure
 from cacheoracle.tensors.dtypes import FLOAT32, Array, DType
 from cacheoracle.tensors.names import TensorKey
 
 _FLOAT32_SUMS = 6.0  # epsilons that a long sum loses when it is added up in order
 _NUDGE = 0.15  # epsilons, which is enough to make a fresh choice of each rounding and adds little noise
+_FLOOR_GROWTH = 1.5  # an error grows on its way through the next layers
 _PRIOR_ROWS = 12  # a channel's noise is taken as average until this many rows have shown otherwise
 
 
@@ -32,8 +33,13 @@ class Noise:
         return float(np.vdot(self.samples, self.samples)) / len(self.samples)
 
     @classmethod
-    def measure(cls, observation: Observation, plain: Array, noisy: Sequence[Array]) -> "Noise":
-        """The variance is modelled as a row's times a channel's, plus the rounding of the element itself."""
+    def measure(
+        cls, observation: Observation, plain: Array, noisy: Sequence[Array], floor: Array | None = None
+    ) -> "Noise":
+        """The variance is modelled as a row's times a channel's, plus the rounding of the element itself.
+
+        `floor` adds a relative error at each position.
+        """
         errors = np.stack([each - plain for each in noisy]).astype(np.float64)
         numbers = np.where(np.abs(plain) < 1e9, plain, 0).astype(np.float64)
         squares, typical = np.mean(errors**2, 0), float(np.mean(numbers**2)) or 1.0
@@ -43,16 +49,21 @@ class Noise:
         by_row = (squares / by_channel).mean(1, keepdims=True)
         by_row = np.maximum(by_row, np.median(by_row) / 2) + least
         rounding = (min(observation.precision.epsilon, 2**-7) * numbers) ** 2 / 48
-        weights = 1 / np.sqrt(by_row * by_channel + rounding + (_step(errors) / 4) ** 2)
+        variance = by_row * by_channel + rounding + (_spacing(errors) / 4) ** 2
+        if floor is not None:
+            variance += (_FLOOR_GROWTH * floor[observation.positions, None]) ** 2 * np.mean(
+                numbers**2, 1, keepdims=True
+            )
+        weights = 1 / np.sqrt(variance)
         return cls(
             weights.astype(np.float32), (errors * weights).astype(np.float32), float(np.sqrt(squares.mean() / typical))
         )
 
 
-def _step(errors: Array) -> float:
-    """Return the step of the grid, for a tensor that the model itself rounds coarsely, and else 0.
+def _spacing(errors: Array) -> float:
+    """Return the spacing of the grid, for a tensor that the model itself rounds coarsely, and else 0.
 
-    Such a tensor is mostly exact, and any of its elements may be one step off.
+    Such a tensor is mostly exact, and any of its elements may be one point of the grid off.
     """
     sizes = np.abs(errors[errors != 0])
     return float(np.median(sizes)) if 0 < sizes.size < errors.size / 4 else 0.0

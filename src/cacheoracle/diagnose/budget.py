@@ -1,0 +1,37 @@
+"""How long the search may go on."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from cacheoracle.diagnose import thresholds
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.reference.editing.editor import Editor
+
+IsSpent = Callable[[], bool]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Without `seconds` it is counted in work, so that a verdict does not depend on the machine's load."""
+
+    seconds: float | None = None
+    started: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        if self.seconds is not None and not 0 < self.seconds < math.inf:
+            raise CacheOracleError(f"--budget is {self.seconds}. Give a number of seconds above 0.")
+
+    def limit(self, editor: Editor, part: float = 1) -> IsSpent:
+        """Return what tells when this part of the rest of the budget is spent."""
+        if self.seconds is not None:
+            deadline = (now := time.monotonic()) + part * (self.started + self.seconds - now)
+            return lambda: time.monotonic() >= deadline
+        whole = max(thresholds.BUDGET, thresholds.BUDGET_FORWARDS * editor.forward_work)
+        return after_work(editor, part * (whole - editor.work))
+
+
+def after_work(editor: Editor, work: float, earlier: IsSpent = lambda: False) -> IsSpent:
+    most = editor.work + work
+    return lambda: editor.work >= most or earlier()

@@ -1,0 +1,107 @@
+"""Every way in which the engine may make each mistake of the catalogue, with its odds before a replay."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from cacheoracle.diagnose import thresholds
+from cacheoracle.diagnose.fit import Fit, Score, Trial
+from cacheoracle.mistakes.mistake import Mistake, StepGroup
+
+Screened = Mapping[tuple[Mistake, int | None], Score]
+_NEAR_LAYERS = 4  # within the noise and with no gradient, one layer is tried only if a tensor follows within so many
+_SERIAL = count()
+
+
+@dataclass(order=True)
+class Lead:
+    """An entry of the queue. Without a trial it waits for a replay, and with one for the fit of its parameter."""
+
+    rank: float  # its log odds, negated, so that the best comes first
+    template: Mistake = field(compare=False)  # as the catalogue has it
+    mistake: Mistake = field(compare=False)
+    unlikely: bool = field(default=False, compare=False)  # it is tried only if nothing else fits
+    trial: Trial | None = field(default=None, compare=False)
+    serial: int = field(default_factory=_SERIAL.__next__)
+
+
+@dataclass(frozen=True)
+class Scopes:
+    """Where in a run a mistake may be confined to, beside its layers."""
+
+    position: int | None = None  # the first that is wrong
+    groups: Sequence[StepGroup] = ()
+    after_clean_stage: bool = False
+
+
+def leads(fit: Fit, templates: Sequence[Mistake], screened: Screened, scopes: Scopes) -> Iterator[Lead]:
+    """Each cause is as likely as any other. Within one, the catalogue lists the common mistakes first."""
+    places, seen = Counter[str](), set[object]()
+    moments = fit.editor.structure.site_moments
+    for template in templates:
+        places[template.id] += 1
+        variants = (
+            _beyond_noise(fit, template, screened, scopes) if fit.failed else _within_noise(fit, template, screened)
+        )
+        for mistake, prior, score in variants:
+            # Two variants that differ only after the horizon need one replay.
+            sites = frozenset(
+                site for site in mistake.sites if site not in moments or moments[site][1:] < fit.horizon[1:]
+            )
+            key = template, mistake.value, mistake.position, mistake.steps, sites
+            if key not in seen and (sites or not mistake.sites):
+                seen.add(key)
+                odds = math.log(prior / places[template.id]) + score.evidence
+                yield Lead(-odds, template, mistake, prior <= thresholds.PRIOR_OTHER_VALUE and not score.evidence)
+
+
+def _within_noise(fit: Fit, template: Mistake, screened: Screened) -> Iterator[tuple[Mistake, float, Score]]:
+    whole, structure = screened.get((template, None)), fit.editor.structure
+    # A change of the weights was screened in one layer only.
+    undecided = whole and template.changes_weights and whole.estimate.from_present < thresholds.RULED_OUT
+    if whole is None or whole.evidence or undecided:
+        yield template, 1, whole or Score()
+    for layer in template.layers if template.by_layer and template.layers[1:] and not template.changes_weights else ():
+        alone = template.in_layers([layer])
+        if score := screened.get((template, layer)):
+            if score.evidence > thresholds.RULED_OUT**2 / 2:
+                yield alone, thresholds.PRIOR_ONE_LAYER, score
+        elif whole is None and not fit.mistakes:
+            start = alone.start(structure)
+            if any(stop.depth <= start.depth + _NEAR_LAYERS for stop in fit.stops(start)):
+                yield alone, thresholds.PRIOR_ONE_LAYER, Score()
+
+
+def _beyond_noise(
+    fit: Fit, template: Mistake, screened: Screened, scopes: Scopes
+) -> Iterator[tuple[Mistake, float, Score]]:
+    layers = fit.editor.structure.layers
+    since = fit.since.depth if fit.since.stage == fit.horizon.stage else 0
+    suspects = set(layers[since : fit.horizon.depth + 1])
+    by_layer: dict[int | None, float] = {None: 1}
+    for layer in template.layers if template.by_layer and template.layers[1:] else ():
+        if layer in suspects:
+            by_layer[layer] = thresholds.PRIOR_ONE_LAYER
+        elif screened.get((template, layer), Score()).evidence:  # it was too faint in the layers after its own
+            by_layer[layer] = thresholds.PRIOR_UNLIKELY
+    others = dict.fromkeys(template.parameter.guesses[1:] if template.parameter else ())
+    # No line leads from one whole number to the right one, so their other guesses are as good as the first.
+    far = 1 if template.parameter and template.parameter.bounds else thresholds.PRIOR_OTHER_VALUE
+    values = {template: 1.0} | {template.with_value(value): far for value in others}
+    confined: list[tuple[dict[str, object], float]] = [
+        ({}, thresholds.PRIOR_OTHER_VALUE if scopes.after_clean_stage else 1)
+    ]
+    if template.change:
+        confined += [({"steps": group}, 1) for group in scopes.groups]
+        if scopes.position and not (template.parameter and template.parameter.name in ("position", "prefill")):
+            confined.append(({"position": scopes.position}, thresholds.PRIOR_OTHER_VALUE))
+    for layer, in_layer in by_layer.items():
+        for mistake, of_value in values.items():
+            alone = mistake if layer is None else mistake.in_layers([layer])
+            for scope, of_scope in confined:
+                score = screened.get((template, layer), Score()) if mistake is template and not scope else Score()
+                prior = in_layer * of_value * of_scope / (1 if layer is None else math.sqrt(len(suspects)))
+                if prior >= thresholds.PRIOR_UNLIKELY / 10 or score.evidence:
+                    yield replace(alone, **scope) if scope else alone, prior, score  # type: ignore[arg-type]

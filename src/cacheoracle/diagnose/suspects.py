@@ -1,0 +1,148 @@
+"""The modules that can have caused the first bad tensor: those that it depends on, less what clean tensors clear."""
+
+from collections.abc import Callable, Iterable, Sequence
+from os.path import commonprefix
+
+import numpy as np
+
+from cacheoracle.align.spelling import OUTPUTS
+from cacheoracle.causes import kinds
+from cacheoracle.diagnose import thresholds
+from cacheoracle.diagnose.estimate import Errors, is_bad, ratio, row_squares
+from cacheoracle.diagnose.fit import Score
+from cacheoracle.diagnose.result import Suspect
+from cacheoracle.diagnose.tensor_fit import TensorFit
+from cacheoracle.mistakes.mistake import Mistake, StepGroup
+from cacheoracle.reference.editing.operations import Attention, Norm, Rope, Site
+from cacheoracle.reference.editing.structure import Structure
+from cacheoracle.tensors.dtypes import Array
+from cacheoracle.tensors.names import TensorKey
+
+_NUDGE = 0.05  # small enough to leave most choices of a top-k as they are
+_LEAST_EFFECT = 1e-3  # of that in any other tensor; what is less is the rounding of the edited module
+_ONE_BY_ONE = 2  # layers; over more, a module is changed in all of them at once
+_KNOWN_NORM = 0.5  # the catalogue has covered a norm's usual faults, so what else it shows counts less
+MOST_SUSPECTS = 3
+
+
+def data_flow(fit: TensorFit) -> list[list[Site]]:
+    """Return the innermost modules on which the first bad tensor depends, and which no clean tensor clears.
+
+    A module is cleared if a change in it that gave the bad tensor its error would also have spoilt a clean one.
+    """
+    bad, found = fit.first_bad, []
+    assert bad
+    if bad is fit.observations[0] and bad.name in OUTPUTS:
+        return _innermost(fit)
+    for sites in _innermost(fit):
+        effects = {each: ratio(effect) for each, effect in (_effects(fit, sites, _by_channel) or {}).items()}
+        if effects.get(bad, 0) > _LEAST_EFFECT * max(effects.values(), default=0):
+            needed = ratio(fit.errors[bad]) / effects[bad]
+            clean = {each: max(ratio(fit.errors[each]), 1) for each in effects if not is_bad(fit.errors[each])}
+            if all(needed * effects[each] <= thresholds.BAD_TENSOR * error for each, error in clean.items()):
+                found.append(sites)
+    return found
+
+
+def ranked_suspects(
+    fit: TensorFit, flow: Sequence[list[Site]], tried: Iterable[tuple[Mistake, Score]], with_shares: bool
+) -> list[Suspect]:
+    """Join the modules of each block, and rank the blocks by the most that any change inside them accounts for."""
+    blocks: dict[tuple[str, tuple[int | None, ...]], list[Site]] = {}
+    shares: dict[tuple[str, tuple[int | None, ...]], float] = {}
+    for sites in flow:
+        key = _block(sites[0]), tuple(site.layer for site in sites)
+        blocks.setdefault(key, []).append(sites[0])
+        scaled = _effects(fit, sites, lambda output: output * np.float32(1 + _NUDGE)) if with_shares else None
+        shares[key] = max(shares.get(key, 0), _share_by_rows(scaled or {}, fit.errors))
+    moments, narrowed = fit.editor.structure.site_moments, dict[object, list[int]]()
+    for mistake, score in tried:
+        sites = [site for site in mistake.sites if site in moments and moments[site][1:] < fit.horizon[1:]]
+        keys = [key for key in blocks if any(_block(site) == key[0] and site.layer in key[1] for site in sites)]
+        if len(keys) == 1 and score.share > shares[keys[0]] and len(set(map(_block, sites))) == 1:
+            shares[keys[0]], narrowed[keys[0]] = score.share, [each for each in mistake.layers if each in keys[0][1]]
+    operations = fit.editor.structure.operations
+
+    def odds(key: tuple[str, tuple[int | None, ...]]) -> float:
+        return shares[key] * (_KNOWN_NORM if all(site._replace(kind=Norm) in operations for site in blocks[key]) else 1)
+
+    return [
+        Suspect(
+            _common_module(blocks[key]),
+            narrowed.get(key) or sorted({layer for layer in key[1] if layer is not None}),
+            fit.first_bad_position or None,
+            share=round(shares[key], 2) if with_shares else None,
+        )
+        for key in sorted(blocks, key=odds, reverse=True)
+    ]
+
+
+def place_of(mistake: Mistake, structure: Structure, share: float | None = None) -> Suspect:
+    """Return the module of a mistake. One that has no common module is placed where it first acts."""
+    sites = sorted(mistake.sites, key=lambda site: structure.site_moments.get(site, (0, 0, 0)))
+    module = _common_module(sites) or (_module(sites[0]) if sites else None)
+    return Suspect(module or None, mistake.layers, mistake.position, code=mistake.config_key, share=share)
+
+
+def writer_of(tensor: str | None, structure: Structure, position: int | None) -> list[Suspect]:
+    """Return the module that writes a layer's cache, for a fault in storing it."""
+    layer = TensorKey.of(tensor or "").layer
+    writers = [each.module.path for each in structure.branches if each.module.layer == layer and each.label != "MLP"]
+    module = writers[0] if writers else structure.head.path if tensor == "logits" and structure.head else None
+    return [Suspect(module, [] if layer is None else [layer], position)] if tensor else []
+
+
+def _innermost(fit: TensorFit) -> list[list[Site]]:
+    """Return the modules with none inside them, and the attentions and rotations, since the last clean layer."""
+    structure = fit.editor.structure
+    parents = {(site.layer, site.parent) for site in structure.module_moments if site.path}
+    moments = {site: moment for site, moment in structure.module_moments.items() if site[:2] not in parents}
+    kinds_of_function = (Attention, Rope)
+    moments |= {
+        site: moment
+        for site, moment in structure.site_moments.items()
+        if site.kind in kinds_of_function and site.path.endswith("()")
+    }
+    since = fit.since.depth if fit.since.stage == fit.horizon.stage and fit.since.depth else -1
+    groups: dict[object, list[Site]] = {}
+    for site, moment in sorted(moments.items(), key=lambda each: each[1]):
+        if since <= moment.depth and moment[1:] < fit.horizon[1:]:
+            together = fit.horizon.depth - max(since, 0) > _ONE_BY_ONE
+            groups.setdefault((site.layer is None, *site[1:]) if together else site, []).append(site)
+    return list(groups.values())
+
+
+def _effects(fit: TensorFit, sites: list[Site], change: Callable[[Array], Array]) -> Errors | None:
+    """The change starts after the last clean stage, as the fault does."""
+    steps = None if fit.clean_stage is None else StepGroup("", "", fit.clean_stage + 1)
+    nudge = Mistake(kinds.UNKNOWN, "", sites, lambda operation: operation.then(change), steps=steps)
+    trial = fit.trial(nudge, fit.horizon)
+    return trial and {each: fit.errors[each] - error for each, error in trial.errors.items()}
+
+
+def _by_channel(output: Array) -> Array:
+    return np.asarray(output * (1 + _NUDGE * np.random.default_rng(0).standard_normal(output.shape[-1], np.float32)))
+
+
+def _share_by_rows(effects: Errors, errors: Errors) -> float:
+    """Return the share of the squared error that lies along the effect, which each row may have to its own degree."""
+    along = total = 0.0
+    for each, effect in ((each, effect) for each, effect in effects.items() if is_bad(errors[each])):
+        error, size = errors[each].astype(np.float64), row_squares(effect.astype(np.float64))
+        along += float((np.square((error * effect).mean(1)) / np.where(size > 0, size, np.inf)).sum())
+        total += float(row_squares(error).sum())
+    return along / total if total else 0.0
+
+
+def _block(site: Site) -> str:
+    return site.path if site.layer is None else site.path.partition(".")[0]
+
+
+def _module(site: Site) -> str:
+    """An operation that is no module belongs to the module that calls it."""
+    is_input = site.kind.__name__ in ("Activation", "Attention")
+    return site.parent if is_input or site.path.endswith("()") else site.path
+
+
+def _common_module(sites: Iterable[Site]) -> str:
+    return ".".join(commonprefix([_module(site).split(".") for site in sites]))

@@ -1,0 +1,327 @@
+"""The reference with some mistakes in it, held against the engine's tensors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Self
+
+import numpy as np
+
+from cacheoracle.diagnose import thresholds
+from cacheoracle.diagnose.estimate import (
+    Errors,
+    Estimate,
+    is_bad,
+    loss,
+    project,
+    ratio,
+    row_squares,
+    row_weight,
+    typical_ratio,
+)
+from cacheoracle.diagnose.fit import Fit, Score, Trial
+from cacheoracle.diagnose.gradients import projections
+from cacheoracle.diagnose.noise import Noise, noise_edits
+from cacheoracle.diagnose.observations import NOT_FINITE, Observation
+from cacheoracle.diagnose.parameters import by_secants
+from cacheoracle.diagnose.routing import Choice, Routing
+from cacheoracle.mistakes.mistake import Mistake
+from cacheoracle.reference.editing.editor import CannotRun, Editor
+from cacheoracle.reference.editing.operations import Selection, Site
+from cacheoracle.reference.editing.run import Edit, Recording, Run
+from cacheoracle.reference.editing.structure import START, Moment
+from cacheoracle.tensors.dtypes import FLOAT32, Array, DType
+
+_LARGEST_ERROR = 1e12  # its square, summed over a row, still fits float32
+_LEAST_SHARE = 0.05  # of a large error; a mistake that accounts for less is not followed up
+_EVIDENCE = 3.0  # the log odds for a mistake each time that it cuts a large squared error by a factor of e
+_TRIES_A_TIE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class FitSetup:
+    editor: Editor
+    observations: list[Observation]
+    dtype: DType
+    run: Run  # what every run has in common
+    floor: Array | None = None  # by position: a relative error that an unexplained fault adds to the noise
+
+
+class TensorFit(Fit):
+    def __init__(self, setup: FitSetup, mistakes: Sequence[Mistake] = ()) -> None:
+        self.setup, self.mistakes, self.observations = setup, tuple(mistakes), setup.observations
+        self.editor, self.dtype, self.end = setup.editor, setup.dtype, max(each.moment for each in self.observations)
+        self.routing = Routing(list(self.editor.structure.find(Selection)))
+        self.baseline = self.editor.run(self._run(self.routing.deciding()))
+        self.noise = self._measure_noise()
+        self.errors = self._errors(self.baseline, self.observations)
+        for choice in list(self.routing.baseline):
+            self._resolve_ties(choice)
+        self.first_bad = next((each for each, error in self.errors.items() if is_bad(error)), None)
+        self.failed = self.first_bad is not None
+        last = (self.first_bad or self.observations[0]).moment
+        before = [each.moment for each in self.observations if each.moment[:2] < last[:2]]
+        self.since = max(before, default=START)
+        self.clean_stage = max((moment.stage for moment in before if moment.stage < last.stage), default=None)
+        # Within the noise, the few new rows of later stages add little.
+        alike = 2 if self.failed else 1
+        self.horizon = max(each.moment for each in self.observations if each.moment[:alike] == last[:alike])
+
+    def trial(self, mistake: Mistake, stop: Moment | None = None) -> Trial | None:
+        stop, start = min(stop or self.end, self.end), mistake.start(self.editor.structure)
+        errors = {each: error for each, error in self.errors.items() if each.moment <= stop}
+        try:
+            if later := [each for each in errors if each.moment >= start]:
+                run = self._run(self.routing.following(), mistake, resume=self.baseline, start=start, stop=stop)
+                errors |= self._errors(self.editor.run(run), later)
+        except (CannotRun, LookupError, ValueError):  # a changed config may also give other tensors or shapes
+            return None
+        return Trial(mistake, loss(errors), errors)
+
+    def estimate(self, trial: Trial, against: Trial | None = None, **options: object) -> Estimate:
+        # An engine that is noisier than the reference projects more by chance. Another fault is no such noise.
+        before, most_level = against.errors if against else self.errors, 1 if self.failed else math.inf
+        found = project(before, trial.errors, self.noise, most_level, **options)  # type: ignore[arg-type]
+        return found if self._has_effect(found) else Estimate()
+
+    def score(self, trial: Trial, extrapolate: bool = False) -> Score:
+        estimate, parameter = self.estimate(trial), trial.mistake.parameter
+        scales = extrapolate and parameter is not None and not parameter.bounds
+        if not self.failed or self.first_bad not in trial.errors or not math.isfinite(estimate.error):
+            return self._within_noise(estimate, scales)
+        before = {each: self.errors[each] for each in trial.errors}
+        line = {
+            each: error + np.float32(estimate.value) * (trial.errors[each] - error) for each, error in before.items()
+        }
+        gain = loss(before) - min(trial.loss, loss(line) if scales else math.inf)
+        bad = sum(
+            row_weight(error) * max(int((row_squares(error) > 4).sum()), 1)
+            for error in before.values()
+            if is_bad(error)
+        )
+        return self._beyond_noise(estimate, 1 - math.exp(-max(gain, 0) / bad))
+
+    def screen(self, templates: Sequence[Mistake]) -> dict[tuple[Mistake, int | None], Score]:
+        """A gradient does not pass through an edited operation, so only the plain reference is screened."""
+        if self.mistakes or (self.failed and self.horizon.stage):
+            return {}
+        errors = {each: error for each, error in self.errors.items() if each.moment <= self.horizon}
+        run = self._run(self.routing.following(), resume=self.baseline, stop=self.horizon)
+        try:
+            found = projections(self.editor, run, errors, self.noise, templates, with_chance=not self.failed)
+        except CannotRun:  # a kernel of the model has no gradient
+            return {}
+        scores = {}
+        for (template, layer), (estimate, share) in found.items():
+            estimate = estimate if self._has_effect(estimate) else Estimate()
+            scales = template.parameter is not None and not template.parameter.bounds
+            share = min(share, 0.9) if scales or estimate.value > 0 else 0
+            score = self._beyond_noise(estimate, share) if self.failed else self._within_noise(estimate, scales)
+            scores[template, layer] = score
+        return scores
+
+    def stops(self, after: Moment) -> list[Moment]:
+        ends = {each.moment[:2]: each.moment for each in sorted(self.observations, key=lambda each: each.moment)}
+        return [end for end in ends.values() if end > after]
+
+    def refined(self, trial: Trial, stop: Moment) -> Trial:
+        plain = {each: self.errors[each] for each in trial.errors}
+        return by_secants(trial, plain, partial(self.trial, stop=stop), self.estimate, self.dtype.epsilon)
+
+    def accounts_for(self, trial: Trial) -> bool:
+        mistake, estimate = trial.mistake, self.estimate(trial)
+        if _is_rounded_constant(mistake, self.dtype) or estimate.value <= 0.5:
+            return False
+        if self.first_bad is None:
+            return estimate.is_whole and estimate.from_absent >= _needed(mistake)
+        before, after = (side[self.first_bad] for side in (self.errors, trial.errors))
+        # The noise itself changes with a large mistake, so what is left is judged only when it is confirmed.
+        return ratio(after) < max(ratio(before) / thresholds.CLEAR_DROP, thresholds.CONFIRMED_TENSOR) or (
+            bool(self.routing.sites) and typical_ratio(after) < typical_ratio(before) / thresholds.CLEAR_DROP
+        )
+
+    def log_odds(self, trial: Trial, against: Trial) -> float:
+        return self.estimate(trial, against).log_odds
+
+    def holds_up(self, trial: Trial, rivals: Sequence[Trial]) -> bool:
+        """The halves are the even and the odd rows. Where only one of them can show it, they are the channels."""
+        own = replace(
+            trial, errors={each: error for each, error in trial.errors.items() if each.moment <= self.horizon}
+        )
+        more: list[Errors] = []
+        if not self.failed and self.estimate(own).from_absent < thresholds.BEYOND_CHANCE:
+            more = list(self._more_samples())  # among hundreds of candidates, one profits from too few noise runs
+            if self.estimate(own, more_samples=more).from_absent < _needed(trial.mistake):
+                return False
+        for axis in (0, 1):
+            halves = [self.estimate(own, more_samples=more, part=partial(_half, axis, parity)) for parity in (0, 1)]
+            if max(each.error for each in halves) < thresholds.CLEAR_DROP * min(each.error for each in halves):
+                break
+        return all(each.from_absent >= thresholds.PROMISING and each.is_whole for each in halves)
+
+    def with_mistakes(self, mistakes: Sequence[Mistake]) -> Self:
+        return type(self)(self.setup, mistakes)
+
+    def explains(self, earlier: Self) -> bool:
+        """A later fault may remain, if the first bad layer is now clean and its error has clearly dropped."""
+        first = min(mistake.start(self.editor.structure) for mistake in self.mistakes)
+        untouched = max((ratio(error) for each, error in self.errors.items() if each.moment < first), default=0)
+        # Tensors that no mistake reaches show how much noisier than the reference this engine is.
+        limit = float(np.clip(1.25 * untouched, thresholds.CONFIRMED_TENSOR, thresholds.BAD_TENSOR))
+        left = [each for each, error in self.errors.items() if is_bad(error, limit)]
+        return not left or (min(each.moment for each in left) > earlier.horizon and self.clearly_improves(earlier))
+
+    def clearly_improves(self, earlier: Self) -> bool:
+        bad = earlier.first_bad
+        return bad is not None and ratio(earlier.errors[bad]) >= thresholds.CLEAR_DROP * ratio(self.errors[bad])
+
+    def above_floor(self) -> Self | None:
+        """Return a fit in which the first fault counts as noise, if a later layer is off by far more."""
+        relative, floor = self.relative_errors, np.zeros(max(int(each.positions.max()) for each in self.errors) + 2)
+        level, done = 0.0, list[Observation]()
+        for stop in self.stops(Moment(0, -1)):
+            layer = [each for each in self.observations if each.moment[:2] == stop[:2]]
+            if stop > self.horizon and max(relative[each] for each in layer) > thresholds.JUMP * level:
+                for each in done:
+                    gaps, plain = self.errors[each] / self.noise[each].weights, each.rows(self.baseline.arrays)
+                    np.maximum.at(floor, each.positions, np.sqrt(row_squares(gaps) / (row_squares(plain) + 1e-30)))
+                raised = type(self)(replace(self.setup, floor=np.maximum(floor, level)), self.mistakes)
+                return raised if raised.failed and raised.horizon > self.horizon else None
+            level, done = max(level, *(relative[each] for each in layer)), done + layer
+        return None
+
+    @cached_property
+    def first_bad_position(self) -> int | None:
+        """Return the earliest position that is clearly wrong in the first bad layer, if the positions show one."""
+        if self.first_bad is None:
+            return None
+        alike = [each for each in self.observations if each.moment[:2] == self.horizon[:2] and len(each.native) > 1]
+        bad = [each.positions[row_squares(self.errors[each]) > thresholds.BAD_TENSOR**2] for each in alike]
+        return int(min((rows.min() for rows in bad if rows.size and rows.min() >= 0), default=0))
+
+    @cached_property
+    def relative_errors(self) -> dict[Observation, float]:
+        """The relative L2 error of each tensor."""
+        found = {}
+        for each, error in self.errors.items():
+            arrays = error / self.noise[each].weights, each.rows(self.baseline.arrays)
+            gap, size = (float(np.linalg.norm(array.astype(np.float64))) for array in arrays)
+            found[each] = gap / size if size else math.inf if gap else 0.0
+        return found
+
+    @property
+    def looks_rounded(self) -> bool:
+        """Return whether the error has the shape of rounding in this dtype, which leaves no tensor and no row exact."""
+        noisy = (error for each, error in self.errors.items() if self.noise[each].size > self.dtype.epsilon / 16)
+        return all(np.quantile(row_squares(error), 0.02) > thresholds.LEAST_ROUNDING**2 for error in noisy)
+
+    def _has_effect(self, estimate: Estimate) -> bool:
+        """An edited operation is rounded otherwise than the framework does it, and so may the engine. That is none."""
+        return estimate.size > (thresholds.LEAST_FLOAT32_EFFECT if self.dtype == FLOAT32 else thresholds.LEAST_EFFECT)
+
+    def _within_noise(self, estimate: Estimate, scales: bool) -> Score:
+        distance = abs(estimate.from_absent) if scales else estimate.from_absent
+        promising = distance >= thresholds.PROMISING and (scales or estimate.value > thresholds.IN_SOME_LAYERS)
+        return Score(estimate, distance**2 / 2 if promising and not self.failed else 0)
+
+    def _beyond_noise(self, estimate: Estimate, share: float) -> Score:
+        return Score(estimate, -_EVIDENCE * math.log(max(1 - share, 1e-30)) if share > _LEAST_SHARE else 0, share)
+
+    def _run(self, edit: Edit, *more: Mistake, noisy: bool = False, **changes: object) -> Run:
+        run = self.setup.run
+        for mistake in (*self.mistakes, *more):
+            run = mistake.made_in(run, noisy)
+        return replace(run, edits=[*run.edits, edit], **{"stop": self.end} | changes)  # type: ignore[arg-type]
+
+    def _errors(self, recording: Recording, observations: Sequence[Observation]) -> Errors:
+        gaps = {each: (each.native - each.rows(recording.arrays)) * self.noise[each].weights for each in observations}
+        return {each: np.clip(gap, -_LARGEST_ERROR, _LARGEST_ERROR, out=gap) for each, gap in gaps.items()}
+
+    def _measure_noise(self) -> dict[Observation, Noise]:
+        few = sum(len(each.native) for each in self.observations) < thresholds.FEW_ROWS
+        count = thresholds.NOISE_RUNS_OF_FEW_ROWS if few else thresholds.NOISE_RUNS
+        deviations: dict[Site, list[Array]] = {}
+        runs = [self._noisy_rows(seed, deviations) for seed in range(count)]
+        self.routing.with_margins(deviations)
+        return {
+            each: Noise.measure(each, each.rows(self.baseline.arrays), [run[each] for run in runs], self.setup.floor)
+            for each in self.observations
+        }
+
+    def _more_samples(self) -> Iterator[Errors]:
+        for seed in range(thresholds.MORE_NOISE_RUNS):
+            noisy = self._noisy_rows(thresholds.NOISE_RUNS_OF_FEW_ROWS + seed, {})
+            yield {each: (noisy[each] - each.rows(self.baseline.arrays)) * self.noise[each].weights for each in noisy}
+
+    def _noisy_rows(self, seed: int, deviations: dict[Site, list[Array]]) -> dict[Observation, Array]:
+        """Run the reference at the engine's precision, and return its tensors as the engine would store them."""
+        run = self._run(self.routing.holding(deviations), noisy=True, dtype=self.dtype)
+        edits = noise_edits(self.editor.structure, self.observations, self.dtype, seed)
+        arrays, noisy = self.editor.run(replace(run, edits=[*run.edits, *edits])).arrays, {}
+        for each in self.observations:
+            rows, plain = each.rows(arrays, stored=True), each.rows(self.baseline.arrays)
+            # Where the reference itself overflows at this precision, that is no noise that could excuse an engine.
+            noisy[each] = np.where((rows < NOT_FINITE) & (plain < NOT_FINITE), rows, plain)
+        return noisy
+
+    def _resolve_ties(self, choice: Choice) -> None:
+        """Flip the near ties of one top-k in the rows that are off, and keep each flip that brings its token closer."""
+        step, site = choice
+        moment = self.editor.structure.site_moments[site]._replace(stage=step.stage)
+        later = [each for each in self.observations if each.moment > moment and each.moment[1:] > moment[1:]]
+        by_rows = [each.moment for each in later if each.axis is not None] or [each.moment for each in later]
+        if not later:
+            return
+        stop = next(iter(self.stops(by_rows[0])), by_rows[0]) if by_rows[0][:2] == moment[:2] else by_rows[0]
+        window, rows = [each for each in later if each.moment <= stop], len(self.routing.baseline[choice][1])
+        positions = step.start + np.arange(rows) * step.length // rows
+        worst, kept, tried = _worst_at(positions, self.errors, window), self.routing.flips, set()
+        for _ in range(_TRIES_A_TIE):
+            off = np.flatnonzero(worst > 2).tolist()
+            firsts = (
+                next((each for each in self.routing.near_ties(choice, row) if each not in tried), None) for row in off
+            )
+            if not (flips := [flip for flip in firsts if flip]):
+                break
+            tried |= set(flips)
+            other = Routing(self.routing.sites, (*self.routing.flips, *flips), self.routing.margins)
+            recording = self.editor.run(self._run(other.deciding(), stop=stop))
+            after = _worst_at(positions, self._errors(recording, window), window)
+            for flip in (flip for flip in flips if after[flip[1]] < 0.7 * worst[flip[1]]):
+                self.routing.flips += (flip,)
+                self.routing.baseline[choice][1][flip[1]] = other.baseline[choice][1][flip[1]]
+                worst[flip[1]] = after[flip[1]]
+        if self.routing.flips != kept:
+            self.baseline = self.editor.run(self._run(self.routing.deciding()))
+            self.errors = self._errors(self.baseline, self.observations)
+
+
+def _worst_at(positions: Array, errors: Errors, window: Sequence[Observation]) -> Array:
+    """Return the largest mean square at each position. A tensor without positions speaks for all of them."""
+    worst = np.zeros(len(positions))
+    for each in window:
+        rows = row_squares(errors[each])
+        here = rows.mean() if each.axis is None else ((positions[:, None] == each.positions) * rows).max(1)
+        worst = np.maximum(worst, here)
+    return worst
+
+
+def _half(axis: int, parity: int, observation: Observation) -> Array:
+    if axis == 0 and observation.axis is not None:
+        return np.asarray(observation.positions[:, None] % 2 == parity)
+    return np.asarray(np.arange(observation.native.shape[1]) // 2 % 2 == parity)  # RoPE may pair neighbours
+
+
+def _needed(mistake: Mistake) -> float:
+    """Return how many standard errors from 0 its estimate must be, where the engine's error is within the noise."""
+    return thresholds.SHOWS_WHEN_FITTED if mistake.parameter or len(mistake.layers) == 1 else thresholds.SHOWS
+
+
+def _is_rounded_constant(mistake: Mistake, dtype: DType) -> bool:
+    parameter = mistake.parameter
+    if not parameter or not parameter.correct or parameter.bounds or parameter.name == "base":
+        return False
+    return abs(float(mistake.value or 0) / parameter.correct - 1) < thresholds.SMALLEST_FACTOR * max(
+        dtype.epsilon, 1e-4
+    )
