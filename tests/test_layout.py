@@ -1,6 +1,7 @@
 """The order of imports that docs/development.md states."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from collections import Counter
@@ -9,8 +10,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "src/cacheoracle"
-PARTS = """tensors pin formats align compare causes judge reference mistakes diagnose experiments report writers gate api
-testing cli""".split()  # noqa: SIM905
+PARTS = """tensors pin formats align compare causes judge reference mistakes diagnose experiments report writers gate
+api testing cli""".split()  # noqa: SIM905
 # The packages that only one folder may import.
 FRAMEWORKS = {"reference/mlx": ("mlx", "mlx_lm", "mtplx"), "reference/torch": ("torch", "transformers", "peft")}
 
@@ -35,6 +36,15 @@ def test_a_part_imports_only_from_earlier_ones():
         for name in imports(path)
         if name[0] == "cacheoracle" and set(name[1:2]) & set(PARTS[at + 1 :])
     ]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    wanted = {
+        name: {".".join(each[:cut]) for each in imports(path) for cut in (None, -1)} for name, path in paths.items()
+    }
+    order = graphlib.TopologicalSorter({name: others & paths.keys() - {name} for name, others in wanted.items()})
+    assert len(list(order.static_order())) == len(paths)
 
 
 @pytest.mark.parametrize("folder", FRAMEWORKS)

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from tiny_models import tiny_model, write_tokenizer
 
 import cacheoracle
-from cacheoracle.diagnose.scan import Scan
+from cacheoracle.diagnose.queue import Round
 from cacheoracle.reference.editing.editor import Editor
 
 TOKENS = [(37 * n + 11) % 128 for n in range(32)]
@@ -90,7 +90,7 @@ def test_a_correct_engine_passes_with_what_was_and_was_not_ruled_out(cli, model,
     assert {"activation", "weight-swap", "head-mapping"} <= {each["id"] for each in document["ruled_out"]}
     unseen = {each["mistake"]: each["advice"] for each in document["not_ruled_out"]}
     assert unseen["leaves out the final norm"] == "Dump the logits too."
-    assert any("not checked" in note for note in document["notes"])
+    assert "the final norm and the head" in document["coverage"]["not_reached"]
 
 
 def test_a_mistake_fainter_than_the_noise_is_named_with_its_round_factor_and_layer(model, tmp_path):
@@ -194,10 +194,8 @@ def test_an_fp8_cache_with_scales_has_its_own_noise(cli, model, tmp_path, faulty
     assert (ran.status, proven(ran.json)) == ((1, [("weight-swap", {})]) if faulty else (0, []))
 
 
-def test_a_file_that_does_not_pair_is_refused_unless_it_is_a_modules(cli, model, tmp_path):
+def test_a_file_that_does_not_pair_is_refused(cli, model, tmp_path):
     native = dump(tmp_path / "native", load_model(model)[0], logits=False)
-    np.save(native / "model.rotary_emb.npy", np.ones(128, np.float32))
-    assert "1 tensor more" in " ".join(cli("check", native, "--model", model, *NOISE, "--json").json["notes"])
     np.save(native / "lgits.npy", np.ones(128, np.float32))
     ran = cli("check", native, "--model", model, *NOISE)
     assert (ran.status, "lgits.npy has no counterpart" in ran.err) == (2, True)
@@ -211,7 +209,11 @@ def test_a_tensor_that_the_search_did_not_see_is_no_pass(cli, model, tmp_path, m
     mx.eval(arrays)
     mx.save_safetensors(str(file), arrays)
     moment_of = Editor.moment_of
-    monkeypatch.setattr(Editor, "moment_of", lambda self, name: None if name == "logits" else moment_of(self, name))
+    monkeypatch.setattr(
+        Editor,
+        "moment_of",
+        lambda self, place, **options: None if "logits" in place else moment_of(self, place, **options),
+    )
     assert cli("check", "native", "--model", model, *NOISE).status == 1
 
 
@@ -260,14 +262,14 @@ def test_sampled_text_accuses_no_mistake(cli, model, tmp_path):
 
 
 def test_an_interrupt_prints_what_was_found_and_is_no_pass(cli, model, tmp_path, monkeypatch):
-    scan = Scan.in_all_layers
+    findings = Round.findings
 
-    def interrupted_after_the_first_mistake(self, far=False):
+    def interrupted_after_the_first_mistake(self):
         if self.fit.mistakes:
             raise KeyboardInterrupt
-        return scan(self, far)
+        return findings(self)
 
-    monkeypatch.setattr(Scan, "in_all_layers", interrupted_after_the_first_mistake)
+    monkeypatch.setattr(Round, "findings", interrupted_after_the_first_mistake)
     ran = cli("check", dump(tmp_path / "native", engine(model, swap_gate_and_up)), "--model", model, *NOISE)
     assert ran.status == 130
     assert "swaps the weights of mlp.gate_proj and mlp.up_proj" in ran.out

@@ -8,9 +8,11 @@ from port.mlx_engine import dump, load
 from tiny_models import FAMILIES, tiny_model
 
 import cacheoracle
+from cacheoracle.diagnose.fit import Trial
 from cacheoracle.diagnose.noise import Noise
 from cacheoracle.diagnose.observations import Observation
 from cacheoracle.diagnose.search import Search
+from cacheoracle.reference.editing.structure import Moment
 from cacheoracle.tensors.dtypes import FLOAT32
 
 
@@ -41,22 +43,22 @@ def test_a_model_that_widens_its_own_activations_is_checked_at_its_weights_dtype
     monkeypatch.setattr(llama.TransformerBlock, "__call__", widening)
     result = checked(tiny_model(tmp_path / "model"), tmp_path / "native")
     assert result
-    assert any("--dtype float32" in note for note in result.notes)
+    assert any("--dtype float32" in warning for warning in result.warnings)
 
 
 @pytest.mark.slow
-def test_a_float32_engine_that_is_declared_narrower_is_told_so(tmp_path):
+def test_a_float32_engine_that_is_declared_narrower_is_judged_as_float32(tmp_path):
     model = tiny_model(tmp_path / "model")
     dump(load(model, mx.float32), list(range(32)), tmp_path / "native")
     result = cacheoracle.check(tmp_path / "native", model=model, tolerance="noise", dtype="bfloat16")
-    assert any("look like float32" in note for note in result.notes)
+    assert any("judged as float32" in warning for warning in result.warnings)
 
 
 def test_any_element_of_a_tensor_that_the_model_rounds_coarsely_may_be_one_step_off():
     random = np.random.default_rng(0)
     exact = random.normal(0, 3, (40, 64))
     plain, *noisy = (np.rint(exact + random.normal(0, size, exact.shape)) for size in (0, 0.005, 0.005, 0.005))
-    observation = Observation("layers.0.keys", (0, 1), plain, 0, np.arange(40), 40, FLOAT32)
+    observation = Observation("layers.0.keys", Moment(0, 0), plain, 0, np.arange(40), FLOAT32)
     assert 1 < Noise.measure(observation, plain, noisy).weights.max() <= 4
 
 
@@ -71,7 +73,7 @@ def fit(tmp_path, monkeypatch):
 
 def along_a_noise_run(fit, size):
     """Return a trial whose effect is the first noise run's own error, for which chance rules the standard error."""
-    return {each: error - size * fit.noise[each].samples[0] for each, error in fit.errors.items()}
+    return Trial(None, 0, {each: error - size * fit.noise[each].samples[0] for each, error in fit.errors.items()})
 
 
 @pytest.mark.cpu
@@ -84,6 +86,6 @@ def test_an_engine_with_twice_the_noise_shows_a_mistake_no_more_clearly(fit):
 @pytest.mark.cpu
 def test_more_noise_runs_correct_a_standard_error_that_one_run_rules(fit):
     trial = along_a_noise_run(fit, 1)
-    few, many = fit.estimate(trial), fit.estimate(trial, more_runs=24)
+    few, many = fit.estimate(trial), fit.estimate(trial, more_samples=fit._more_samples())
     assert many.value == few.value
     assert few.error / 3 < many.error < 0.95 * few.error

@@ -11,8 +11,6 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 from tiny_models import tiny_model
 
-import cacheoracle
-
 CHECK = 'check = true\ntolerance = { noise = true, reason = "other kernels" }'
 
 
@@ -36,7 +34,7 @@ def evidence(port):
     return json.loads(Path("receipts", name).read_text())
 
 
-def test_kept_effects_name_a_faint_mistake_in_the_report_the_junit_and_the_receipt(port):
+def test_a_faint_mistake_is_named_in_the_report_the_junit_and_the_receipt(port):
     port.parity(CHECK)
     compute(port)
     first = port.passes()
@@ -46,38 +44,12 @@ def test_kept_effects_name_a_faint_mistake_in_the_report_the_junit_and_the_recei
     compute(port, 1.03)
     status, entry = port.gate()
     assert (status, [cause["id"] for cause in entry["causes"]]) == (1, ["scale-factor"])
-    assert entry["check"]["effects"]["reused"] > 3 * entry["check"]["effects"]["computed"]
 
     loads, ran = port.loads, port.cli("gate", "--junit", "junit.xml")
     assert (ran.status, port.loads) == (1, loads)
     for text in ran.out, Path("junit.xml").read_text():
         assert "cause: scale-factor" in " ".join(text.split())
         assert "layers.0.mlp" in text
-
-
-@pytest.mark.slow
-def test_kept_effects_give_the_result_of_a_plain_check_even_if_they_are_damaged(port):
-    def figures(document):
-        return [document[key] for key in ("verdict", "ruled_out", "not_ruled_out", "errors")]
-
-    def plain():
-        result = cacheoracle.check("made", model="model", tokens=port.TOKENS, tolerance="noise")
-        return figures(json.loads(cacheoracle.render(result, "json")))
-
-    port.parity(CHECK)
-    compute(port)
-    port.passes()
-    files = sorted(Path(".cacheoracle/checks").glob("*/*/effects/*/*"))
-    files[0].write_bytes(files[1].read_bytes())
-    files[2].write_bytes(files[2].read_bytes()[:-9])
-    for file in files[3::4]:
-        content = bytearray(file.read_bytes())
-        content[len(content) // 2] ^= 0x40
-        file.write_bytes(content)
-    port.flip("layers.1.values", (0, 1, 7, 3))
-    effects = port.passes()["check"]["effects"]
-    assert len(files) / 5 < effects["computed"] < effects["reused"]
-    assert figures(evidence(port)) == plain()
 
 
 def test_a_judgement_is_repeated_only_for_the_same_dump_options_model_and_code(port, monkeypatch):
@@ -96,7 +68,7 @@ def test_a_judgement_is_repeated_only_for_the_same_dump_options_model_and_code(p
     assert sources() == ["computed", "cached"]
     port.parity(CHECK)
     assert sources() == ["computed", "cached"]
-    (record,) = Path(".cacheoracle/checks").glob("*/*/record.json")
+    (record,) = Path(".cacheoracle/checks").glob("*/*.json")
     for damaged in record.read_text().replace("every bit", "no bit"), "[]", "{":
         record.write_text(damaged)
         assert port.passes()["check"]["source"] == "computed"
@@ -117,15 +89,13 @@ def test_what_check_alone_would_pass_over_fails_the_gate(port):
     port.fails("other tokens than the pin's")
     Path("made/tokens.json").unlink()
     mx.save_safetensors("made/cold.safetensors", port.arrays)
-    port.fails("dumps cold too")
+    port.fails("has the stage cold")
 
 
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
         ('oracle = "oracle.json"', "a committed oracle"),
-        ('stages = ["cold-prefill", "cold"]', "stages after the prefill"),
-        ('plan = "plan.json"', "a plan"),
         ('tolerance = { envelope = "e.json", reason = "why" }', "an envelope"),
     ],
 )

@@ -7,13 +7,14 @@ import pytest
 from tiny_models import tiny_model
 
 from cacheoracle.causes.kinds import KINDS
-from cacheoracle.diagnose.generated import GeneratedSearch
+from cacheoracle.diagnose.token_fit import TokenFit, TokenSetup
 from cacheoracle.mistakes.catalogue import catalogue
 from cacheoracle.mistakes.mistake import Model
 from cacheoracle.mistakes.precision import FORMATS, in_blocks
+from cacheoracle.pin.plan import Plan
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.editing.editor import CannotRun, Editor, adapter_for
-from cacheoracle.reference.editing.forward import Run
+from cacheoracle.reference.editing.run import Run
 from cacheoracle.reference.session import Reference
 from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import BFLOAT16
@@ -23,7 +24,7 @@ WEIGHTS = np.random.default_rng(0).normal(size=(24, 128)).astype(np.float32)
 
 def catalogue_of(folder):
     reference = Reference(Settings(model=str(folder)))
-    editor, config = Editor(adapter_for(reference), range(3, 123, 6)), reference.runtime.config
+    editor, config = Editor(adapter_for(reference), Plan(tuple(range(3, 123, 6)), (20,))), reference.runtime.config
     model = Model(editor.structure, ModelConfig(config), config, editor.adapter.with_config, 20, BFLOAT16, 7)
     return editor, catalogue(model)
 
@@ -31,11 +32,11 @@ def catalogue_of(folder):
 @pytest.mark.parametrize("family", ["gemma3_text", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
 def test_every_mistake_runs_has_a_known_cause_and_changes_the_logits(tmp_path, family):
     editor, mistakes = catalogue_of(tiny_model(tmp_path, family, attention_bias=True))
-    plain, unchanged = editor.run(Run()).arrays["logits"], []
+    plain, unchanged = editor.run(Run()).arrays[0, "logits"], []
     for each in mistakes:
-        run = Run(each.edits(), [each.config] if each.config else [])
+        run = each.made_in(Run())
         with suppress(CannotRun) if each.config else nullcontext():  # a default may not suit a tiny model
-            if np.array_equal(editor.run(run).arrays["logits"], plain):
+            if np.array_equal(editor.run(run).arrays[0, "logits"], plain):
                 unchanged.append(each)
     assert {each.id for each in mistakes} <= set(KINDS)
     assert len({(each.description, tuple(each.layers)) for each in mistakes}) == len(mistakes) > 150
@@ -49,8 +50,9 @@ def test_for_text_alone_a_missing_mask_reads_the_prompt_ahead_but_no_generated_t
     no_mask = next(each for each in mistakes if each.text.startswith("has no attention mask, so"))
 
     def logits(mistake, last):
-        tokens = [*editor.tokens[:-1], last]
-        return GeneratedSearch(Editor(editor.adapter, tokens), [*tokens[-5:], 0], BFLOAT16)._logits(mistake)
+        tokens = (*editor.plan.tokens[:-1], last)
+        setup = TokenSetup(Editor(editor.adapter, Plan(tokens, (20,))), {0: [*tokens[-5:], 0]}, BFLOAT16)
+        return TokenFit(setup)._logits(mistake)
 
     np.testing.assert_array_equal(logits(no_mask, 1)[:-1], logits(no_mask, 2)[:-1])
     assert not np.allclose(logits(no_mask, 1)[0], logits(None, 1)[0], atol=1e-3)

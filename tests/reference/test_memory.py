@@ -10,6 +10,7 @@ from tiny_models import tiny_model
 
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference import memory
+from cacheoracle.reference.cache_run import CacheRun
 from cacheoracle.reference.session import Reference
 
 
@@ -44,7 +45,7 @@ def test_the_estimate_is_just_under_the_peak_that_mlx_reports(tmp_path, family, 
     reference = Reference(Settings(model=str(tiny_model(tmp_path, family, dtype=dtype)), device="cpu"))
     before = mx.get_active_memory()
     mx.reset_peak_memory()
-    reference.prefill([1] * 768, reference.make_cache())
+    CacheRun(reference).prefill([1] * 768)
     assert 0.65 < reference.memory.needed(768, 768) / (mx.get_peak_memory() - before) <= 1
 
 

@@ -15,6 +15,7 @@ from cacheoracle.pin.environment import apply_switches
 from cacheoracle.pin.plan import Walk
 from cacheoracle.pin.policies import Policies
 from cacheoracle.pin.settings import Settings
+from cacheoracle.reference.cache_run import CacheRun
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill, run
 from cacheoracle.tensors.names import STAGES
@@ -90,7 +91,7 @@ def test_the_policies_are_mtplxs_own_functions(reference, monkeypatch):
 def test_the_head_rolls_back_with_the_trunk(reference):
     dump = run(reference, Walk(until="verify"))
     cache = reference.make_cache()
-    reference.prefill(TOKENS, cache)
+    CacheRun(reference, cache).prefill(TOKENS)
     reference.forward(dump.plan["drafts"][:2], cache, phase="verify")
     for tensor in reference.capture(cache, "verify").tensors:
         assert tensor.measured().raw == dump.tensor(tensor.name, "verify").measured().raw

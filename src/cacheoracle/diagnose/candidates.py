@@ -4,13 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, product
 
 from cacheoracle.diagnose import thresholds
 from cacheoracle.diagnose.fit import Fit, Score, Trial
 from cacheoracle.mistakes.mistake import Mistake, StepGroup
 
 Screened = Mapping[tuple[Mistake, int | None], Score]
+Variant = tuple[Mistake, float, Score]  # with its odds, and what the screening says of it
+_LEAST_SHARE = 0.003  # of the squared error; a mistake in one layer whose gradient shows less is not replayed
 _NEAR_LAYERS = 4  # within the noise and with no gradient, one layer is tried only if a tensor follows within so many
 _SERIAL = count()
 
@@ -38,10 +40,10 @@ class Scopes:
 
 def leads(fit: Fit, templates: Sequence[Mistake], screened: Screened, scopes: Scopes) -> Iterator[Lead]:
     """Each cause is as likely as any other. Within one, the catalogue lists the common mistakes first."""
-    places, seen = Counter[str](), set[object]()
+    places, seen = Counter[object](), set[object]()
     moments = fit.editor.structure.site_moments
     for template in templates:
-        places[template.id] += 1
+        places[family := (template.id, template.config is None)] += 1
         variants = (
             _beyond_noise(fit, template, screened, scopes) if fit.failed else _within_noise(fit, template, screened)
         )
@@ -53,11 +55,12 @@ def leads(fit: Fit, templates: Sequence[Mistake], screened: Screened, scopes: Sc
             key = template, mistake.value, mistake.position, mistake.steps, sites
             if key not in seen and (sites or not mistake.sites):
                 seen.add(key)
-                odds = math.log(prior / places[template.id]) + score.evidence
-                yield Lead(-odds, template, mistake, prior <= thresholds.PRIOR_OTHER_VALUE and not score.evidence)
+                odds = math.log(prior / places[family]) + score.evidence
+                unlikely = prior <= thresholds.PRIOR_OTHER_VALUE or (template, None) in screened
+                yield Lead(-odds, template, mistake, unlikely and not score.evidence)
 
 
-def _within_noise(fit: Fit, template: Mistake, screened: Screened) -> Iterator[tuple[Mistake, float, Score]]:
+def _within_noise(fit: Fit, template: Mistake, screened: Screened) -> Iterator[Variant]:
     whole, structure = screened.get((template, None)), fit.editor.structure
     # A change of the weights was screened in one layer only.
     undecided = whole and template.changes_weights and whole.estimate.from_present < thresholds.RULED_OUT
@@ -74,34 +77,29 @@ def _within_noise(fit: Fit, template: Mistake, screened: Screened) -> Iterator[t
                 yield alone, thresholds.PRIOR_ONE_LAYER, Score()
 
 
-def _beyond_noise(
-    fit: Fit, template: Mistake, screened: Screened, scopes: Scopes
-) -> Iterator[tuple[Mistake, float, Score]]:
-    layers = fit.editor.structure.layers
+def _beyond_noise(fit: Fit, template: Mistake, screened: Screened, scopes: Scopes) -> Iterator[Variant]:
     since = fit.since.depth if fit.since.stage == fit.horizon.stage else 0
-    suspects = set(layers[since : fit.horizon.depth + 1])
+    suspects = set(fit.editor.structure.layers[since : fit.horizon.depth + 1])
     by_layer: dict[int | None, float] = {None: 1}
     for layer in template.layers if template.by_layer and template.layers[1:] else ():
-        if layer in suspects:
-            by_layer[layer] = thresholds.PRIOR_ONE_LAYER
-        elif screened.get((template, layer), Score()).evidence:  # it was too faint in the layers after its own
+        score = screened.get((template, layer))
+        if layer in suspects and not (score and _is_cleared(template, score)):
+            by_layer[layer] = thresholds.PRIOR_ONE_LAYER / math.sqrt(len(suspects))
+        elif score and score.evidence:  # it was too faint in the layers after its own
             by_layer[layer] = thresholds.PRIOR_UNLIKELY
-    others = dict.fromkeys(template.parameter.guesses[1:] if template.parameter else ())
     # No line leads from one whole number to the right one, so their other guesses are as good as the first.
     far = 1 if template.parameter and template.parameter.bounds else thresholds.PRIOR_OTHER_VALUE
+    others = dict.fromkeys(template.parameter.guesses[1:] if template.parameter else ())
     values = {template: 1.0} | {template.with_value(value): far for value in others}
-    confined: list[tuple[dict[str, object], float]] = [
-        ({}, thresholds.PRIOR_OTHER_VALUE if scopes.after_clean_stage else 1)
-    ]
-    if template.change:
-        confined += [({"steps": group}, 1) for group in scopes.groups]
-        if scopes.position and not (template.parameter and template.parameter.name in ("position", "prefill")):
-            confined.append(({"position": scopes.position}, thresholds.PRIOR_OTHER_VALUE))
-    for layer, in_layer in by_layer.items():
-        for mistake, of_value in values.items():
-            alone = mistake if layer is None else mistake.in_layers([layer])
-            for scope, of_scope in confined:
-                score = screened.get((template, layer), Score()) if mistake is template and not scope else Score()
-                prior = in_layer * of_value * of_scope / (1 if layer is None else math.sqrt(len(suspects)))
-                if prior >= thresholds.PRIOR_UNLIKELY / 10 or score.evidence:
-                    yield replace(alone, **scope) if scope else alone, prior, score  # type: ignore[arg-type]
+    groups: dict[StepGroup | None, float] = {None: thresholds.PRIOR_OTHER_VALUE if scopes.after_clean_stage else 1}
+    groups |= dict.fromkeys(scopes.groups if template.change else (), 1)
+    for alone, mistake, steps in product(by_layer, values, groups):
+        variant = mistake if alone is None else mistake.in_layers([alone])
+        prior, is_screened = by_layer[alone] * values[mistake] * groups[steps], mistake is template and not steps
+        score = screened.get((template, alone)) if is_screened else None
+        yield replace(variant, steps=steps) if steps else variant, prior, score or Score()
+
+
+def _is_cleared(template: Mistake, score: Score) -> bool:
+    """The gradient cannot judge a parameter's far values, nor a mistake that only changes a choice or overflows."""
+    return not template.parameter and score.estimate.size > 0 and score.share < _LEAST_SHARE

@@ -50,8 +50,8 @@ def project(
 ) -> Estimate:
     """Project the engine's error on an effect, which is how `after` differs from `before`. `part` masks the data.
 
-    Rounding errors are not independent, so the standard error is the largest of four: from the spread over elements,
-    over positions and over channels, and from what the runs of a correct reference project on the effect. The last
+    Rounding errors are not independent, so the standard error is the largest of five: from the spread over elements,
+    positions, channels and tensors, and from what the runs of a correct reference project on the effect. The last
     grows with the engine's own level of noise, up to `most_level`.
     """
     effects = {each: before[each].astype(np.float64) - after[each] for each in after if before[each] is not after[each]}
@@ -61,12 +61,13 @@ def project(
         return Estimate()
     value = sum(float(np.vdot(before[each], effect)) for each, effect in effects.items()) / total
     by_position = np.zeros(max(int(each.positions.max()) for each in effects) + 2)
-    by_channel = by_element = left = count = 0.0
+    by_tensor = by_channel = by_element = left = count = 0.0
     by_run = np.zeros(len(noise[next(iter(effects))].samples))
     for each, effect in effects.items():
         rest = before[each] - value * effect
         products = rest * effect
         by_position += np.bincount(each.positions + 1, products.sum(1), len(by_position))
+        by_tensor += float(products.sum()) ** 2
         by_channel += float(np.square(products.sum(0)).sum())
         by_element += float(np.vdot(products, products))
         by_run += noise[each].samples.reshape(len(by_run), -1) @ effect.ravel().astype(np.float32)
@@ -74,9 +75,9 @@ def project(
     # The noise of a few rows may lie almost wholly along the effect. Then little is left of any run's error.
     along = float(np.mean(by_run**2)) / total / (sum(noise[each].squares for each in effects) or 1)
     level = min(left / count / max(1 - along, 1e-4), most_level)
-    more = [sum(np.vdot(sample[each], effect) for each, effect in effects.items()) for sample in more_samples]
+    more = [sum(float(np.vdot(sample[each], effect)) for each, effect in effects.items()) for sample in more_samples]
     chance = float(np.mean(np.append(by_run, more) ** 2)) * level
-    variance = max(float(np.square(by_position[1:]).sum()), by_channel, by_element, chance, 1e-6 * total)
+    variance = max(float(np.square(by_position[1:]).sum()), by_tensor, by_channel, by_element, chance, 1e-6 * total)
     size = max(square / effects[each].size for each, square in squares.items())
     return Estimate(value, math.sqrt(variance) / total, size)
 

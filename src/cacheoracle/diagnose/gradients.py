@@ -40,7 +40,7 @@ def projections(
     count = sum(error.size for error in errors.values())
     level = math.sqrt(sum(float(np.square(error, dtype=np.float64).sum()) for error in errors.values()) / count) or 1
     random = np.random.default_rng(0)
-    vectors = [{each: error / np.float32(level) for each, error in errors.items()}]
+    vectors: list[Errors] = [{each: error / np.float32(level) for each, error in errors.items()}]
     vectors += [
         {each: random.standard_normal(each.native.shape, np.float32) for each in errors} for _ in range(_RANDOM_ERRORS)
     ]
@@ -111,7 +111,7 @@ def _products(
     by_site: dict[Site, list[Mistake]],
 ) -> list[tuple[Mistake, Site, Array]]:
     """Return the product of each mistake's effect at each site with each of the vectors."""
-    assert run.resume
+    assert run.resume and run.stop
     observed = [each for each in vectors[0] if each.moment >= run.start]
     shapes = {each: run.resume.arrays[each.place].shape for each in observed}
     cotangents = (

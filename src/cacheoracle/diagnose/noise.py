@@ -83,11 +83,14 @@ def noise_edits(structure: Structure, observations: Sequence[Observation], dtype
         return operation.then(nudge)
 
     errors: dict[int, Array] = {}
+    gain = 1 + random.uniform(-0.5, 0.5) * dtype.epsilon
 
     def other_angles(rope: Rope) -> Rope:
-        """Each library rounds its float32 frequencies and angles in its own way."""
+        """Each library rounds its float32 frequencies and angles in its own way, and the gain of a scaled RoPE."""
         error = errors.setdefault(rope.dims, random.standard_normal(rope.dims // 2) * 2 * FLOAT32.epsilon)
-        return replace(rope, frequencies=rope.frequencies * (1 + error))
+        return replace(
+            rope, frequencies=rope.frequencies * (1 + error), gain=rope.gain if rope.gain == 1 else rope.gain * gain
+        )
 
     edits = [Edit(structure.find(Linear), nudged), Edit(structure.find(Rope), other_angles)]
     coarse = {

@@ -37,10 +37,11 @@ def finest(dtypes: Iterable[DType | None]) -> DType | None:
     return max(filter(None, dtypes), key=lambda each: each.mantissa, default=None)
 
 
-def shown_dtype(dump: Dump) -> DType | None:
+def shown_dtype(dump: Dump, normalized: bool = False) -> DType | None:
     """Return the narrowest dtype of 16 or 32 bits in which some kind of tensor is held throughout.
 
-    A kind that several layers have goes before a lone tensor, which may have been cast only for the dump.
+    A kind that several layers have goes before a lone tensor, which may have been cast only for the dump. With
+    `normalized`, the logits are log-probabilities.
     """
     members: dict[str, list[Tensor]] = {}
     for tensor in dump.ordered():
@@ -50,7 +51,8 @@ def shown_dtype(dump: Dump) -> DType | None:
     shown: dict[tuple[bool, bool], set[DType]] = {}
     for kind, tensors in members.items():
         some = [*tensors[:: max(len(tensors) // _TENSORS_A_KIND, 1)], tensors[-1]]
-        if (dtype := finest(narrowest_dtype(end) for each in some for end in _ends(each))) and dtype.size > 1:
+        read = _dtype_before_softmax if normalized and kind == "logits" else narrowest_dtype
+        if (dtype := finest(read(end) for each in some for end in _ends(each))) and dtype.size > 1:
             shown.setdefault((kind not in OUTPUTS, len({each.name for each in tensors}) > 1), set()).add(dtype)
     return min(shown[max(shown)], key=lambda each: each.mantissa) if shown else None
 
@@ -76,6 +78,19 @@ def coarser_than_peers(pairs: Sequence[Pair]) -> Cause | None:
                 "Look for a cast or a cache format that this tensor alone goes through.",
             )
     return None
+
+
+def _dtype_before_softmax(rows: Array) -> DType | None:
+    """Log-probabilities in float32 still show the grid of their logits, in how far each lies under the largest."""
+    if (stored := narrowest_dtype(rows)) != FLOAT32:
+        return stored
+    gaps = rows - rows.max(-1, keepdims=True)
+    gaps = gaps[np.isfinite(gaps)].astype(np.float64)
+    for dtype in (BFLOAT16, FLOAT16):
+        points = gaps / 2.0 ** (np.floor(np.log2(gaps.std())) - 1 - dtype.mantissa)  # most logits exceed half a std
+        if np.mean(np.abs(points - np.rint(points)) < 0.02) > 0.45:
+            return dtype
+    return FLOAT32
 
 
 def _mantissa_bits(tensor: Tensor) -> int | None:

@@ -45,7 +45,7 @@ def prompt_warnings(ids: Sequence[int], reference: Reference) -> list[str]:
     adds_bos = bos is not None and (
         tokenizer.encode(_USER_TEXT)[:1] == [bos] or (usual[:1] == [bos] and usual.count(bos) == 1)
     )
-    if adds_bos and ids[0] != bos:
+    if bos is not None and adds_bos and ids[0] != bos:
         warnings.append(f"The ids lack the BOS token {_shown([bos], tokenizer)}, which the tokenizer puts first.")
     elif bos is not None and list(ids[:2]) == [bos, bos] != usual[:2]:
         warnings.append(f"The ids start with two BOS tokens {_shown([bos], tokenizer)}.")

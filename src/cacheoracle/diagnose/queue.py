@@ -12,7 +12,8 @@ from cacheoracle.diagnose.fit import Fit, Score, Trial
 from cacheoracle.diagnose.parameters import fitted
 from cacheoracle.mistakes.mistake import Mistake, kinds_of_layers
 
-_BEHIND_THE_BEST = 8  # a parameter is not fitted if its mistake has this many times less evidence than another
+_BEHIND_THE_BEST = 4  # a parameter is not fitted if its mistake has this many times less evidence than another
+_SOME_LAYERS = 0.3  # a mistake that accounts for this share of the error may account for all in other layers
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,7 @@ class Finding:
 
 class Round:
     def __init__(self, fit: Fit, templates: Sequence[Mistake], scopes: Scopes, is_spent: IsSpent) -> None:
-        self.fit, self.templates, self.is_spent = fit, list(templates), is_spent
+        self.fit, self.templates, self.scopes, self.is_spent = fit, list(templates), scopes, is_spent
         self.screened = {} if is_spent() else fit.screen(templates)
         self.scores = {template: score for (template, layer), score in self.screened.items() if layer is None}
         self.queue = sorted(leads(fit, templates, self.screened, scopes))
@@ -39,7 +40,7 @@ class Round:
         self._most_evidence = 0.0
 
     def findings(self) -> Iterator[Finding]:
-        """Yield the likeliest mistake once its rivals have had their turn. If the caller asks again, the queue goes on."""
+        """Yield the likeliest mistake once its rivals have had their turn. Asked again, it goes on."""
         while self.queue and not self.is_spent():
             while self.queue and not self._finalists and not self.is_spent():
                 self._work_on(heapq.heappop(self.queue))
@@ -47,7 +48,7 @@ class Round:
             had_their_turn, waiting = after_work(self.fit.editor, allowance, self.is_spent), []
             while self.queue and not had_their_turn():
                 lead = heapq.heappop(self.queue)
-                if lead.unlikely:
+                if lead.unlikely and not self._is_sibling(lead):
                     waiting.append(lead)
                 else:
                     self._work_on(lead)
@@ -55,7 +56,13 @@ class Round:
             self.queue = sorted(self.queue + waiting)
             if self._finalists and not unfinished and (finding := self._likeliest()):
                 yield finding
+                if self.fit.needs_every_rival:  # a later finalist would have the same rivals
+                    return
             self._finalists = {}
+
+    def _is_sibling(self, lead: Lead) -> bool:
+        """Return whether it is a plain mistake with a finalist's cause, which may say the same more simply."""
+        return lead.mistake is lead.template and any(each.id == lead.mistake.id for each in self._finalists.values())
 
     def _work_on(self, lead: Lead) -> None:
         """Replay a candidate, or fit one that has been replayed."""
@@ -64,15 +71,15 @@ class Round:
             trial, score = self._replay(mistake)
             if mistake is lead.template:
                 self.scores[mistake] = score
+            if trial and (late := self._from_first_bad_position(lead, score)):
+                heapq.heappush(self.queue, late)
             if trial is None or not score.evidence:
                 return
             if mistake.parameter or mistake.position != lead.template.position:
                 self._most_evidence = max(self._most_evidence, score.evidence)
-                heapq.heappush(
-                    self.queue, Lead(min(lead.rank, 0) - score.evidence + 1, lead.template, mistake, False, trial)
-                )
+                heapq.heappush(self.queue, Lead(1 - score.evidence, lead.template, mistake, trial=trial))
                 return
-        elif -lead.rank < self._most_evidence / _BEHIND_THE_BEST - 1:
+        elif 1 - lead.rank < self._most_evidence / _BEHIND_THE_BEST:
             return
         else:
             trial = fitted(fit, trial, fit.horizon)
@@ -81,9 +88,19 @@ class Round:
         self.tried.append((trial.mistake, score))
         if fit.failed and score.evidence and (self.closest is None or trial.loss < self.closest.trial.loss):
             self.closest = Finding(lead.template, trial, [], fit)
-        if score.evidence >= self._most_evidence / 2 or fit.accounts_for(trial):
+        is_ahead = score.evidence >= self._most_evidence / 2 and not 0 < score.share < _SOME_LAYERS
+        if is_ahead or fit.accounts_for(trial):
             variants = (trial, *self._in_other_layers(lead.template, trial))
             self._finalists |= {each: lead.template for each in variants if fit.accounts_for(each)}
+
+    def _from_first_bad_position(self, lead: Lead, score: Score) -> Lead | None:
+        """Where the first rows are clean, a mistake that shows in part may be one that only the later tokens have."""
+        mistake, position = lead.mistake, self.scopes.position
+        has_its_own = mistake.position or (mistake.parameter and mistake.parameter.name in ("position", "prefill"))
+        if not position or has_its_own or not mistake.change or abs(score.estimate.from_absent) < 1:
+            return None
+        rank = -math.log(thresholds.PRIOR_OTHER_VALUE) - min(abs(score.estimate.from_absent), thresholds.SHOWS) ** 0.5
+        return Lead(rank, lead.template, replace(mistake, position=position), unlikely=True)
 
     def _replay(self, mistake: Mistake) -> tuple[Trial | None, Score]:
         """Stop at the first tensors that the mistake reaches, if they already rule it out."""
@@ -98,7 +115,7 @@ class Round:
         return trial, score
 
     def _in_other_layers(self, template: Mistake, trial: Trial) -> Iterator[Trial]:
-        """Yield the same mistake in all steps, in all layers, in each kind of layer, and in one of the first two alone."""
+        """Yield the same mistake in all steps, in all layers, in each kind of layer, and in a first layer alone."""
         fit, own = self.fit, trial.mistake
         if (
             (own.steps or own.position)
@@ -118,7 +135,7 @@ class Round:
                 yield fitted(fit, other, fit.horizon) if refit and fit.score(other, True).evidence else other
 
     def _likeliest(self) -> Finding | None:
-        """Run the finalists through ever more layers, and drop those that fall behind. The simplest of the best wins."""
+        """Run the finalists further, and drop those that fall behind. The simplest of the best wins."""
         fit, later = self.fit, self.fit.stops(self.fit.horizon)
         worst_first = sorted(self._finalists.items(), key=lambda each: -each[0].loss)
         distinct = {

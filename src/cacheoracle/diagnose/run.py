@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from cacheoracle.align.options import ReadOptions
 from cacheoracle.causes import kinds
@@ -17,7 +18,8 @@ from cacheoracle.diagnose.observations import observe
 from cacheoracle.diagnose.precision import coarser_than_peers, shown_dtype
 from cacheoracle.diagnose.result import CheckInterrupted, CheckResult
 from cacheoracle.diagnose.routes import find_route, route_cause
-from cacheoracle.diagnose.tensors import TensorCheck, plain_fit
+from cacheoracle.diagnose.tensor_fit import plain_fit
+from cacheoracle.diagnose.tensors import TensorCheck
 from cacheoracle.diagnose.tokens import check_generated, check_next_tokens
 from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
@@ -76,7 +78,10 @@ class _Check:
         self.native = inputs.with_known_names(native, reference)
         self.wanted = inputs.wanted_by(self.native, reference, len(self.plan.tokens))
         self.warnings: list[str] = []
-        self.shown, stored = shown_dtype(self.native), find_dtype(reference.provenance.get("dtype") or "")
+        self.shown, stored = (
+            shown_dtype(self.native, self.wanted.normalized),
+            find_dtype(reference.provenance.get("dtype") or ""),
+        )
         # A cache in 8 bits hides the dtype of the computation, and so does a dump of hashes.
         recorded = None if any(each.source for each in native.tensors) else native.provenance.get("dtype")
         self.dtype = declared or self.shown or find_dtype(recorded or "") or stored or BFLOAT16
@@ -162,8 +167,10 @@ class _Check:
         result = judge(
             self.native, oracle, replace(criteria, accept_noise=False, shared_only=True), self.options.reading
         )
-        kept = {each.name: getattr(result, each.name) for each in fields(result) if each.name != "used_model"}
-        return CheckResult(**kept | {"criteria": criteria})
+        kept: dict[str, Any] = {
+            each.name: getattr(result, each.name) for each in fields(result) if each.name != "used_model"
+        }
+        return replace(CheckResult(**kept), criteria=criteria)
 
     def _covered(self, result: CheckResult, structure: Structure | None) -> CheckResult:
         """Add the coverage. A bound on what could hide is true only where there is no gap."""
@@ -173,7 +180,8 @@ class _Check:
         noise: list[Cause] = [each for each in result.causes if each.id == kinds.ROUNDING_NOISE and result.searched]
         if noise and not coverage.not_reached and not coverage.not_recognised:
             coverage = replace(coverage, bound=noise[0].details["sensitivity"])
-            advice = f"A bug of an untried kind could still hide, with a relative error of up to {percent(coverage.bound or 0)}."
+            bound = percent(coverage.bound or 0)
+            advice = f"A bug of an untried kind could still hide, with a relative error of up to {bound}."
             result = replace(result, explanation=replace(result.explanation, causes=[replace(noise[0], advice=advice)]))
         return replace(result, coverage=coverage)
 

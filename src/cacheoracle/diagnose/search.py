@@ -1,11 +1,12 @@
 """Find the mistakes that account for the engine's error, one after another."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import combinations
 from typing import Generic, TypeVar
 
 from cacheoracle.diagnose import thresholds
-from cacheoracle.diagnose.budget import Budget, IsSpent, after_work
+from cacheoracle.diagnose.budget import Budget, after_work
 from cacheoracle.diagnose.candidates import Scopes
 from cacheoracle.diagnose.fit import Fit, Score
 from cacheoracle.diagnose.queue import Finding, Round
@@ -38,79 +39,66 @@ class Search(Generic[SomeFit]):
     def run(self) -> None:
         """Confirm a mistake, or two at once, put it in the reference, and look for the next."""
         with progress("Looking for the mistake"):
-            while len(self.findings) < self.most and (self._confirm_one() or self._confirm_two()):
-                pass
+            while len(self.findings) < self.most and (confirmed := self._one() or self._two()):
+                new, fit = confirmed
+                for first, second in combinations([*self.findings, *new], 2):
+                    if second in new and _patches(second, first.mistake, fit):
+                        return self._withdraw(first)
+                self.findings, self.fit, self.round, self.doubtful = [*self.findings, *new], fit, None, None
+        return None
 
-    def _confirm_one(self) -> bool:
+    def _one(self) -> tuple[list[Finding], SomeFit] | None:
         fit, editor = self.fit, self.fit.editor
         is_spent = self.budget.limit(editor, _FIRST_PART if fit.failed and self.most > 1 else 1)
         if self.findings and not fit.failed:  # the verdict is settled, and a fainter mistake can wait
             is_spent = after_work(editor, thresholds.ALLOWANCE, is_spent)
-        self.round = self._round(fit, is_spent)
+        self.round = Round(fit, *self.catalogue(fit), is_spent)
         self.first_scores = self.first_scores or self.round.scores
         for finding in self.round.findings():
             if not fit.holds_up(finding.trial, finding.rivals):
                 self.ambiguous = self.ambiguous or finding
-            elif self._accepts([finding]):
-                return finding in self.findings
+            elif (after := self._with(finding)).explains(fit):
+                return [finding], after
             else:
                 self.doubtful = self.doubtful or finding
-        return False
+        return None
 
-    def _confirm_two(self) -> bool:
+    def _two(self) -> tuple[list[Finding], SomeFit] | None:
         """Two mistakes in one layer hide each other. The first is chosen again once the second is in place."""
         first = self.doubtful or (self.round and self.round.closest)
-        if not first or first.fit is not self.fit or len(self.findings) + 2 > self.most:
-            return False
-        if self.fit.failed and self.fit.score(first.trial).share < _LEAST_FIRST_SHARE:
-            return False
-        second = self._beside(first)
-        first = second and self._beside(second)
-        if not (first and second and first.fit.holds_up(first.trial, first.rivals)):
-            return False
-        again = self._with([first])
-        trial = again.trial(second.mistake)
-        return (
-            bool(trial and again.holds_up(trial, []))
-            and self._accepts([first, Finding(second.template, trial, second.rivals, again)])
-            and first in self.findings
-        )  # type: ignore[arg-type]
+        if not first or len(self.findings) + 2 > self.most:
+            return None
+        if 0 < self.fit.score(first.trial).share < _LEAST_FIRST_SHARE:
+            return None
+        turn = self._beside(first)
+        second = next(turn.findings(), None) or turn.closest
+        if not second or 0 < turn.fit.score(second.trial).share < thresholds.HINT_SHARE:
+            return None
+        first = next(self._beside(second).findings(), None)
+        if not first or not first.fit.holds_up(first.trial, first.rivals):
+            return None
+        with_first = self._with(first)
+        trial = with_first.trial(second.mistake)
+        if not trial or not with_first.holds_up(trial, []):
+            return None
+        both = self._with(first, second)
+        return ([first, replace(second, trial=trial, fit=with_first)], both) if both.explains(self.fit) else None
 
-    def _beside(self, other: Finding) -> Finding | None:
-        fit = self._with([other])
-        turn = self._round(fit, self.budget.limit(fit.editor, 0.5))
-        turn.queue = [
-            lead
-            for lead in turn.queue
-            if not lead.unlikely or (lead.mistake.layers == lead.template.layers and not lead.mistake.position)
-        ]
-        return next(turn.findings(), None) or (
-            turn.closest
-            if other.fit is self.fit and turn.closest and fit.score(turn.closest.trial).share > thresholds.HINT_SHARE
-            else None
-        )
+    def _beside(self, other: Finding) -> Round:
+        fit = self._with(other)
+        return Round(fit, *self.catalogue(fit), self.budget.limit(fit.editor, 0.5))
 
-    def _accepts(self, new: list[Finding]) -> bool:
-        """Take the new mistakes if they leave only noise. One that only patches another is evidence against both."""
-        fit = self._with(new)
-        if not fit.explains(self.fit):
-            return False
-        for at, earlier in enumerate([*self.findings, *new[:-1]]):
-            if _patches(new[-1], earlier.mistake, fit) or (
-                new[1:] and earlier is not new[0] and _patches(new[0], earlier.mistake, fit)
-            ):
-                if at < len(self.findings):
-                    self.findings, self.fit, self.round = self.findings[:at], earlier.fit, None  # type: ignore[assignment]
-                self.doubtful, self.most = earlier, 0
-                return True
-        self.findings, self.fit, self.round, self.doubtful = [*self.findings, *new], fit, None, None
-        return True
+    def _withdraw(self, finding: Finding) -> None:
+        """A second mistake that only patches the first is evidence against both."""
+        if finding in self.findings:
+            self.findings = self.findings[: self.findings.index(finding)]
+            self.fit, self.round = self._with(), None
+        trial = self.fit.trial(finding.mistake)
+        self.doubtful = replace(finding, trial=trial, fit=self.fit) if trial else finding
 
-    def _with(self, new: Sequence[Finding]) -> SomeFit:
-        return self.plain.with_mistakes([each.mistake for each in (*self.findings, *new)])
-
-    def _round(self, fit: SomeFit, is_spent: IsSpent) -> Round:
-        return Round(fit, *self.catalogue(fit), is_spent)
+    def _with(self, *new: Finding) -> SomeFit:
+        mistakes = [each.mistake for each in (*self.findings, *new)]
+        return self.plain.with_mistakes(mistakes) if mistakes else self.plain
 
 
 def _patches(finding: Finding, other: Mistake, both: Fit) -> bool:

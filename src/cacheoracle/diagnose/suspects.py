@@ -1,7 +1,7 @@
 """The modules that can have caused the first bad tensor: those that it depends on, less what clean tensors clear."""
 
 from collections.abc import Callable, Iterable, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def data_flow(fit: TensorFit) -> list[list[Site]]:
     if bad is fit.observations[0] and bad.name in OUTPUTS:
         return _innermost(fit)
     for sites in _innermost(fit):
-        effects = {each: ratio(effect) for each, effect in (_effects(fit, sites, _by_channel) or {}).items()}
+        effects = {each: ratio(effect) for each, effect in (_effects(fit, sites, _by_channel)).items()}
         if effects.get(bad, 0) > _LEAST_EFFECT * max(effects.values(), default=0):
             needed = ratio(fit.errors[bad]) / effects[bad]
             clean = {each: max(ratio(fit.errors[each]), 1) for each in effects if not is_bad(fit.errors[each])}
@@ -53,8 +53,8 @@ def ranked_suspects(
     for sites in flow:
         key = _block(sites[0]), tuple(site.layer for site in sites)
         blocks.setdefault(key, []).append(sites[0])
-        scaled = _effects(fit, sites, lambda output: output * np.float32(1 + _NUDGE)) if with_shares else None
-        shares[key] = max(shares.get(key, 0), _share_by_rows(scaled or {}, fit.errors))
+        scaled = _effects(fit, sites, lambda output: output * np.float32(1 + _NUDGE)) if with_shares else {}
+        shares[key] = max(shares.get(key, 0), _share_by_rows(scaled, fit.errors))
     moments, narrowed = fit.editor.structure.site_moments, dict[object, list[int]]()
     for mistake, score in tried:
         sites = [site for site in mistake.sites if site in moments and moments[site][1:] < fit.horizon[1:]]
@@ -77,11 +77,13 @@ def ranked_suspects(
     ]
 
 
-def place_of(mistake: Mistake, structure: Structure, share: float | None = None) -> Suspect:
+def place_of(mistake: Mistake, structure: Structure, share: float = 0) -> Suspect:
     """Return the module of a mistake. One that has no common module is placed where it first acts."""
     sites = sorted(mistake.sites, key=lambda site: structure.site_moments.get(site, (0, 0, 0)))
     module = _common_module(sites) or (_module(sites[0]) if sites else None)
-    return Suspect(module or None, mistake.layers, mistake.position, code=mistake.config_key, share=share)
+    return Suspect(
+        module or None, mistake.layers, mistake.position, code=mistake.config_key, share=round(share, 2) or None
+    )
 
 
 def writer_of(tensor: str | None, structure: Structure, position: int | None) -> list[Suspect]:
@@ -89,7 +91,7 @@ def writer_of(tensor: str | None, structure: Structure, position: int | None) ->
     layer = TensorKey.of(tensor or "").layer
     writers = [each.module.path for each in structure.branches if each.module.layer == layer and each.label != "MLP"]
     module = writers[0] if writers else structure.head.path if tensor == "logits" and structure.head else None
-    return [Suspect(module, [] if layer is None else [layer], position)] if tensor else []
+    return [Suspect(module, [] if layer is None else [layer], position or None)] if tensor else []
 
 
 def _innermost(fit: TensorFit) -> list[list[Site]]:
@@ -112,12 +114,12 @@ def _innermost(fit: TensorFit) -> list[list[Site]]:
     return list(groups.values())
 
 
-def _effects(fit: TensorFit, sites: list[Site], change: Callable[[Array], Array]) -> Errors | None:
+def _effects(fit: TensorFit, sites: list[Site], change: Callable[[Array], Array]) -> Errors:
     """The change starts after the last clean stage, as the fault does."""
     steps = None if fit.clean_stage is None else StepGroup("", "", fit.clean_stage + 1)
     nudge = Mistake(kinds.UNKNOWN, "", sites, lambda operation: operation.then(change), steps=steps)
     trial = fit.trial(nudge, fit.horizon)
-    return trial and {each: fit.errors[each] - error for each, error in trial.errors.items()}
+    return {each: fit.errors[each] - error for each, error in trial.errors.items()} if trial else {}
 
 
 def _by_channel(output: Array) -> Array:
@@ -145,4 +147,5 @@ def _module(site: Site) -> str:
 
 
 def _common_module(sites: Iterable[Site]) -> str:
-    return ".".join(commonprefix([_module(site).split(".") for site in sites]))
+    levels = zip(*(_module(site).split(".") for site in sites), strict=False)
+    return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))

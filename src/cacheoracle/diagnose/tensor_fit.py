@@ -34,7 +34,7 @@ from cacheoracle.reference.editing.structure import START, Moment
 from cacheoracle.tensors.dtypes import FLOAT32, Array, DType
 
 _LARGEST_ERROR = 1e12  # its square, summed over a row, still fits float32
-_LEAST_SHARE = 0.05  # of a large error; a mistake that accounts for less is not followed up
+_LEAST_SHARE = 0.1  # of a large error; a mistake that accounts for less is not followed up
 _EVIDENCE = 3.0  # the log odds for a mistake each time that it cuts a large squared error by a factor of e
 _TRIES_A_TIE = 8
 
@@ -295,6 +295,27 @@ class TensorFit(Fit):
         if self.routing.flips != kept:
             self.baseline = self.editor.run(self._run(self.routing.deciding()))
             self.errors = self._errors(self.baseline, self.observations)
+
+
+def plain_fit(editor: Editor, observations: list[Observation], dtype: DType, run: Run) -> TensorFit:
+    """Where the dump has each layer's input, that layer runs on it, so that the noise cannot pile up."""
+    whole = (each for each in observations if each.axis is not None and len(each.native) == len(editor.plan.tokens))
+    given = {
+        each.moment.depth: each.as_dumped for each in whole if each.place == (0, f"layers.{each.moment.depth}.input")
+    }
+    columns = next((each.columns for each in observations if each.name == "logits"), np.zeros(1, int))
+    run = replace(run, inputs=given, columns=columns, rounding=None)
+    if dtype != FLOAT32 and dtype.name != editor.adapter.reference.provenance.get("dtype"):
+        # An engine that computes in a narrow dtype may have cast the weights to it. That is noise, and known.
+        stage, depth, _ = observations[0].moment
+        first = [each for each in observations if each.moment[:2] <= (stage, depth + 1)]
+
+        def distance(run: Run) -> float:
+            arrays = editor.run(replace(run, stop=max(each.moment for each in first))).arrays
+            return sum(abs(each.native - each.rows(arrays)).mean() / (abs(each.native).mean() or 1) for each in first)
+
+        run = min((replace(run, rounding=dtype), run), key=distance)
+    return TensorFit(FitSetup(editor, observations, dtype, run))
 
 
 def _worst_at(positions: Array, errors: Errors, window: Sequence[Observation]) -> Array:

@@ -38,7 +38,7 @@ CONVICTING_TOKENS = 4  # the correct model must refuse at least so many differen
 LEAD_FACTOR, LEAD_SPREADS = 2.8, 1.0
 
 # Work is counted in runs of a tiny layer, which take about a millisecond.
-BUDGET, BUDGET_FORWARDS = 30_000, 350  # the default is the larger of the two
+BUDGET, BUDGET_FORWARDS = 12_000, 350  # the default is the larger of the two
 ALLOWANCE = 1_500  # once a mistake fits, for its rivals; and once the engine has failed, for a fainter mistake
 
 # The odds of a candidate before any evidence, against those of the same mistake in all layers with its first guess.

@@ -19,6 +19,7 @@ from cacheoracle.diagnose.parameters import best_whole_number, round_value
 from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.reference.editing.editor import CannotRun, Editor
 from cacheoracle.reference.editing.operations import Attention, causal_mask
+from cacheoracle.reference.editing.recognition import same
 from cacheoracle.reference.editing.run import Edit, Run
 from cacheoracle.reference.editing.structure import Moment
 from cacheoracle.tensors.dtypes import Array, DType
@@ -32,6 +33,7 @@ _EVIDENCE = 3.0  # the log odds for a mistake each time that it cuts the gaps by
 @dataclass(frozen=True, eq=False)
 class TokenTrial(Trial):
     gaps: Array = field(default_factory=lambda: np.empty(0))  # how far each token's logit lies under the largest
+    largest: Array = field(default_factory=lambda: np.empty(0))  # equal in two trials that compute the same
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +84,9 @@ class TokenFit(Fit):
             return None
         # Tokens after another cut are no evidence for the mistake, so they count as they do without it.
         gaps = self._gaps(logits)
-        return TokenTrial(mistake, float(gaps.sum() + self._all_gaps[len(gaps) :].sum()), gaps=gaps)
+        return TokenTrial(
+            mistake, float(gaps.sum() + self._all_gaps[len(gaps) :].sum()), gaps=gaps, largest=logits.max(-1)
+        )
 
     def score(self, trial: Trial, extrapolate: bool = False) -> Score:
         share = 1 - (trial.loss + self._lead / 25) / (float(self._all_gaps.sum()) + self._lead / 25)
@@ -106,20 +110,16 @@ class TokenFit(Fit):
 
     def log_odds(self, trial: Trial, against: Trial) -> float:
         """A trial that is just far enough behind to be told apart gets the odds at which tensors tell two apart."""
-        needed = max((thresholds.LEAD_FACTOR - 1) * against.loss, self._lead)
-        return (
-            float(np.sign(gap := against.loss - trial.loss))
-            * min(abs(gap) / needed, 100) ** 0.5
-            * thresholds.TOLD_APART**2
-            / 2
-        )
+        distance = (against.loss - trial.loss) / max((thresholds.LEAD_FACTOR - 1) * against.loss, self._lead)
+        return math.copysign(math.sqrt(abs(distance)), distance) * thresholds.TOLD_APART**2 / 2
 
     def holds_up(self, trial: Trial, rivals: Sequence[Trial]) -> bool:
-        """Both the even and the odd tokens must show it, and no mistake of another kind may come near."""
+        """Both the even and the odd tokens must show it, and no mistake of another kind and effect may come near."""
         assert isinstance(trial, TokenTrial)
         plain = self._all_gaps[: len(trial.gaps)]
         halves = (plain[at::2].sum() > thresholds.LEAD_FACTOR * trial.gaps[at::2].sum() for at in (0, 1))
-        return all(halves) and all(each.mistake.id == trial.mistake.id for each in rivals)
+        alike = [each for each in rivals if isinstance(each, TokenTrial) and same(each.largest, trial.largest, 1e-3)]
+        return all(halves) and {each.mistake.id for each in rivals} <= {each.mistake.id for each in (trial, *alike)}
 
     def with_mistakes(self, mistakes: Sequence[Mistake]) -> Self:
         return type(self)(self.setup, mistakes)

@@ -47,8 +47,13 @@ def check_generated(
         editor = Editor(adapter, Plan(tokens := (*prompt, *generated[:-1]), (len(tokens),)))
         fit = TokenFit(TokenSetup(editor, {0: generated}, dtype, tokenizer.decode if isinstance(given, str) else None))
     if not alone and not fit.failed:
+        if fit.refusals():
+            raise CacheOracleError(
+                "The tensors are right, but --generated can be cut into tokens in two ways from token "
+                f"{len(fit.gaps) + 1} on, so the rest cannot be judged. Put the ids in a generated.json."
+            )
         return replace(
-            result, notes=[*result.notes, f"The model also gives the {counted(len(fit.gaps), 'generated token')}."]
+            result, notes=[*result.notes, f"The model also gives the {counted(len(generated), 'generated token')}."]
         )
 
     def mistakes(fit: TokenFit) -> tuple[Sequence[Mistake], Scopes]:

@@ -139,8 +139,8 @@ def _faint_layers(last: Round, template: Mistake) -> list[int]:
 def _restates(other: Mistake, mistake: Mistake) -> bool:
     """Return whether a rival is the same mistake in other words, as a config key or a fitted factor is."""
     factors = [each.params.get("factor", each.value) for each in (other, mistake)]
-    alike = other.config or mistake.config or set(other.sites) == set(mistake.sites)
-    alike = alike and (other.config or mistake.config or other.parameter or mistake.parameter)
+    refitted = set(other.sites) == set(mistake.sites) and (other.parameter or mistake.parameter)
+    alike = other.config or mistake.config or refitted
     return other.id == mistake.id and bool(alike) and (None in factors or math.isclose(*factors, rel_tol=0.05))
 
 

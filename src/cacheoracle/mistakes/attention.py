@@ -105,7 +105,8 @@ def _logit_caps(model: Model) -> Iterator[Mistake]:
 
 
 def key_positions(attention: Attention) -> Array:
-    return np.arange(-attention.keys.shape[2], 0) + attention.step.start + attention.step.length
+    end = attention.step.start + attention.step.length
+    return np.arange(end - attention.keys.shape[2], end)
 
 
 def _ages(attention: Attention) -> Array:

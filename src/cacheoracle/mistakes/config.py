@@ -39,21 +39,19 @@ def cause_of(key: str) -> str | None:
 
 def keys_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the language model's settings by their paths in the config."""
-    inner = {
-        f"{table}.{key}": value
-        for table in ("text_config", "ffn_config", "attn_config")
-        if isinstance(config.get(table), dict)
-        for key, value in config[table].items()
-    }
-    return {path: value for path, value in {**config, **inner}.items() if value is not None}
+    found = {key: value for key, value in config.items() if value is not None}
+    for table in ("text_config", "ffn_config", "attn_config", "rope_scaling", "rope_parameters"):
+        if isinstance(config.get(table), dict):
+            found |= {f"{table}.{path}": value for path, value in keys_of(config[table]).items()}
+    return found
 
 
 def mistakes(model: Model) -> Iterator[Mistake]:
     for path, value in keys_of(model.raw_config).items():
         key = path.rpartition(".")[2]
-        cause = cause_of(key)
-        if cause is None and _IRRELEVANT.search(key):
+        if cause_of(key) is None and _IRRELEVANT.search(key):
             continue
+        cause = cause_of(key) or cause_of(path)
         for other in _other_values(key, cause, value):
             if change := model.with_config({path: other}):
                 effect = "its default" if other is None else "no cap" if other == _NO_CAP else json.dumps(other)

@@ -104,7 +104,7 @@ def _q8_0(blocks: Matrix, library: ArrayLibrary, stored: DType = FLOAT16) -> Mat
 def _symmetric(bits: int, blocks: Matrix, library: ArrayLibrary) -> Matrix:
     """In ggml's Q4_0 and Q5_0, the first element of the largest size gets the lowest code."""
     xp, middle, sizes = library.functions, 1 << (bits - 1), abs(blocks)
-    ranks = xp.where(sizes == library.largest(sizes), library.put(np.arange(32, 0, -1, np.float32)), 0)
+    ranks = xp.where(sizes == library.largest(sizes), library.put(np.arange(32, 0, -1, dtype=np.float32)), 0)
     scale = library.largest(xp.where(ranks == library.largest(ranks), blocks, -math.inf)) / -middle
     codes = xp.clip(xp.floor(blocks * _inverse(scale, library) + (middle + 0.5)), 0, 2 * middle - 1)
     return (codes - middle) * library.rounded(scale, FLOAT16)

@@ -123,7 +123,8 @@ def _proof(result: CheckResult, cause: Cause) -> str:
         # A NaN counts as a huge number, which is no measure.
         without = "nowhere near" if evidence.error_without > 1e6 else percent(evidence.error_without)
         left = f"noise: {percent(evidence.noise)}" if cause.proof == "fit" else "the earlier fault leaves about that"
-        text = f"With {these} the reference comes within {percent(cause.residual or 0)} of the engine ({left}); without, {without}."
+        within = percent(cause.residual or 0)
+        text = f"With {these} the reference comes within {within} of the engine ({left}); without, {without}."
         if evidence.error_without < BAD_TENSOR * evidence.noise:
             text += (
                 f" The engine's error follows the mistake's effect by "

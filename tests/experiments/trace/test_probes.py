@@ -10,7 +10,6 @@ from cacheoracle.experiments.trace.origin import origin
 from cacheoracle.experiments.trace.probes import trace
 from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.settings import Settings
-from cacheoracle.reference.mlx.tracing.probes import probing
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
 
@@ -79,7 +78,7 @@ def test_the_scores_of_a_compiled_router_have_its_bias_and_mask(tmp_path, warm):
     )
     if warm:
         prefill(reference)
-    with probing(reference.runtime.named_layers, keep=lambda layer: True) as probes:
+    with reference.backend.probing(reference.runtime.named_layers, keep=lambda layer: True) as probes:
         reference.forward(reference.tokens, reference.make_cache())
     found = {tensor.name: tensor.values() for tensor, _ in probes.take()}
     gate, scores = reference.model.layers[1].mlp.gate, found["layers.1.router.scores"]
@@ -128,7 +127,7 @@ def test_everything_is_put_back_even_after_a_failure(tmp_path):
     trace(reference)
     origin(reference, "layers.1.keys", (0, 0, 0, 0))
     assert everything(reference.model) == before
-    with pytest.raises(CacheOracleError), probing(reference.runtime.named_layers):
+    with pytest.raises(CacheOracleError), reference.backend.probing(reference.runtime.named_layers):
         reference.forward(mx.array([TOKENS]), [object(), object()])
     assert everything(reference.model) == before
 

@@ -55,7 +55,7 @@ def test_every_forward_has_the_bits_of_transformers_called_by_hand(saved, name, 
         with torch.no_grad():
             expected = model(torch.tensor([ids]), cache=theirs, use_cache=True)
         theirs = expected.cache
-        assert torch.equal(reference.forward(ids, ours, every_row=True).logits, expected.logits)
+        assert torch.equal(reference.forward(ids, ours, ids.shape[1]).logits, expected.logits)
 
 
 @pytest.mark.parametrize("name", ["mamba", "falcon_mamba", "jamba", "mamba2", "lfm2"])
@@ -87,7 +87,7 @@ def test_every_stage_has_the_names_axes_and_rows_of_mlx_lm(saved, name):
 def test_a_saved_cache_continues_with_the_same_bits(saved, name, tmp_path):
     reference = Reference(settings(saved(name), dtype="bfloat16"))
     cache = reference.make_cache()
-    reference.prefill(TOKENS, cache)
+    CacheRun(reference, cache).prefill(TOKENS)
     reference.runtime.save(cache, tmp_path / "cache.safetensors")
     loaded = reference.runtime.load(tmp_path / "cache.safetensors", reference.make_cache())
     dumps = [reference.capture(each, None, reference.forward([7], each)).dump() for each in (loaded, cache)]

@@ -13,17 +13,20 @@ import torch
 import transformers
 
 import cacheoracle
+from cacheoracle.pin.plan import Plan
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.editing.editor import Editor, adapter_for
-from cacheoracle.reference.editing.exact import exact_prefill
-from cacheoracle.reference.editing.forward import Edit, Run
+from cacheoracle.reference.editing.exact import exact_dump
 from cacheoracle.reference.editing.operations import Activation, Attention, ExpertWeights, Linear, Rope, Selection
+from cacheoracle.reference.editing.run import Edit, Run
+from cacheoracle.reference.editing.structure import Moment
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.stages import prefill
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 pytestmark = pytest.mark.torch
 TOKENS = tuple(range(3, 93, 6))
+PLAN = Plan(TOKENS, (len(TOKENS),))
 DENSE = {"Rope": 4, "Attention": 2, "Activation": 2}
 ROUTED = DENSE | {"Selection": 2, "ExpertWeights": 2, "Linear": 17}
 
@@ -33,12 +36,12 @@ def settings_of(folder, **options):
 
 
 def editor_of(folder):
-    return Editor(adapter_for(Reference(settings_of(folder))), TOKENS)
+    return Editor(adapter_for(Reference(settings_of(folder))), PLAN)
 
 
 def assert_logits(recording, model):
     wanted = model(torch.tensor([TOKENS])).logits[:, -1:].numpy()
-    assert np.linalg.norm(recording.arrays["logits"] - wanted) < 1e-4 * np.linalg.norm(wanted)
+    assert np.linalg.norm(recording.arrays[0, "logits"] - wanted) < 1e-4 * np.linalg.norm(wanted)
 
 
 def seeded(name, **overrides):
@@ -98,7 +101,7 @@ def test_the_weights_and_the_choice_of_experts_can_be_edited(saved):
     ups = [site for site in editor.structure.find(Linear) if site[:2] == (1, "mlp.experts.up_proj")]
     tripled = Edit(ups, lambda linear: replace(linear, weight=linear.weight.by_rows(lambda rows: 3 * rows)))
     model.model.layers[1].mlp.experts.gate_up_proj[:, 24:] *= 3
-    assert_logits(editor.run(Run([tripled], resume=editor.run(Run()), start=1)), model)
+    assert_logits(editor.run(Run([tripled], resume=editor.run(Run()), start=Moment(0, 1))), model)
 
     chosen = []
     last_two = Edit(editor.structure.find(Selection), lambda each: replace(each, x=0 * each.x + np.arange(4)))
@@ -120,7 +123,7 @@ def test_casting_one_layer_at_a_time_gives_the_bits_of_a_model_loaded_so(tmp_pat
     """Gemma's embedding scale is rounded at this width, DeepSeek's router stays float32, and Falcon has buffers."""
     settings = settings_of(architectures.save(name, tmp_path, dtype=getattr(torch, stored), hidden_size=48))
     reference = Reference(settings)
-    by_layer = exact_prefill(adapter_for(reference), TOKENS, dtype, [len(TOKENS)])
+    by_layer = exact_dump(adapter_for(reference), PLAN, Run(dtype=dtype))
     loaded = prefill(replace(settings, dtype=dtype.name))
     assert cacheoracle.diff(by_layer, loaded, complete=True).verdict == "identical"
     assert cacheoracle.diff(prefill(reference), prefill(settings)).verdict == "identical"

@@ -11,10 +11,10 @@ from report_cases import judged, one_zero_sign
 from tiny_models import tiny_model
 
 from cacheoracle.causes.findings import Cause, Explanation
-from cacheoracle.diagnose.result import Candidate, CheckResult, TensorError
+from cacheoracle.diagnose.result import Candidate, CheckResult, TensorError, TensorEvidence
 
 MARKUP = "<script>alert(1)</script>"
-DETAILS = {"module": "layers.0.mlp", "alternatives": [], "error_without": 0.3, "noise": 0.004}
+EVIDENCE = TensorEvidence([0], "layers.0.mlp", [], [], None, 0.3, 0.004, 1.0, 0.02)
 CAUSE = Cause("activation", "fit", {}, None, "layers.1.keys", "The engine uses ReLU.", "Check hidden_act.", 0.005)
 
 
@@ -22,7 +22,8 @@ def checked(**changes):
     compared = judged(*one_zero_sign())
     found = {
         "verdict": "different",
-        "explanation": Explanation([replace(CAUSE, details=DETAILS)]),
+        "explanation": Explanation([CAUSE]),
+        "evidence": {CAUSE.id: EVIDENCE},
         "candidates": [
             Candidate("weight-swap", "swaps two weights", "ruled-out", 0.0, 0.01),
             Candidate("norm-gain", "adds 1 to the gain", "ruled-out"),
@@ -30,7 +31,10 @@ def checked(**changes):
             Candidate("norm-eps", "has another epsilon", "too-faint", 40.0, 30.0, "Run the engine in float32."),
             Candidate("activation", "uses ReLU", "confirmed", 1.0, 0.02),
         ],
-        "errors": [TensorError("layers.0.keys", 0.004, 0.004, 0.004), TensorError("layers.1.keys", 0.3, 0.005, 0.004)],
+        "errors": [
+            TensorError("layers.0.keys", 0.004, 0.004, 0.004, "cold-prefill"),
+            TensorError("layers.1.keys", 0.3, 0.005, 0.004, "cold-prefill"),
+        ],
         "precision": "bfloat16",
         "searched": True,
     }
@@ -54,7 +58,7 @@ def test_a_bar_reaches_one_only_if_its_mistake_is_not_ruled_out():
 
 @pytest.mark.parametrize("error", [0.0, math.inf, math.nan])
 def test_figures_without_a_size_give_no_broken_coordinates(error):
-    errors = [TensorError("logits", error, None, 0.0)]
+    errors = [TensorError("logits", error, None, 0.0, "cold-prefill")]
     page = Page(checked(errors=errors, candidates=[Candidate("overflow", "overflows", "ruled-out", error, error)]))
     places = [value for _, attributes in page.tags for key, value in attributes.items() if key in ("d", "cx", "cy")]
     assert places
@@ -63,9 +67,10 @@ def test_figures_without_a_size_give_no_broken_coordinates(error):
 
 def test_names_and_prompts_stay_text():
     result = checked(
-        explanation=Explanation([replace(CAUSE, summary=MARKUP, details=DETAILS | {"module": MARKUP})]),
+        explanation=Explanation([replace(CAUSE, summary=MARKUP)]),
+        evidence={CAUSE.id: replace(EVIDENCE, module=MARKUP)},
         candidates=[Candidate(MARKUP, MARKUP, status, 0.0, 1.0, MARKUP) for status in ("too-faint", "ruled-out")],
-        errors=[TensorError(MARKUP, 0.1, None, 0.01)],
+        errors=[TensorError(MARKUP, 0.1, None, 0.01, "cold-prefill")],
     )
     page = Page(replace(result, oracle=replace(result.oracle, provenance={"model": MARKUP, "prompt": MARKUP})))
     assert "script" not in [tag for tag, _ in page.tags]

@@ -100,7 +100,7 @@ def _probe(reference: Reference, name: str, cached: list[str]) -> Tensor:
         layers_to_probe(reference), cache, keep=lambda layer: name.startswith(f"{layer}.")
     ) as probes:
         for _ in forwards(reference, cache, "Tracing"):
-            found = {tensor.name: tensor for tensor, _ in probes.take()}
+            found: dict[str, Tensor] = {tensor.name: tensor for tensor, _ in probes.take()}
     if name not in found:
         close = difflib.get_close_matches(name, [*cached, *found])
         hint = f"The closest are {', '.join(close)}." if close else "`cacheoracle trace` lists them."

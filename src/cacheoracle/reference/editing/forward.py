@@ -32,7 +32,7 @@ from cacheoracle.reference.logical import DeviceArray
 from cacheoracle.reference.session import Output
 from cacheoracle.tensors.dtypes import FLOAT32, Array
 
-_PRODUCTS_A_UNIT = 5e7  # multiplications that take as long as a layer's Python does
+_MODULES_A_UNIT, _PRODUCTS_A_UNIT = 12, 7e7  # so many calls of modules, or multiplications, are one unit of work
 _FEWEST_ROWS = 8  # a product of fewer rows takes as long, since it waits for the weights
 
 
@@ -97,7 +97,8 @@ class EditedRun(LayerRun):
         outside, self._turns, self.seen = self._turns, Counter(), {}
         if not self.step.stage and self.depth in self.run.inputs:
             call = self._with_input(call, self.run.inputs[self.depth][self.step.start :][: self.step.length])
-        self.work += 1 + self.structure.layer_size * max(self.step.length, _FEWEST_ROWS) / _PRODUCTS_A_UNIT
+        products = self.structure.layer_size * max(self.step.length, _FEWEST_ROWS)
+        self.work += len(self.structure.modules[self.layer]) / _MODULES_A_UNIT + products / _PRODUCTS_A_UNIT
         result = self.run_module(call)
         if not self.adapter.slow_products:  # this frees the widened weights, as a product through NumPy does too
             self.reference.backend.evaluate([first_array(result)])

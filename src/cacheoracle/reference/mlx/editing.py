@@ -78,9 +78,9 @@ class MlxAdapter(Adapter):
             stored = self._stored.get(id(table), {}).get("weight")
             return self._cast(stored[0][ids], *self._dtypes) if stored else table["weight"][ids]
 
-        with uncompiled(), patched(nn.Embedding, "__call__", look_up):
-            with listening(MlxOperations(interceptor, self), modules):
-                yield
+        operations = MlxOperations(interceptor, self)
+        with uncompiled(), patched(nn.Embedding, "__call__", look_up), listening(operations, modules):
+            yield
 
     def differentiable(self, x: MxArray, result: Array, pull_back: Callable[[Array], Array]) -> MxArray:
         function = mx.custom_function(lambda given: self.from_numpy(result, given))

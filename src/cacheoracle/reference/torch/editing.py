@@ -116,9 +116,9 @@ class TorchAdapter(Adapter):
                     return interceptor.on_module(call)
             return interceptor.on_module(call)
 
-        with patched(torch.nn.Embedding, "forward", look_up):
-            with listening(TorchOperations(interceptor, self._rope_layouts, on_module), modules):
-                yield
+        operations = TorchOperations(interceptor, self._rope_layouts, on_module)
+        with patched(torch.nn.Embedding, "forward", look_up), listening(operations, modules):
+            yield
 
     @contextmanager
     def casting(self, modules: Iterable[Any], dtype: DType, rounding: DType | None) -> Iterator[None]:
