@@ -10,11 +10,10 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from port.engine import Engine, Style
+from port.engine import Engine, Plant, Style
 from port.mistakes import swapped
 from port.model import DTYPES, Architecture, Model
 from port.seeded import matrices
-from port.trials import Plant
 from safetensors.numpy import save_file
 from stopwatch import Command, Cost, cost_of, side_by_side
 

@@ -1,7 +1,8 @@
 """The forward pass. Each step hands its value to `at`, where a planted mistake can change it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import numpy as np
@@ -51,17 +52,35 @@ class Style:
     rounds_before_gain: bool = True
 
 
+@dataclass(frozen=True)
+class Plant:
+    """A mistake as the engine makes it: its changes by site, and where and when they apply."""
+
+    name: str
+    changes: dict
+    params: dict = field(default_factory=dict)
+    layers: tuple[int, ...] | None = None  # None is everywhere, also outside the layers
+    when: Callable = lambda engine: True
+
+    def applies(self, engine):
+        return (self.layers is None or engine.layer in self.layers) and self.when(engine)
+
+
+def in_decode(engine):
+    return engine.decoding
+
+
 class Engine:
     def __init__(self, model, style, plants=()):
         self.model, self.arch, self.style, self.plants = model, model.arch, style, plants
         self.wide = np.float64 if style.dtype == "float64" else np.float32
         self.loaded, self.keys, self.values = {}, {}, {}
         self.hidden_states = [[] for _ in range(self.arch.layers + 1)]
-        self.layer, self.length, self.decoding = None, 0, False
+        self.layer, self.length, self.decoding, self.stage = None, 0, False, "cold-prefill"
 
     def at(self, site, value, **facts):
         for plant in self.plants:
-            if site in plant.changes and plant.applies(self.layer, self.decoding):
+            if site in plant.changes and plant.applies(self):
                 value = plant.changes[site](value, SimpleNamespace(engine=self, layer=self.layer, **facts))
         return value
 
@@ -90,7 +109,11 @@ class Engine:
         return x if bias is None else self.round(x + self.at("bias", self.round(bias), module=module))
 
     def linear(self, x, module):
-        return self.add_bias(self.round(self.at("linear-input", x, module=module) @ self.weight(module).T), module)
+        product = self.product(self.at("linear-input", x, module=module), self.weight(module).T)
+        return self.at("linear-output", self.add_bias(self.round(product), module), module=module)
+
+    def product(self, x, weight):
+        return x @ weight
 
     def norm(self, x, module):
         if self.at("skips", False, module=module):
@@ -134,7 +157,8 @@ class Engine:
         if arch.qk_norm:
             queries, keys = self.norm(queries, f"{name}.q_norm"), self.norm(keys, f"{name}.k_norm")
         queries, keys = self.rotate(queries, positions, "queries"), self.rotate(keys, positions, "keys")
-        for cache, rows in (self.keys, keys), (self.values, values):
+        for role, cache, rows in ("keys", self.keys, keys), ("values", self.values, values):
+            rows = self.round(self.at("stored", rows, role=role))
             cache[layer] = np.concatenate([cache[layer], rows], axis=1) if layer in cache else rows
         owners = self.at("kv-heads", np.arange(arch.heads) // (arch.heads // arch.kv_heads))
         keys, values = self.keys[layer][owners], self.at("cached-values", self.values[layer])[owners]
@@ -150,7 +174,7 @@ class Engine:
         return self.linear(self.at("head-outputs", mixed).swapaxes(0, 1).reshape(len(x), -1), f"{name}.o_proj")
 
     def activate(self, x):
-        return self.round(ACTIVATIONS[self.at("activation", self.arch.activation)](x))
+        return self.round(self.at("activated", ACTIVATIONS[self.at("activation", self.arch.activation)](x), x=x))
 
     def mlp(self, x, name):
         if self.arch.layer_norm:

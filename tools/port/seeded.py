@@ -117,8 +117,9 @@ def quantized(module, weight, dtype):
     return {f"{module}.weight": words, f"{module}.scales": step.astype(dtype), f"{module}.biases": lowest.astype(dtype)}
 
 
-def write_model(folder, kind, seed):
-    config, rng = seeded_config(kind, seed), np.random.default_rng([seed, *kind.encode()])
+def write_model(folder, kind, seed, dtype=None, **overrides):
+    """Write a model, and return its folder. The seed draws the weights' dtype and each key that is not given."""
+    config, rng = seeded_config(kind, seed) | overrides, np.random.default_rng([seed, *kind.encode()])
     arch = Architecture(config)
     weights = seeded_weights(arch, rng)
     if kind == OUTLIERS:
@@ -127,7 +128,7 @@ def write_model(folder, kind, seed):
     if kind == LARGE_SCORES:
         for letter in "qk":  # the dim that turns slowest
             weights[f"model.layers.1.self_attn.{letter}_proj.bias"][arch.head_dim - 1] = 280
-    dtype, stored = DTYPES[rng.choice(["bfloat16", "bfloat16", "float16", "float32"])], {}
+    dtype, stored = DTYPES[dtype or rng.choice(["bfloat16", "bfloat16", "float16", "float32"])], {}
     for name, weight in weights.items():
         if arch.quantization and weight.ndim == 2:
             stored |= quantized(name.removesuffix(".weight"), weight, dtype)

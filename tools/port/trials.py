@@ -11,7 +11,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from port.cases import Answer, write_case
-from port.engine import Engine, Style
+from port.engine import Engine, Plant, Style, in_decode
 from port.mistakes import ENGINE_DTYPES, MISTAKES, UNKNOWN
 from port.model import DTYPES, Architecture, Model
 from port.seeded import KINDS, LARGE_SCORES, OUTLIERS, seeded_config, write_model
@@ -27,17 +27,6 @@ TEXT = (
 FORMS = ("cache+logits", "cache", "hidden", "logits", "last-logits", "generated")
 FORM_WEIGHTS = (8, 3, 3, 2, 1, 2)
 NO_EFFECT = 1e-9  # float64's own rounding stays below this
-
-
-@dataclass(frozen=True)
-class Plant:
-    name: str
-    changes: dict
-    params: dict
-    layers: tuple[int, ...] | None  # None is everywhere, also outside the layers
-
-    def applies(self, layer, decoding):
-        return (self.layers is None or layer in self.layers) and (decoding or not MISTAKES[self.name].decode_only)
 
 
 class SeededModels:
@@ -183,7 +172,8 @@ def draw_plant(rng, name, arch):
     if arch.windowed:
         sliding = rng.choice([True, False])
         scopes += [tuple(n for n in everywhere if bool(arch.window(n)) == sliding)] * 2
-    return Plant(name, changes, changes.pop("params", {}), rng.choice(scopes) if MISTAKES[name].by_layer else None)
+    plant = Plant(name, changes, changes.pop("params", {}), rng.choice(scopes) if MISTAKES[name].by_layer else None)
+    return replace(plant, when=in_decode) if MISTAKES[name].decode_only else plant
 
 
 def draw_trial(models, names, seed, number=0):
