@@ -1,12 +1,10 @@
 """Noise that is coarser than the dtypes of the dumps: quantized caches, TF32, routers. And what a pass may hide."""
 
-from dataclasses import dataclass
-
 import ml_dtypes
 import numpy as np
 import pytest
 from causes_cases import BF16, cache, diff, dump, named, noisy
-from faults.engine import Engine
+from faults.engine import Engine, Forward
 from faults.models import seeded, smollm2
 from safetensors.numpy import save_file
 
@@ -29,7 +27,7 @@ def run(request):
 
 
 def stored_as(rounding, dtype="bfloat16", **faults):
-    return Engine(dtype, faults={"store": lambda _, x: rounding(x).astype(np.float32), **faults})
+    return Engine(dtype, faults={"stored": lambda _, x: rounding(x).astype(np.float32), **faults})
 
 
 @pytest.mark.parametrize("dumped_as", [FP8, BF16, np.float32])
@@ -39,7 +37,7 @@ def test_an_fp8_cache_is_noise_however_it_is_dumped_and_a_wrong_mlp_in_it_is_not
         return diff({name: x.astype(dumped_as) for name, x in native.items()}, run(Engine("float32")))
 
     assert (named(correct := judged()), correct.causes[0].details["sensitivity"] < 0.2) == (NOISE, True)
-    assert judged(mlp=lambda _, x: 1.25 * x).exit_status == 1
+    assert judged(**{"mlp-branch": lambda _, x: 1.25 * x}).exit_status == 1
 
 
 def test_an_fp8_cache_that_was_scaled_before_it_was_widened(run):
@@ -96,31 +94,33 @@ def test_invariance_calls_only_noise_that_could_pass_harmless(run, max_hidden, h
     assert checker.compare("the same", result.native, result.oracle, ("a", "b")).rounding == harmless
 
 
-@dataclass(frozen=True)
-class TF32(Engine):
-    carry: int = 0x1000  # added before the low 13 bits are dropped
+def tf32(carry, **faults):
+    """Return an engine whose products add `carry` to each factor, and then drop its low 13 bits."""
 
-    def _product(self, x, weight):
-        x, weight = (
-            ((np.ascontiguousarray(y).view(np.uint32) + self.carry) & 0xFFFFE000).view(np.float32) for y in (x, weight)
-        )
-        return x @ weight
+    def cut(x):
+        return ((np.ascontiguousarray(x).view(np.uint32) + carry) & 0xFFFFE000).view(np.float32)
+
+    class TF32(Forward):
+        def product(self, x, weight):
+            return cut(x) @ cut(weight)
+
+    return Engine("float32", faults=faults, forward=TF32)
 
 
 @pytest.mark.parametrize("carry", [0x1000, 0], ids=["rounded", "truncated"])
 def test_tf32_products_are_noise_and_are_called_so(run, carry):
     oracle = run(Engine("float32"))
-    result = diff(run(TF32("float32", carry=carry)), oracle)
+    result = diff(run(tf32(carry)), oracle)
     assert (named(result), "TF32" in result.causes[0].summary) == (NOISE, True)
-    assert diff(run(TF32("float32", faults={"mlp": lambda _, x: 1.05 * x}, carry=carry)), oracle).exit_status == 1
+    assert diff(run(tf32(carry, **{"mlp-branch": lambda _, x: 1.05 * x})), oracle).exit_status == 1
 
 
 @pytest.mark.parametrize(
     "fault",
     [
-        {"epsilon": lambda *_: 5e-4},
-        {"store": lambda _, x: x + 2.5e-4 * np.sign(np.arange(x.shape[-1]) % 2 - 0.5)},
-        {"store": lambda _, x: x * (1 + 2.5e-4 * np.sign(np.arange(x.shape[-1]) % 2 - 0.5))},
+        {"eps": lambda *_: 5e-4},
+        {"stored": lambda _, x: x + 2.5e-4 * np.sign(np.arange(x.shape[-1]) % 2 - 0.5)},
+        {"stored": lambda _, x: x * (1 + 2.5e-4 * np.sign(np.arange(x.shape[-1]) % 2 - 0.5))},
     ],
     ids=["epsilon", "bias", "gain"],
 )
@@ -174,8 +174,8 @@ def test_where_a_floor_would_settle_it_the_report_says_so():
 def test_smollm2_passes_with_an_fp8_cache_and_fails_with_gelu_too():
     model = smollm2()
     tokens = model.prompt(np.random.default_rng(0), 40)
-    oracle, gelu = Engine("bfloat16").prefill(model, tokens), lambda _, x: 1.5958 * (x + 0.044715 * x**3)
-    for faults, status in (({}, 0), ({"sigmoid input": gelu}, 1)):
+    oracle, gelu = Engine("bfloat16").prefill(model, tokens), lambda *_: "gelu_tanh"
+    for faults, status in (({}, 0), ({"activation": gelu}, 1)):
         native = stored_as(lambda x: x.astype(FP8), **faults).prefill(model, tokens)
         native = {name: x.astype(FP8) for name, x in native.items()}
         assert cacheoracle.diff(dump(native), dump(oracle), tolerance="noise").exit_status == status

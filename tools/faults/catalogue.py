@@ -26,7 +26,7 @@ class Scenario:
     native_state: dict = field(default_factory=dict)
 
     def layer(self, spare=0):
-        return int(self.rng.integers(self.earliest, len(self.model.layers) - spare))
+        return int(self.rng.integers(self.earliest, self.model.layers - spare))
 
     def position(self):
         return int(self.rng.integers(4, len(self.tokens)))
@@ -111,7 +111,7 @@ def subnormal_flush(s):
 
 @fault(under_noise=False, dtypes=("bfloat16",))
 def truncation(s):
-    s.steps["store"] = lambda _, x: (as_bits(np.ascontiguousarray(x)) & 0xFFFF0000).view(np.float32)
+    s.steps["stored"] = lambda _, x: (as_bits(np.ascontiguousarray(x)) & 0xFFFF0000).view(np.float32)
     return named("truncation")
 
 
@@ -119,7 +119,7 @@ def truncation(s):
 def narrowed(s):
     narrow = DTYPES[pick(s.rng, ["float16", "bfloat16"])]
     if s.rng.random() < 0.5:
-        s.steps["store"] = lambda _, x: x.astype(narrow)
+        s.steps["stored"] = lambda _, x: x.astype(narrow)
     else:
         s.each(lambda x: x.astype(narrow).astype(np.float32))
     return named("narrowed")
@@ -184,7 +184,7 @@ def _take_layers(s, order):
 
 @fault()
 def layer_order(s):
-    layers, first = np.arange(len(s.model.layers)), s.layer(1)
+    layers, first = np.arange(s.model.layers), s.layer(1)
     swapped = layers.copy()
     swapped[[first, first + 1]] = first + 1, first
     _take_layers(s, pick(s.rng, [layers[::-1], np.roll(layers, 1), swapped]))
@@ -193,7 +193,7 @@ def layer_order(s):
 
 @fault()
 def duplicate_layers(s):
-    layers, first = np.arange(len(s.model.layers)), s.layer(1)
+    layers, first = np.arange(s.model.layers), s.layer(1)
     _take_layers(s, pick(s.rng, [layers * 0, layers * 0 + layers[-1], np.where(layers == first + 1, first, layers)]))
     return named("duplicate-layers")
 
@@ -269,7 +269,7 @@ def rope_offset(s):
 def rope_missing(s):
     # Against an oracle that halves its positions, no rotation is the same turn as halved positions against a plain one.
     s.needs_config = (s.model.rope.scaling or {}).get("rope_type") == "linear"
-    s.change("rope", lambda _: None)
+    s.change("rope", lambda rope: replace(rope, scale=0.0, scaling=None))
     return named("rope-missing")
 
 
@@ -325,7 +325,7 @@ def quant_scales(s):
 
 
 def _mask(s, visible):
-    s.change("mask", lambda mask: visible(*np.indices(mask.shape)), spare=1, alone=0)
+    s.change("causal", lambda mask: visible(*np.indices(mask.shape)), spare=1, alone=0)
 
 
 @fault()
@@ -356,7 +356,7 @@ def routing_event(s):
         output[at] = 0.5 * output[at] + 0.5 * np.roll(output[at], 1)
         return output
 
-    s.change("mlp", reroute, spare=1, alone=1)
+    s.change("mlp-branch", reroute, spare=1, alone=1)
     s.needs_config, s.more_config = True, {"num_experts": 8}
     return named("routing-event", position=at)
 
@@ -412,34 +412,33 @@ def decode_forgets_prompt(s):
 
 @fault()
 def activation(s):
-    """The tanh form of GELU for SiLU."""
-    s.change("sigmoid input", lambda x: 1.5958 * (x + 0.044715 * x**3), spare=1, alone=0)
+    s.change("activation", lambda _: "gelu_tanh", spare=1, alone=0)
     return named("unknown")
 
 
 @fault()
 def norm_eps(s):
-    s.change("epsilon", lambda _: 1e-6, alone=0)
+    s.change("eps", lambda _: 1e-6, alone=0)
     return named("unknown")
 
 
 @fault()
 def grouped_heads(s):
-    s.change("groups", lambda owners: np.arange(len(owners)) % s.model.kv_heads, spare=1)
+    s.change("kv-heads", lambda owners: np.arange(len(owners)) % s.model.kv_heads, spare=1)
     return named("unknown")
 
 
 @fault()
 def score_scale(s):
     power = pick(s.rng, [0, 2])
-    s.change("score scale", lambda scale: scale**power, spare=1)
+    s.change("score-scale", lambda scale: scale**power, spare=1)
     return named("unknown")
 
 
 @fault()
 def mlp_gain(s):
     gain = pick(s.rng, [0.5, 2.0])
-    s.change("mlp", lambda output: output * gain, spare=1)
+    s.change("mlp-branch", lambda output: output * gain, spare=1)
     return named("unknown")
 
 
@@ -450,9 +449,9 @@ def _faint(s):
     )
     kinds = {
         "rope": lambda rope: replace(rope, base=rope.base * size**4),
-        "score scale": lambda scale: scale * size,
-        "mlp": lambda output: output * size,
-        "store": lambda x: x * pick(s.rng, [size, 1 + (size - 1) * s.rng.standard_normal(x.shape)]),
+        "score-scale": lambda scale: scale * size,
+        "mlp-branch": lambda output: output * size,
+        "stored": lambda x: x * pick(s.rng, [size, 1 + (size - 1) * s.rng.standard_normal(x.shape)]),
     }
     step = pick(s.rng, list(kinds))
     s.change(step, kinds[step], spare=1, alone=0.5)

@@ -1,15 +1,14 @@
 """Small Llama-like models with seeded weights, and SmolLM2 with its real ones."""
 
-import json
 import math
 from dataclasses import dataclass, field, replace
-from functools import cache
-from pathlib import Path
+from functools import cache, cached_property
 
 import ml_dtypes
 import numpy as np
+from port.model import Architecture
+from port.trials import RealModel
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the weather in his book. "
     "Ships passed far out, and none of them knew his name. In 1911 a storm took the roof; he kept the lamp lit anyway. "
@@ -51,9 +50,17 @@ class Model:
     kv_heads: int
     head_dim: int
     rope: Rope
-    embeddings: np.ndarray
-    layers: list[dict]
+    layers: int
+    weights: dict[str, np.ndarray]  # by their names in a checkpoint
     corpus: list[int] = field(default_factory=list)  # real text, for a model that was trained
+
+    @property
+    def embeddings(self):
+        return self.weights["model.embed_tokens.weight"]
+
+    @cached_property
+    def arch(self):
+        return Architecture(self.config | {"model_type": "llama", "rms_norm_eps": 1e-5})
 
     @property
     def config(self):
@@ -63,7 +70,7 @@ class Model:
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_dim,
-            "num_hidden_layers": len(self.layers),
+            "num_hidden_layers": self.layers,
             "rope_theta": self.rope.base,
             "partial_rotary_factor": self.rope.dims / self.head_dim,
         }
@@ -93,37 +100,26 @@ def seeded(rng, *, scaled=False):
         return drawn.astype(ml_dtypes.bfloat16).astype(np.float32)
 
     outliers = rng.random() < 0.5
-    layers = []
-    for _ in range(rng.integers(3, 9)):
-        layer = {name: weight(hidden, kv_heads * head_dim) for name in "kv"}
-        layer |= {"q": weight(hidden, heads * head_dim), "o": weight(heads * head_dim, hidden)}
-        layer |= {"gate": weight(hidden, 2 * hidden), "up": weight(hidden, 2 * hidden)}
-        layer |= {"down": weight(2 * hidden, hidden), "norm1": 1 + weight(1, hidden, 0.125)[0], "norm2": 1.0}
+    layers, weights, width = int(rng.integers(3, 9)), {}, kv_heads * head_dim
+    shapes = {"self_attn.k": (hidden, width), "self_attn.v": (hidden, width), "self_attn.q": (hidden, 2 * width)}
+    shapes |= {"self_attn.o": (2 * width, hidden), "mlp.gate": (hidden, 2 * hidden), "mlp.up": (hidden, 2 * hidden)}
+    shapes |= {"mlp.down": (2 * hidden, hidden)}
+    for index in range(layers):
+        layer = {f"{name}_proj.weight": weight(*shape).T for name, shape in shapes.items()}
+        layer["input_layernorm.weight"] = 1 + weight(1, hidden, 0.125)[0]
+        layer["post_attention_layernorm.weight"] = np.ones(hidden, np.float32)
         if outliers:
-            layer["k_bias"] = weight(1, kv_heads * head_dim, 6)[0] * (rng.random(kv_heads * head_dim) < 0.04)
-        layers.append(layer)
-    return Model(heads, kv_heads, head_dim, rope, weight(512, hidden, math.sqrt(512)), layers)
+            layer["self_attn.k_proj.bias"] = weight(1, width, 6)[0] * (rng.random(width) < 0.04)
+        weights |= {f"model.layers.{index}.{name}": array for name, array in layer.items()}
+    weights["model.embed_tokens.weight"] = weight(512, hidden, math.sqrt(512))
+    return Model(heads, kv_heads, head_dim, rope, layers, weights)
 
 
 @cache
 def smollm2():
-    from huggingface_hub import snapshot_download
-    from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 
-    folder = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
-    config = json.loads((folder / "config.json").read_text())
-    weights = {name: array.astype(np.float32) for name, array in load_file(folder / "model.safetensors").items()}
-    modules = {name: f"self_attn.{name}_proj" for name in "qkvo"} | {
-        name: f"mlp.{name}_proj" for name in ("gate", "up", "down")
-    }
-    modules |= {"norm1": "input_layernorm", "norm2": "post_attention_layernorm"}
-    layers = [
-        {name: weights[f"model.layers.{index}.{module}.weight"].T for name, module in modules.items()}
-        for index in range(config["num_hidden_layers"])
-    ]
-    heads, corpus = config["num_attention_heads"], Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
-    head_dim = config["hidden_size"] // heads
-    rope = Rope(head_dim, float(config["rope_theta"]))
-    embeddings = weights["model.embed_tokens.weight"]
-    return Model(heads, config["num_key_value_heads"], head_dim, rope, embeddings, layers, corpus)
+    real = RealModel().model
+    arch, corpus = real.arch, Tokenizer.from_file(str(real.folder / "tokenizer.json")).encode(TEXT).ids
+    rope = Rope(arch.head_dim, float(arch.config["rope_theta"]))
+    return Model(arch.heads, arch.kv_heads, arch.head_dim, rope, arch.layers, real.weights, corpus)

@@ -103,7 +103,7 @@ def run_trial(names, seed, *, noisy, real=False):
         answers.append(fault.plant(scenario))
         scenario.leads, scenario.earliest = False, int(names[0] in ("signed-zero", "chunk-reset"))
 
-    kernels = "fused" if "truncation" in names else pick(rng, KERNELS)
+    kernels = "fused" if "truncation" in names else pick(rng, list(KERNELS))
     reference = Engine(dtype, kernels)
     own_dtype, own_kernels = dtype, pick(rng, [other for other in KERNELS if other != kernels]) if noisy else kernels
     if noisy and "nan-payload" not in names and not scenario.quantized and rng.random() < 0.4:

@@ -50,6 +50,9 @@ class Style:
     dtype: str = "float32"
     rounds_scores: bool = True  # a fused attention kernel does not
     rounds_before_gain: bool = True
+    rounds_steps: bool = True  # without it, only the cache is rounded to the dtype
+    pieces: int = 1  # each product is summed in this many
+    tiled: bool = False  # it rounds RoPE's tables, and the softmax's powers before it divides by their sum
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,11 @@ class Engine:
                 value = plant.changes[site](value, SimpleNamespace(engine=self, layer=self.layer, **facts))
         return value
 
-    def round(self, x):
+    def narrow(self, x):
         return np.asarray(x).astype(DTYPES[self.style.dtype], copy=False).astype(self.wide, copy=False)
+
+    def round(self, x):
+        return self.narrow(x) if self.style.rounds_steps else np.asarray(x, self.wide)
 
     def stored(self, module):
         """Return a module's weight as it is in the file, with quantized codes decoded."""
@@ -113,7 +119,10 @@ class Engine:
         return self.at("linear-output", self.add_bias(self.round(product), module), module=module)
 
     def product(self, x, weight):
-        return x @ weight
+        if self.style.pieces == 1:
+            return x @ weight
+        step = len(weight) // self.style.pieces
+        return sum(x[:, at : at + step] @ weight[at : at + step] for at in range(0, len(weight), step))
 
     def norm(self, x, module):
         if self.at("skips", False, module=module):
@@ -126,14 +135,23 @@ class Engine:
         gain = self.at("gain", 1 + gain if self.arch.gemma else gain, module=module)
         return self.add_bias(self.round((self.round(x) if self.style.rounds_before_gain else x) * gain), module)
 
-    def rotate(self, x, positions, role):
+    def rotation(self, role):
+        """Return the frequencies, the two dims that turn together at each, and the factor on those dims."""
         base, scaling = self.arch.rope(self.layer)
         dims = self.arch.rotary_dims
         rates = frequencies(dims, self.at("base", base, role=role), self.at("scaling", scaling, role=role))
-        angles = self.at("positions", positions, role=role).astype(self.wide)[:, None] * rates.astype(self.wide)
+        return rates, np.arange(dims).reshape(2, -1), 1
+
+    def rotate(self, x, positions, role):
+        rates, pairs, factor = self.rotation(role)
+        wide = self.wide if self.style.rounds_steps else np.float64
+        angles = self.at("positions", positions, role=role).astype(wide)[:, None] * rates.astype(wide)
         angles = self.at("angles", angles, role=role)
-        first, second = self.at("pairs", np.arange(dims).reshape(2, -1), role=role)
-        cos, sin, rotated = np.cos(angles), np.sin(angles), x.copy()
+        first, second = self.at("pairs", pairs, role=role)
+        cos, sin = ((factor * wave(angles)).astype(self.wide) for wave in (np.cos, np.sin))
+        if self.style.tiled:
+            cos, sin = self.round(cos), self.round(sin)
+        rotated = x.copy()
         rotated[..., first] = x[..., first] * cos - x[..., second] * sin
         rotated[..., second] = x[..., second] * cos + x[..., first] * sin
         return self.at("rotated", self.round(rotated), role=role)
@@ -158,19 +176,23 @@ class Engine:
             queries, keys = self.norm(queries, f"{name}.q_norm"), self.norm(keys, f"{name}.k_norm")
         queries, keys = self.rotate(queries, positions, "queries"), self.rotate(keys, positions, "keys")
         for role, cache, rows in ("keys", self.keys, keys), ("values", self.values, values):
-            rows = self.round(self.at("stored", rows, role=role))
+            rows = self.narrow(self.at("stored", rows, role=role))
             cache[layer] = np.concatenate([cache[layer], rows], axis=1) if layer in cache else rows
         owners = self.at("kv-heads", np.arange(arch.heads) // (arch.heads // arch.kv_heads))
         keys, values = self.keys[layer][owners], self.at("cached-values", self.values[layer])[owners]
 
-        narrow = self.round if self.style.rounds_scores else np.asarray
+        rounded = self.round if self.style.rounds_scores else np.asarray
         products = self.at("products", queries @ keys.swapaxes(1, 2))
-        scores = narrow(products * self.at("score-scale", arch.score_scale))
+        scores = rounded(products * self.at("score-scale", arch.score_scale))
         ages = positions[:, None] - np.arange(keys.shape[1])
         scores = self.at("scores", self.cap(scores, self.at("score-cap", arch.score_cap)), ages=ages)
         visible = self.at("causal", ages >= 0, ages=ages) & (ages < (self.at("window", arch.window(layer)) or np.inf))
         scores = np.where(visible, scores, -np.inf)
-        mixed = self.round(narrow(self.at("probabilities", softmax(scores), scores=scores)) @ values)
+        if self.style.tiled:
+            powers = np.exp(scores - scores.max(-1, keepdims=True))
+            mixed = self.round(self.round(powers) @ values / powers.sum(-1, keepdims=True))
+        else:
+            mixed = self.round(rounded(self.at("probabilities", softmax(scores), scores=scores)) @ values)
         return self.linear(self.at("head-outputs", mixed).swapaxes(0, 1).reshape(len(x), -1), f"{name}.o_proj")
 
     def activate(self, x):
@@ -215,8 +237,8 @@ class Engine:
         return self.add(middle, branch, "mlp", normed=normed, layer_input=x)
 
     @np.errstate(all="ignore")  # some mistakes overflow
-    def step(self, tokens, decoding=False):
-        """Append the tokens to the cache, and return their logits."""
+    def trunk(self, tokens, decoding=False):
+        """Append the tokens to the cache, and return the last layer's output."""
         arch, positions = self.arch, np.arange(self.length, self.length + len(tokens))
         self.decoding, self.length = decoding, self.length + len(tokens)
         x = self.weight("model.embed_tokens")[tokens]
@@ -230,7 +252,12 @@ class Engine:
             self.hidden_states[layer].append(x)
             x = self.block(x, positions)
         self.layer = None
-        x = self.norm(x, "model.norm")
+        return x
+
+    @np.errstate(all="ignore")
+    def step(self, tokens, decoding=False):
+        """Append the tokens to the cache, and return their logits."""
+        arch, x = self.arch, self.norm(self.trunk(tokens, decoding), "model.norm")
         self.hidden_states[-1].append(x)
         logits = self.linear(x, "model.embed_tokens" if arch.tied else "lm_head")
         return self.round(self.at("logits", self.cap(logits, self.at("logit-cap", arch.logit_cap))))
