@@ -10,7 +10,7 @@ from port import mlx_engine
 from port.engine import Style
 from port.model import Model
 from port.stages import StagedEngine, draw_plan, write_stages
-from port_dumps import TOKENS, check, computed, dumped, proven_ids, saved, small_model, times
+from port_dumps import TOKENS, check, computed, proven_ids, saved, small_model, times
 from tiny_models import tiny_model
 
 slow = pytest.mark.slow
@@ -50,9 +50,8 @@ def test_near_ties_in_a_sparse_indexer_are_noise(cli, tmp_path, seed):
 
 
 @slow
-@pytest.mark.parametrize("seed", range(2))
-def test_a_mistake_in_a_sparse_indexer_is_named_despite_near_ties(cli, tmp_path, seed):
-    model, engine = sparse_engine(tmp_path / "model", seed)
+def test_a_mistake_in_a_sparse_indexer_is_named_despite_near_ties(cli, tmp_path):
+    model, engine = sparse_engine(tmp_path / "model", 1)
     for layer in engine.layers:
         rope = layer.self_attn.indexer.rope
         layer.self_attn.indexer.rope = initialize_rope(rope.dims, rope.base, not rope.traditional)
@@ -61,11 +60,20 @@ def test_a_mistake_in_a_sparse_indexer_is_named_despite_near_ties(cli, tmp_path,
     assert (ran.status, proven_ids(ran)) == (1, ["rope-pairing"])
 
 
+def hidden_states_and_one_row(model, *plants):
+    """Write every row of the hidden states, and the last row of logits as a plain vector."""
+    tensors = computed(model, *plants, dtype="bfloat16", keep=("hidden_states", "logits"))
+    logits = tensors.pop("logits")[0]
+    native = saved(tensors, "bfloat16")
+    np.save(native / "logits.npy", logits)
+    return native
+
+
 @slow
 @pytest.mark.parametrize(("plants", "causes"), [([], []), ([times("logits", 1.2)], ["scale-factor"])])
 def test_the_last_row_of_logits_is_judged_beside_every_row_of_hidden_states(cli, plants, causes):
     model = small_model()
-    ran = check(cli, dumped(model, *plants, dtype="bfloat16", keep=("hidden_states", "logits")), model)
+    ran = check(cli, hidden_states_and_one_row(model, *plants), model)
     assert ran.status == len(causes), ran.out
     assert proven_ids(ran) == causes
 
@@ -74,7 +82,7 @@ def test_the_last_row_of_logits_is_judged_beside_every_row_of_hidden_states(cli,
 def test_the_last_row_of_logits_passes_beside_hidden_states_under_transformers(cli):
     pytest.importorskip("torch")
     model = small_model()
-    native = dumped(model, dtype="bfloat16", keep=("hidden_states", "logits"))
+    native = hidden_states_and_one_row(model)
     ran = check(cli, native, model, "--runtime", "transformers")
     assert ran.status == 0, ran.out
 

@@ -100,8 +100,8 @@ def test_a_dtype_is_not_suggested_for_a_bug_that_has_only_the_size_of_its_roundi
 @pytest.mark.parametrize("bug", SMALL_BUGS)
 def test_a_float32_dump_does_not_pass_as_bfloat16_in_silence(cli, bug):
     model = small_model()
-    ran = check(cli, dumped(model, SMALL_BUGS[bug]), model, "--dtype", "bfloat16")
-    assert ran.status != 0 or "float32" in str(ran.json["warnings"])
+    status, text = report(cli, dumped(model, SMALL_BUGS[bug]), model, "--dtype", "bfloat16")
+    assert status != 0 or "float32" in text.partition("Warning:")[2], text
 
 
 @slow

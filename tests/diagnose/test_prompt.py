@@ -56,18 +56,16 @@ def test_a_prompt_that_contradicts_the_dump_is_shown_as_text(cli, model):
 
 @slow
 def test_a_prompt_that_agrees_with_the_dump_passes_without_a_warning(cli, model):
-    ran = check(cli, dumped(model, tokens=CHAT), model, "--prompt", PROMPT)
-    assert (ran.status, ran.json["warnings"]) == (0, [])
+    status, text = report(cli, dumped(model, tokens=CHAT), model, "--prompt", PROMPT)
+    assert (status, "Warning:" in text) == (0, False), text
 
 
 @slow
 @pytest.mark.parametrize("count", [0, 1, 2])
 def test_a_missing_or_doubled_bos_is_a_warning_on_the_first_screen(cli, model, count):
-    native = dumped(model, tokens=[BOS] * count + PLAIN)
-    ran = check(cli, native, model)
-    assert (ran.status, "BOS" in str(ran.json["warnings"])) == (0, count != 1)
-    screen = cli("check", native, "--model", model, *NOISE).out.splitlines()[:24]
-    assert ("BOS" in " ".join(screen)) == (count != 1)
+    ran = cli("check", dumped(model, tokens=[BOS] * count + PLAIN), "--model", model, *NOISE)
+    screen = " ".join(ran.out.splitlines()[:24])
+    assert (ran.status, "BOS" in screen.partition("Warning:")[2]) == (0, count != 1), ran.out
 
 
 @slow

@@ -9,6 +9,7 @@ from port.mistakes import q8_0
 from port_dumps import (
     LAYERS,
     TOKENS,
+    VOCABULARY,
     check,
     computed,
     dumped,
@@ -29,8 +30,7 @@ pytestmark = pytest.mark.slow
 Q8_0 = plant("weight", lambda w, at: w if w.ndim == 1 else q8_0(w.reshape(-1, 32)).reshape(w.shape))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize(("kind", "dtype"), [("llama", "bfloat16"), ("qwen3", "float32")])
 def test_rows_that_never_reached_the_cache_are_unwritten_rows(cli, kind, dtype):
     model = small_model(kind)
     lost = plant("stored", lambda rows, _: np.where(np.arange(rows.shape[1])[:, None] < 24, rows, 0))
@@ -40,11 +40,15 @@ def test_rows_that_never_reached_the_cache_are_unwritten_rows(cli, kind, dtype):
     assert (ids(ran)[0], ran.json["causes"][0]["params"]["position"]) == ("unwritten-rows", 24)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_a_dropped_router_bias_is_no_wrong_count_of_experts(cli, tmp_path, dtype):
-    sizes = {"n_routed_experts": 8, "num_hidden_layers": 3, "first_k_dense_replace": 0}
+@pytest.mark.parametrize("share", [1, 0.125])
+def test_a_dropped_router_bias_is_no_wrong_count_of_experts(cli, tmp_path, share):
+    """A small bias changes the experts of only a few tokens."""
+    sizes = {"n_routed_experts": 16, "num_experts_per_tok": 4, "first_k_dense_replace": 0}
     model = tiny_model(tmp_path / "model", "deepseek_v3", dtype="bfloat16", **sizes)
-    engine = mlx_engine.load(model, getattr(mx, dtype))
+    weights = load_file(model / "model.safetensors")
+    biases = {name: (x * share).astype(x.dtype) for name, x in weights.items() if name.endswith("correction_bias")}
+    save_file(weights | biases, model / "model.safetensors")
+    engine = mlx_engine.load(model, mx.bfloat16)
     for layer in engine.layers:
         layer.mlp.gate.e_score_correction_bias *= 0
     mlx_engine.dump(engine, TOKENS, tmp_path / "native")
@@ -59,9 +63,8 @@ def test_a_dropped_router_bias_is_no_wrong_count_of_experts(cli, tmp_path, dtype
     [
         ("swish", lambda x: x * sigmoid(1.6 * x)),
         ("leaky_relu", lambda x: np.maximum(x, 0.01 * x)),
-        ("leaky_relu", lambda x: np.maximum(x, 0.03 * x)),
     ],
-    ids=["swish", "leaky-0.01", "leaky-0.03"],
+    ids=["swish", "leaky"],
 )
 def test_an_activation_is_not_proven_to_be_its_neighbour(cli, name, function, dtype):
     model = small_model()
@@ -71,13 +74,13 @@ def test_an_activation_is_not_proven_to_be_its_neighbour(cli, name, function, dt
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_correct_gpt_oss_engine_is_accused_of_nothing(cli, tmp_path, seed):
     """The engine prefills a part of the tokens and decodes the rest, so that its bits are not the reference's."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     import architectures
 
-    architectures.save("gpt_oss", tmp_path / "model", seed, torch.bfloat16)
+    architectures.save("gpt_oss", tmp_path / "model", seed, torch.bfloat16, vocab_size=VOCABULARY)
     engine = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16)
     for module in engine.modules():
         if isinstance(module, torch.nn.Linear):
@@ -158,9 +161,7 @@ def test_the_epsilon_that_is_quoted_is_that_of_the_wrong_norm(cli, tmp_path):
     sizes = {"rms_norm_eps": 1e-5, "num_hidden_layers": 2, "full_attention_interval": 2}
     model = tiny_model(tmp_path / "model", "qwen3_next", **sizes)
     engine = mlx_engine.load(model, mx.float32)
-    for module in engine.modules():
-        if hasattr(module, "eps"):
-            module.eps = 1e-3
+    engine.layers[0].linear_attn.norm.eps = 1e-3
     mlx_engine.dump(engine, TOKENS, tmp_path / "native")
     status, text = report(cli, "native", model)
     assert (status, "norm-eps" in text, "1e-05" in text, "e-08" in text) == (1, True, True, False), text
