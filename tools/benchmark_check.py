@@ -7,15 +7,17 @@ import timeit
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 from port.engine import Engine, Plant, Style
-from port.mistakes import swapped
+from port.mistakes import MISTAKES
 from port.model import DTYPES, Architecture, Model
 from port.seeded import matrices
+from port.stages import save_tensors
 from safetensors.numpy import save_file
-from stopwatch import Command, Cost, cost_of, side_by_side
+from stopwatch import Command, Cost, busy_cores, cost_of, side_by_side
 
 import cacheoracle
 from cacheoracle.pin.hub import model_folder
@@ -24,15 +26,23 @@ from cacheoracle.pin.settings import Settings
 MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 48
 CACHEORACLE = Path(sys.executable).with_name("cacheoracle")
 BFLOAT16 = DTYPES["bfloat16"]
-SWAP = Plant("gate-up-swapped", swapped("gate_proj", "up_proj")(None, None), {}, None)
+MLX, TRANSFORMERS = "mlx-lm", "transformers"
 Row = tuple[str, str, str, str]
 
 
+def planted(name: str) -> Plant:
+    """Return a mistake of the port that draws nothing, in every layer."""
+    return Plant(name, MISTAKES[name].draw(None, None))
+
+
+SWAP = planted("gate-up-swapped")
+
+
 @cache
-def seeded(scratch: Path, layers: int, width: int) -> Path:
+def seeded(scratch: Path, layers: int, width: int, vocabulary: int = 1024) -> Path:
     """Write a Llama in bfloat16, one layer at a time."""
-    folder, random = scratch / f"llama-{layers}x{width}", np.random.default_rng(0)
-    config = {"model_type": "llama", "num_hidden_layers": layers, "hidden_size": width, "vocab_size": 1024}
+    folder, random = scratch / f"llama-{layers}x{width}-{vocabulary}", np.random.default_rng(0)
+    config = {"model_type": "llama", "num_hidden_layers": layers, "hidden_size": width, "vocab_size": vocabulary}
     config |= {"intermediate_size": width * 11 // 4, "num_attention_heads": width // 32, "rope_theta": 1e4}
     config |= {"num_key_value_heads": max(width // 128, 1), "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
     folder.mkdir()
@@ -41,20 +51,26 @@ def seeded(scratch: Path, layers: int, width: int) -> Path:
     def normal(mean: float, spread: float, *shape: int) -> np.ndarray:
         return (mean + spread * random.standard_normal(shape, np.float32)).astype(BFLOAT16)
 
-    outside = {"model.embed_tokens.weight": normal(0, 0.1, 1024, width), "model.norm.weight": normal(1, 0.2, width)}
-    save_file(outside, folder / "model.safetensors")
+    outside = {
+        "model.embed_tokens.weight": normal(0, 0.1, vocabulary, width),
+        "model.norm.weight": normal(1, 0.2, width),
+    }
+    save_file(outside, folder / "model-outside.safetensors")
+    files = dict.fromkeys(outside, "model-outside.safetensors")
     for layer in range(layers):
         shapes = matrices(Architecture(config), layer).items()
         weights = {name: normal(0, gain / columns**0.5, rows, columns) for name, (rows, columns, gain) in shapes}
         weights |= {f"{place}_layernorm": normal(1, 0.2, width) for place in ("input", "post_attention")}
         named = {f"model.layers.{layer}.{name}.weight": weight for name, weight in weights.items()}
         save_file(named, folder / f"model-{layer}.safetensors")
+        files |= dict.fromkeys(named, f"model-{layer}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
 
 
 def main_model(scratch: Path, tiny: bool) -> tuple[Path, str]:
     if tiny:
-        return seeded(scratch, 2, 64), "a tiny Llama"
+        return seeded(scratch, 2, 256), "a tiny Llama"
     folder, _ = model_folder(Settings(model=MODEL))
     assert folder is not None
     return folder, "SmolLM2-135M"
@@ -64,27 +80,34 @@ def prompt(count: int) -> list[int]:
     return np.random.default_rng(0).integers(20, 1000, count).tolist()
 
 
-def port_dump(folder: Path, model: Path, count: int, style: Style, *plants: Plant) -> Path:
-    """Write the port's KV cache and last logits in bfloat16."""
+def port_dump(folder: Path, model: Path, count: int, style: Style, *plants: Plant, logits_alone: bool = False) -> Path:
+    """Write the port's KV cache and last logits in bfloat16, or every row of its logits alone."""
     engine = Engine(Model(model), style, plants)
-    arrays = {"logits": engine.run(prompt(count))[-1:]}
-    for role, layers in (("keys", engine.keys), ("values", engine.values)):
+    arrays = {"logits": engine.run(prompt(count))[0 if logits_alone else -1 :]}
+    for role, layers in () if logits_alone else (("keys", engine.keys), ("values", engine.values)):
         arrays |= {f"layers.{layer}.{role}": rows for layer, rows in layers.items()}
     folder.mkdir(exist_ok=True)
-    stored = {name: np.ascontiguousarray(rows[None].astype(BFLOAT16)) for name, rows in arrays.items()}
-    save_file(stored, folder / "dump.safetensors")
+    save_tensors(folder / "dump.safetensors", arrays, "bfloat16")
     (folder / "tokens.json").write_text(json.dumps(prompt(count)))
     return folder
 
 
 @cache
-def prefill_cost(model: Path, count: int, dtype: str = "float32") -> Cost:
-    words = ["--model", model, "--tokens", ",".join(map(str, prompt(count))), "--dtype", dtype]
+def runtimes() -> tuple[str, ...]:
+    if find_spec("torch") and find_spec("transformers"):
+        return TRANSFORMERS, MLX
+    print("PyTorch is not installed, so the rows of --runtime transformers are skipped.", file=sys.stderr)
+    return (MLX,)
+
+
+@cache
+def prefill_cost(model: Path, count: int, dtype: str = "float32", runtime: str = MLX) -> Cost:
+    words = ["--model", model, "--tokens", ",".join(map(str, prompt(count))), "--dtype", dtype, "--runtime", runtime]
     return side_by_side(Command([CACHEORACLE, "prefill", *words]), rounds=1)[0]
 
 
-def check_cost(native: Path, model: Path, cause: str) -> Cost:
-    words = [CACHEORACLE, "check", native, "--model", model, "--tolerance", "noise"]
+def check_cost(native: Path, model: Path, cause: str, runtime: str = MLX) -> Cost:
+    words = [CACHEORACLE, "check", native, "--model", model, "--tolerance", "noise", "--runtime", runtime]
     return cost_of(Command(words, int(cause != "rounding-noise"), cause))
 
 
@@ -92,21 +115,74 @@ def shown(cost: Cost) -> str:
     return f"{cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB"
 
 
-def against_prefill(work: str, cost: Cost, model: Path, target: str) -> Row:
-    base = prefill_cost(model, TOKENS).seconds
+def against_prefill(work: str, cost: Cost, model: Path, target: str, runtime: str = MLX) -> Row:
+    base = prefill_cost(model, TOKENS, "float32", runtime).seconds
     return work, shown(cost), f"**{cost.seconds / base:.2f}** x `prefill --dtype float32` ({base:.1f} s)", target
+
+
+def on_each_runtime(work: str, native: Path, model: Path, cause: str, times: int) -> Iterator[Row]:
+    """Time a check. MLX may take the seconds that transformers may, and its one bit-exact forward in bfloat16."""
+    for runtime in runtimes():
+        cost, title = check_cost(native, model, cause, runtime), f"{work}, {TOKENS} tokens, {runtime}"
+        if runtime == TRANSFORMERS:
+            yield against_prefill(title, cost, model, str(times), runtime)
+        elif TRANSFORMERS in runtimes():
+            base = prefill_cost(model, TOKENS, "float32", TRANSFORMERS).seconds
+            exact = forward_seconds(model, TOKENS, "bfloat16")
+            versus = f"**{(cost.seconds - exact) / base:.2f}** x transformers' `prefill` ({base:.1f} s)"
+            yield title, shown(cost), f"{versus}, less one bfloat16 forward ({exact:.1f} s)", str(times)
+        else:
+            yield against_prefill(title, cost, model, "needs PyTorch")
 
 
 def fault(scratch: Path, tiny: bool) -> Iterator[Row]:
     model, name = main_model(scratch, tiny)
-    cost = check_cost(port_dump(scratch / "fault", model, TOKENS, Style("bfloat16"), SWAP), model, "weight-swap")
-    yield against_prefill(f"`check` names swapped weights, {name}, {TOKENS} tokens", cost, model, "5")
+    native = port_dump(scratch / "fault", model, TOKENS, Style("bfloat16"), SWAP)
+    yield from on_each_runtime(f"`check` names swapped weights, {name}", native, model, "weight-swap", 2)
 
 
 def correct(scratch: Path, tiny: bool) -> Iterator[Row]:
     model, name = main_model(scratch, tiny)
-    cost = check_cost(port_dump(scratch / "correct", model, TOKENS, Style("bfloat16")), model, "rounding-noise")
-    yield against_prefill(f"`check` passes a correct port, {name}, {TOKENS} tokens", cost, model, "15")
+    native = port_dump(scratch / "correct", model, TOKENS, Style("bfloat16"))
+    yield from on_each_runtime(f"`check` passes a correct port, {name}", native, model, "rounding-noise", 4)
+
+
+def unknown(scratch: Path, tiny: bool) -> Iterator[Row]:
+    model, name = main_model(scratch, tiny)
+    native = port_dump(scratch / "unknown", model, TOKENS, Style("bfloat16"), planted("values-of-next-dim"))
+    yield from on_each_runtime(f"`check` locates a fault that nothing names, {name}", native, model, "unknown", 5)
+
+
+def logits(scratch: Path, tiny: bool) -> Iterator[Row]:
+    model, name = main_model(scratch, tiny)
+    modulo = planted("heads-modulo")
+    native = port_dump(scratch / "logits", model, TOKENS, Style("bfloat16"), modulo, logits_alone=True)
+    work = f"`check` names a wrong head mapping from logits alone, {name}"
+    yield from on_each_runtime(work, native, model, "head-mapping", 6)
+
+
+def busy(scratch: Path, tiny: bool) -> Iterator[Row]:
+    model, name = main_model(scratch, tiny)
+    native = port_dump(scratch / "busy", model, TOKENS, Style("bfloat16"))
+    for runtime in runtimes():
+        idle = check_cost(native, model, "rounding-noise", runtime).cpu_seconds
+        with busy_cores() as count:
+            loaded = check_cost(native, model, "rounding-noise", runtime).cpu_seconds
+        work = f"CPU time of a pass beside {count} busy processes, {name}, {runtime}"
+        yield work, f"{loaded:.1f} s", f"**{loaded / idle:.2f}** x an idle machine ({idle:.1f} s)", "2"
+
+
+def vocabulary(scratch: Path, tiny: bool) -> Iterator[Row]:
+    count, size = (TOKENS, 4096) if tiny else (256, 131_072)
+    model = seeded(scratch, 2, 64, size)
+    native = port_dump(scratch / "vocabulary", model, count, Style("bfloat16"), logits_alone=True)
+    mebibytes = count * size * 4 / (1 << 20)
+    for runtime in runtimes():
+        cost = check_cost(native, model, "rounding-noise", runtime)
+        base = prefill_cost(model, count, "float32", runtime).mebibytes
+        work = f"peak memory, a pass on {count} rows of {size:,} logits, {runtime}"
+        versus = f"**{(cost.mebibytes - base) / mebibytes:.2f}** x their size in float32 ({mebibytes:.4g} MiB)"
+        yield work, shown(cost), f"{versus} above `prefill` ({base:.0f} MiB)", "4"
 
 
 def gate(scratch: Path, tiny: bool) -> Iterator[Row]:
@@ -119,28 +195,25 @@ def gate(scratch: Path, tiny: bool) -> Iterator[Row]:
         for source in ("computed", "cached")
     )
     port_dump(scratch / "made", model, TOKENS, Style("bfloat16"))
-    first, unchanged = cost_of(computed), side_by_side(cached, rounds=3)[0]
-    port_dump(scratch / "made", model, TOKENS, Style("bfloat16", rounds_scores=False))
-    moved = cost_of(computed)
-    kept = sum(file.stat().st_size for file in (scratch / ".cacheoracle/checks").rglob("*")) / (1 << 20)
+    cost_of(computed)
+    unchanged = side_by_side(cached, rounds=3)[0]
     (scratch / "cacheoracle.toml").unlink()  # the other rows take no pin
     yield against_prefill(f"an unchanged gate with `check = true`, {name}", unchanged, model, "1")
-    versus = f"**{moved.seconds / first.seconds:.2f}** x its first run ({first.seconds:.1f} s)"
-    yield f"that gate after the engine's last bits changed, with {kept:.0f} MiB of effects", shown(moved), versus, ""
 
 
-def float32_forward(model: Path, count: int) -> Callable[[], object]:
+def loaded_forward(model: Path, count: int, dtype: str = "float32") -> Callable[[], object]:
     """Load the model, so that the forward is measured without the start of Python and the loading."""
     from cacheoracle.reference.session import Reference
     from cacheoracle.reference.stages import prefill
 
-    forward = partial(prefill, Reference(Settings(model=str(model), tokens=tuple(prompt(count)), dtype="float32")))
+    forward = partial(prefill, Reference(Settings(model=str(model), tokens=tuple(prompt(count)), dtype=dtype)))
     forward()
     return forward
 
 
-def forward_seconds(model: Path, count: int) -> float:
-    return min(timeit.repeat(float32_forward(model, count), number=1, repeat=3))
+@cache
+def forward_seconds(model: Path, count: int, dtype: str = "float32") -> float:
+    return min(timeit.repeat(loaded_forward(model, count, dtype), number=1, repeat=3))
 
 
 def array_mebibytes(work: Callable[[], object]) -> float:
@@ -169,7 +242,7 @@ def tokens(scratch: Path, tiny: bool) -> Iterator[Row]:
     checks = [partial(cacheoracle.check, dump, model=str(model), tolerance="noise") for dump in dumps]
     checks[0]()  # so that imports are not counted
     few, many = map(array_mebibytes, checks)
-    growth = array_mebibytes(float32_forward(model, counts[1])) / array_mebibytes(float32_forward(model, counts[0]))
+    growth = array_mebibytes(loaded_forward(model, counts[1])) / array_mebibytes(loaded_forward(model, counts[0]))
     versus = f"**{many / few:.2f}** x {counts[0]} tokens ({few:.0f} MiB)"
     yield "its arrays at their peak", f"{many:.0f} MiB", versus, f"{growth:.2f}, as the forward's"
 
@@ -190,6 +263,10 @@ def memory(scratch: Path, tiny: bool) -> Iterator[Row]:
 ROWS: dict[str, Callable[[Path, bool], Iterator[Row]]] = {
     "fault": fault,
     "pass": correct,
+    "unknown": unknown,
+    "logits": logits,
+    "busy": busy,
+    "vocabulary": vocabulary,
     "gate": gate,
     "tokens": tokens,
     "memory": memory,
