@@ -5,7 +5,7 @@ from port.unlisted import CAUGHT, FAINT, REFUSED, draw_unlisted
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(20))
 def test_no_fault_passes_above_the_stated_bound_or_gets_a_false_proof(tmp_path, seed):
     fault = draw_unlisted(tmp_path, seed)
     outcome, said = fault.check(tmp_path / "native")

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    return [draw_unlisted(folder, seed) for seed in range(16)]
+    return [draw_unlisted(folder, seed) for seed in range(20)]
 
 
 def test_the_seeds_of_the_property_test_cover_each_kind_of_place_and_size(faults):

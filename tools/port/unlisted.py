@@ -24,13 +24,14 @@ from port.trials import NO_EFFECT, relative_error
 
 KINDS = ("llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "starcoder2")
 FORMS = ("cache+logits", "cache+logits", "cache", "hidden", "logits", "stages", "stages")
+AXES = ("heads", "rows", "channels")
 SITES = {  # the axes of each site's value
-    "projected": ("rows", "channels"),
-    "stored": ("heads", "rows", "channels"),
-    "head-outputs": ("heads", "rows", "channels"),
-    "attention-branch": ("rows", "channels"),
-    "activated": ("rows", "channels"),
-    "mlp-branch": ("rows", "channels"),
+    "projected": AXES[1:],
+    "stored": AXES,
+    "head-outputs": AXES,
+    "attention-branch": AXES[1:],
+    "activated": AXES[1:],
+    "mlp-branch": AXES[1:],
 }
 GRADED = ("scaled", "shifted", "jittered", "mixed")  # these come in any size
 DAMAGES = (*GRADED, *GRADED, "zeroed", "narrowed", "narrowed")
@@ -59,8 +60,8 @@ class Damage:
 
     def touched(self, shape, axes):
         """Return a mask for a run of heads, rows or channels. A run of rows ends before the last row."""
-        rng, axis = random.Random(self.seed), axes.index(self.axis) if self.axis in axes else len(axes) - 1
-        if shape[axis] < 2:
+        rng, axis = random.Random(self.seed), axes.index(self.axis)
+        if shape[axis] < 2:  # one row or one head has no part, so take some of its channels
             axis = len(axes) - 1
         length = shape[axis] - (axes[axis] == "rows")
         count = rng.randint(1, max(length // 2, 1))
@@ -124,7 +125,7 @@ class UnlistedFault:
             return self.run([plant], dtype)
         stages = self.run([], dtype)
         x = stages[self.stage][self.tensor]
-        damaged = self.damage.apply(x, ("heads", "rows", "channels")[-x.ndim :])
+        damaged = self.damage.apply(x, AXES[-x.ndim :])
         stages[self.stage][self.tensor] = damaged.astype(DTYPES[dtype]).astype(x.dtype)
         return stages
 
@@ -199,28 +200,31 @@ class UnlistedFault:
         return self.grade(json.loads(cacheoracle.render(result, "json")))
 
 
-def draw_damage(rng, dtype):
+def draw_damage(rng, dtype, axes):
     """Draw a size from a quarter of one rounding up to 1, evenly on a logarithmic scale."""
     size = math.exp(rng.uniform(math.log(float(ml_dtypes.finfo(DTYPES[dtype]).eps) / 4), 0))
     narrower = NARROW_DTYPES[NARROW_DTYPES.index(dtype) + 1 :] if dtype in NARROW_DTYPES else NARROW_DTYPES
-    axis = rng.choice(["rows", "heads", "channels"])
-    return Damage(rng.choice(DAMAGES), size, axis, rng.choice(narrower), rng.getrandbits(32))
+    return Damage(rng.choice(DAMAGES), size, rng.choice(axes), rng.choice(narrower), rng.getrandbits(32))
 
 
 def draw_unlisted(folder: Path, seed):
     """Return a fault that changes its dump. The model is written under `folder`."""
     rng = random.Random(f"unlisted {seed}")
     kind, number, layers = rng.choice(KINDS), rng.randrange(8), rng.choice([2, 3])
-    model = Model(write_model(folder / f"{kind}-{number}-{layers}", kind, number, num_hidden_layers=layers))
+    config = {"num_hidden_layers": layers} | ({"sliding_window_pattern": 2} if kind == "gemma3_text" else {})
+    model = Model(write_model(folder / f"{kind}-{number}-{layers}", kind, number, **config))
     style, form = Style(rng.choice(ENGINE_DTYPES), rng.random() < 0.5, rng.random() < 0.5), rng.choice(FORMS)
     plan, is_stored = draw_plan(rng, model.arch, rng.randrange(24, 48)), rng.random() < 0.5
     while True:
         stage = rng.choice(STAGES) if form == "stages" else STAGES[0]
-        drawn = functools.partial(UnlistedFault, model, style, form, plan, stage, draw_damage(rng, style.dtype))
+        drawn = functools.partial(UnlistedFault, model, style, form, plan, stage)
         if is_stored:
-            tensor = rng.choice([name for name in drawn().run([], style.dtype)[stage] if name != "next_tokens"])
-            fault = drawn(tensor=tensor, name=rng.choice(NAMES).format(tensor) if rng.random() < 0.25 else None)
+            tensors = drawn(None).run([], style.dtype)[stage]
+            tensor = rng.choice([name for name in tensors if name != "next_tokens"])
+            name = rng.choice(NAMES).format(tensor) if rng.random() < 0.25 else None
+            fault = drawn(draw_damage(rng, style.dtype, AXES[-tensors[tensor].ndim :]), tensor=tensor, name=name)
         else:
-            fault = drawn(site=rng.choice(list(SITES)), layer=rng.randrange(layers))
+            site = rng.choice(list(SITES))
+            fault = drawn(draw_damage(rng, style.dtype, SITES[site]), site=site, layer=rng.randrange(layers))
         if fault.effects:
             return fault
