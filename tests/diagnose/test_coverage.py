@@ -38,6 +38,7 @@ def test_a_pass_that_saw_everything_gives_its_coverage_and_a_bound(cli):
         "layers": list(range(LAYERS)),
         "positions": len(TOKENS),
         "stages": ["cold-prefill"],
+        "depth": 3,
         "not_reached": [],
         "not_recognised": [],
     }

@@ -70,7 +70,7 @@ def test_no_suspect_runs_after_the_first_bad_tensor_or_beside_it(cli):
     unrelated = "q_proj", "v_proj", "layers.1.self_attn.o_proj", "layers.1.mlp"
     assert (status, [name for name in unrelated if name in text]) == (1, []), text
     found = places(check(cli, native, model))
-    assert found[0] == ("self_attn.k_proj", [1])
+    assert found == [("self_attn", [1])]  # the projection or its rotation
     assert not [module for module, _ in found if module.endswith(("q_proj", "v_proj", "o_proj", "mlp"))]
 
 
@@ -97,10 +97,12 @@ def test_the_place_of_a_proven_cause_is_the_first_suspect(cli):
 
 @slow
 @pytest.mark.parametrize(
-    ("large", "cause"), [(times("mlp-branch", 3.0, (1,)), "scale-factor"), (jittered("mlp-branch", 2, 1), "unknown")]
+    ("large", "cause"), [(times("mlp-branch", 3.0, (1,)), "scale-factor"), (jittered("mlp-branch", 2, 1), None)]
 )
 def test_a_small_unexplained_error_hides_no_large_fault_after_it(cli, large, cause):
     model = small_model()
     ran = check(cli, dumped(model, jittered("linear-output", 0.02, 0, "v_proj"), large), model)
     found = [(each["id"], each["tensor"]) for each in ran.json["causes"]]
-    assert (ran.status, found) == (1, [("unknown", "layers.0.values"), (cause, "layers.2.keys")])
+    assert (ran.status, found) == (1, [("unknown", "layers.0.values"), *([(cause, "layers.2.keys")] if cause else [])])
+    assert places(ran)[1] == ("mlp", [1])
+    assert cause or "layers.2.keys" in ran.json["causes"][0]["details"]["hints"][-1]

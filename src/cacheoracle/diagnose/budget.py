@@ -31,6 +31,12 @@ class Budget:
         whole = max(thresholds.BUDGET, thresholds.BUDGET_FORWARDS * editor.forward_work)
         return after_work(editor, part * (whole - editor.work))
 
+    def for_a_fainter_mistake(self, editor: Editor) -> IsSpent:
+        """Once the engine has failed, the search goes on only if it is quick or the user has given the time."""
+        if self.seconds is not None:
+            return self.limit(editor)
+        return after_work(editor, thresholds.ALLOWANCE * (editor.forward_work < thresholds.QUICK_FORWARD))
+
 
 def after_work(editor: Editor, work: float, earlier: IsSpent = lambda: False) -> IsSpent:
     most = editor.work + work

@@ -24,6 +24,7 @@ class Lead:
     rank: float  # its log odds, negated, so that the best comes first
     template: Mistake = field(compare=False)  # as the catalogue has it
     mistake: Mistake = field(compare=False)
+    prior: float = field(compare=False)  # its rank before any evidence
     unlikely: bool = field(default=False, compare=False)  # it is tried only if nothing else fits
     trial: Trial | None = field(default=None, compare=False)
     serial: int = field(default_factory=_SERIAL.__next__)
@@ -55,9 +56,9 @@ def leads(fit: Fit, templates: Sequence[Mistake], screened: Screened, scopes: Sc
             key = template, mistake.value, mistake.position, mistake.steps, sites
             if key not in seen and (sites or not mistake.sites):
                 seen.add(key)
-                odds = math.log(prior / places[family]) + score.evidence
+                rank = -math.log(prior / places[family])
                 unlikely = prior <= thresholds.PRIOR_OTHER_VALUE or (template, None) in screened
-                yield Lead(-odds, template, mistake, unlikely and not score.evidence)
+                yield Lead(rank - score.evidence, template, mistake, rank, unlikely and not score.evidence)
 
 
 def _within_noise(fit: Fit, template: Mistake, screened: Screened) -> Iterator[Variant]:

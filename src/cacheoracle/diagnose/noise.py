@@ -1,8 +1,9 @@
 """The rounding noise of a correct engine, measured by running the reference at that engine's precision."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from cacheoracle.tensors.names import TensorKey
 
 _FLOAT32_SUMS = 6.0  # epsilons that a long sum loses when it is added up in order
 _NUDGE = 0.15  # epsilons, which is enough to make a fresh choice of each rounding and adds little noise
+_POOL = 1 << 20
 _FLOOR_GROWTH = 1.5  # an error grows on its way through the next layers
 _PRIOR_ROWS = 12  # a channel's noise is taken as average until this many rows have shown otherwise
 
@@ -69,13 +71,25 @@ def _spacing(errors: Array) -> float:
     return float(np.median(sizes)) if 0 < sizes.size < errors.size / 4 else 0.0
 
 
+@cache
+def _normal_pool() -> Array:
+    return np.random.default_rng(0).standard_normal(_POOL, np.float32)
+
+
+def _normal(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """A random stretch of one pool is as good as fresh numbers, which take as long to draw as a product does."""
+    if (size := math.prod(shape)) > _POOL // 2:
+        return random.standard_normal(shape, np.float32)
+    return _normal_pool()[random.integers(_POOL - size) :][:size].reshape(shape)
+
+
 def noise_edits(structure: Structure, observations: Sequence[Observation], dtype: DType, seed: int) -> list[Edit]:
     """Return edits that make a run round differently for each seed, and attend to a cache as coarse as the engine's."""
     random = np.random.default_rng(seed)
 
     def nudged(operation: Operation) -> Operation:
         def nudge(result: Array) -> Array:
-            noise = random.standard_normal(result.shape, np.float32) * np.float32(dtype.epsilon)
+            noise = _normal(random, result.shape) * np.float32(dtype.epsilon)
             if dtype != FLOAT32:
                 return np.asarray(result * (1 + _NUDGE * noise))
             return np.asarray(result + _FLOAT32_SUMS * noise * np.sqrt(np.mean(result**2, -1, keepdims=True)))

@@ -12,6 +12,7 @@ from cacheoracle.diagnose.fit import Fit, Score, Trial
 from cacheoracle.diagnose.parameters import fitted
 from cacheoracle.mistakes.mistake import Mistake, kinds_of_layers
 
+_COST_OF_A_FIT = math.log(8)  # it takes about so many replays
 _BEHIND_THE_BEST = 4  # a parameter is not fitted if its mistake has this many times less evidence than another
 _SOME_LAYERS = 0.3  # a mistake that accounts for this share of the error may account for all in other layers
 
@@ -62,7 +63,8 @@ class Round:
 
     def _is_sibling(self, lead: Lead) -> bool:
         """Return whether it is a plain mistake with a finalist's cause, which may say the same more simply."""
-        return lead.mistake is lead.template and any(each.id == lead.mistake.id for each in self._finalists.values())
+        is_plain = lead.mistake is lead.template and not lead.mistake.changes_weights
+        return is_plain and any(each.id == lead.mistake.id for each in self._finalists.values())
 
     def _work_on(self, lead: Lead) -> None:
         """Replay a candidate, or fit one that has been replayed."""
@@ -77,9 +79,12 @@ class Round:
                 return
             if mistake.parameter or mistake.position != lead.template.position:
                 self._most_evidence = max(self._most_evidence, score.evidence)
-                heapq.heappush(self.queue, Lead(1 - score.evidence, lead.template, mistake, trial=trial))
+                heapq.heappush(
+                    self.queue,
+                    Lead(lead.prior + _COST_OF_A_FIT - score.evidence, lead.template, mistake, lead.prior, trial=trial),
+                )
                 return
-        elif 1 - lead.rank < self._most_evidence / _BEHIND_THE_BEST:
+        elif lead.prior + _COST_OF_A_FIT - lead.rank < self._most_evidence / _BEHIND_THE_BEST:
             return
         else:
             trial = fitted(fit, trial, fit.horizon)
@@ -100,7 +105,7 @@ class Round:
         if not position or has_its_own or not mistake.change or abs(score.estimate.from_absent) < 1:
             return None
         rank = -math.log(thresholds.PRIOR_OTHER_VALUE) - min(abs(score.estimate.from_absent), thresholds.SHOWS) ** 0.5
-        return Lead(rank, lead.template, replace(mistake, position=position), unlikely=True)
+        return Lead(rank, lead.template, replace(mistake, position=position), rank, unlikely=True)
 
     def _replay(self, mistake: Mistake) -> tuple[Trial | None, Score]:
         """Stop at the first tensors that the mistake reaches, if they already rule it out."""

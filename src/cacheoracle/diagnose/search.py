@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Generic, TypeVar
 
 from cacheoracle.diagnose import thresholds
-from cacheoracle.diagnose.budget import Budget, after_work
+from cacheoracle.diagnose.budget import Budget
 from cacheoracle.diagnose.candidates import Scopes
 from cacheoracle.diagnose.fit import Fit, Score
 from cacheoracle.diagnose.queue import Finding, Round
@@ -51,7 +51,7 @@ class Search(Generic[SomeFit]):
         fit, editor = self.fit, self.fit.editor
         is_spent = self.budget.limit(editor, _FIRST_PART if fit.failed and self.most > 1 else 1)
         if self.findings and not fit.failed:  # the verdict is settled, and a fainter mistake can wait
-            is_spent = after_work(editor, thresholds.ALLOWANCE, is_spent)
+            is_spent = self.budget.for_a_fainter_mistake(editor)
         self.round = Round(fit, *self.catalogue(fit), is_spent)
         self.first_scores = self.first_scores or self.round.scores
         for finding in self.round.findings():
@@ -85,8 +85,11 @@ class Search(Generic[SomeFit]):
         return ([first, replace(second, trial=trial, fit=with_first)], both) if both.explains(self.fit) else None
 
     def _beside(self, other: Finding) -> Round:
+        """Return a round with that mistake in place. It leaves out what is both confined and far from its guess."""
         fit = self._with(other)
-        return Round(fit, *self.catalogue(fit), self.budget.limit(fit.editor, 0.5))
+        turn = Round(fit, *self.catalogue(fit), self.budget.limit(fit.editor, 0.5))
+        turn.queue = [lead for lead in turn.queue if not lead.unlikely or lead.mistake.sites == lead.template.sites]
+        return turn
 
     def _withdraw(self, finding: Finding) -> None:
         """A second mistake that only patches the first is evidence against both."""

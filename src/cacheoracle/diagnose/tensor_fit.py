@@ -37,6 +37,8 @@ _LARGEST_ERROR = 1e12  # its square, summed over a row, still fits float32
 _LEAST_SHARE = 0.1  # of a large error; a mistake that accounts for less is not followed up
 _EVIDENCE = 3.0  # the log odds for a mistake each time that it cuts a large squared error by a factor of e
 _TRIES_A_TIE = 8
+_SATURATED, _FEW_LAYERS = 0.7, 4  # a relative error, and the layers through which a gradient still follows it
+_GROSS = 20  # the ratio of a tensor after whose layer one noise run is enough
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ class TensorFit(Fit):
         self.errors = self._errors(self.baseline, self.observations)
         for choice in list(self.routing.baseline):
             self._resolve_ties(choice)
-        self.first_bad = next((each for each, error in self.errors.items() if is_bad(error)), None)
+        self.first_bad = next(filter(self._is_bad, self.observations), None)
         self.failed = self.first_bad is not None
         last = (self.first_bad or self.observations[0]).moment
         before = [each.moment for each in self.observations if each.moment[:2] < last[:2]]
@@ -103,8 +105,14 @@ class TensorFit(Fit):
         return self._beyond_noise(estimate, 1 - math.exp(-max(gain, 0) / bad))
 
     def screen(self, templates: Sequence[Mistake]) -> dict[tuple[Mistake, int | None], Score]:
-        """A gradient does not pass through an edited operation, so only the plain reference is screened."""
+        """A gradient does not pass through an edited operation, so only the plain reference is screened.
+
+        Nor does it say anything of an error that many layers have grown to the size of the tensor.
+        """
         if self.mistakes or (self.failed and self.horizon.stage):
+            return {}
+        is_far = self.horizon.depth - self.since.depth > _FEW_LAYERS
+        if self.first_bad and is_far and self.relative_errors[self.first_bad] > _SATURATED:
             return {}
         errors = {each: error for each, error in self.errors.items() if each.moment <= self.horizon}
         run = self._run(self.routing.following(), resume=self.baseline, stop=self.horizon)
@@ -169,7 +177,7 @@ class TensorFit(Fit):
         untouched = max((ratio(error) for each, error in self.errors.items() if each.moment < first), default=0)
         # Tensors that no mistake reaches show how much noisier than the reference this engine is.
         limit = float(np.clip(1.25 * untouched, thresholds.CONFIRMED_TENSOR, thresholds.BAD_TENSOR))
-        left = [each for each, error in self.errors.items() if is_bad(error, limit)]
+        left = [each for each in self.observations if self._is_bad(each, limit)]
         return not left or (min(each.moment for each in left) > earlier.horizon and self.clearly_improves(earlier))
 
     def clearly_improves(self, earlier: Self) -> bool:
@@ -216,6 +224,12 @@ class TensorFit(Fit):
         noisy = (error for each, error in self.errors.items() if self.noise[each].size > self.dtype.epsilon / 16)
         return all(np.quantile(row_squares(error), 0.02) > thresholds.LEAST_ROUNDING**2 for error in noisy)
 
+    def _is_bad(self, observation: Observation, limit: float = thresholds.BAD_TENSOR) -> bool:
+        """A large mistake makes the later layers chaotic. Single rows there say nothing of a further fault."""
+        if self.mistakes and self.noise[observation].size > thresholds.CHAOTIC:
+            return typical_ratio(self.errors[observation]) > thresholds.BAD_TENSOR
+        return is_bad(self.errors[observation], limit)
+
     def _has_effect(self, estimate: Estimate) -> bool:
         """An edited operation is rounded otherwise than the framework does it, and so may the engine. That is none."""
         return estimate.size > (thresholds.LEAST_FLOAT32_EFFECT if self.dtype == FLOAT32 else thresholds.LEAST_EFFECT)
@@ -242,7 +256,15 @@ class TensorFit(Fit):
         few = sum(len(each.native) for each in self.observations) < thresholds.FEW_ROWS
         count = thresholds.NOISE_RUNS_OF_FEW_ROWS if few else thresholds.NOISE_RUNS
         deviations: dict[Site, list[Array]] = {}
-        runs = [self._noisy_rows(seed, deviations) for seed in range(count)]
+        runs = [first := self._noisy_rows(0, deviations, self.end)]
+
+        def is_gross(each: Observation) -> bool:
+            plain = each.rows(self.baseline.arrays).astype(np.float64)
+            return bool(np.linalg.norm(each.native - plain) > _GROSS * np.linalg.norm(first[each] - plain) > 0)
+
+        gross = next((each.moment for each in self.observations if is_gross(each)), self.end)
+        stop = min(gross._replace(depth=gross.depth + _FEW_LAYERS), self.end)
+        runs += [first | self._noisy_rows(seed, deviations, stop) for seed in range(1, count)]
         self.routing.with_margins(deviations)
         return {
             each: Noise.measure(each, each.rows(self.baseline.arrays), [run[each] for run in runs], self.setup.floor)
@@ -251,15 +273,15 @@ class TensorFit(Fit):
 
     def _more_samples(self) -> Iterator[Errors]:
         for seed in range(thresholds.MORE_NOISE_RUNS):
-            noisy = self._noisy_rows(thresholds.NOISE_RUNS_OF_FEW_ROWS + seed, {})
+            noisy = self._noisy_rows(thresholds.NOISE_RUNS_OF_FEW_ROWS + seed, {}, self.horizon)
             yield {each: (noisy[each] - each.rows(self.baseline.arrays)) * self.noise[each].weights for each in noisy}
 
-    def _noisy_rows(self, seed: int, deviations: dict[Site, list[Array]]) -> dict[Observation, Array]:
+    def _noisy_rows(self, seed: int, deviations: dict[Site, list[Array]], stop: Moment) -> dict[Observation, Array]:
         """Run the reference at the engine's precision, and return its tensors as the engine would store them."""
-        run = self._run(self.routing.holding(deviations), noisy=True, dtype=self.dtype)
+        run = self._run(self.routing.holding(deviations), noisy=True, dtype=self.dtype, stop=stop)
         edits = noise_edits(self.editor.structure, self.observations, self.dtype, seed)
         arrays, noisy = self.editor.run(replace(run, edits=[*run.edits, *edits])).arrays, {}
-        for each in self.observations:
+        for each in (each for each in self.observations if each.moment <= stop):
             rows, plain = each.rows(arrays, stored=True), each.rows(self.baseline.arrays)
             # Where the reference itself overflows at this precision, that is no noise that could excuse an engine.
             noisy[each] = np.where((rows < NOT_FINITE) & (plain < NOT_FINITE), rows, plain)

@@ -11,7 +11,7 @@ from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.diagnose import suspects, thresholds, unknown, wording
 from cacheoracle.diagnose.budget import Budget
 from cacheoracle.diagnose.candidates import Scopes
-from cacheoracle.diagnose.estimate import ratio
+from cacheoracle.diagnose.estimate import is_bad, ratio
 from cacheoracle.diagnose.queue import Finding
 from cacheoracle.diagnose.result import CheckResult, Suspect, TensorError, TensorEvidence
 from cacheoracle.diagnose.search import Search
@@ -65,10 +65,11 @@ class TensorCheck:
         tried = wording.candidates(findings, search.round, has_logits, self._sharper_test())
         in_storing = any(clean or each.id not in kinds.HARMLESS for each in self.stored)
         if finished and not findings and (in_storing or (clean and self._has_other_fault())):
-            return replace(compared, candidates=tried, suspects=self._storage_suspects()[: suspects.MOST_SUSPECTS])
+            return replace(self._in_storing(), candidates=tried)
         explained = [self._named(each, fit) for each in findings]
         places = [
-            suspects.place_of(each.mistake, self.structure, each.fit.score(each.trial).share) for each in findings
+            suspects.place_of(wording.where_it_acts(each), self.structure, each.fit.score(each.trial).share)
+            for each in findings
         ]
         if not clean:
             more, others = self._unexplained(finished)
@@ -99,8 +100,9 @@ class TensorCheck:
         guesses = {key: value for key, value in params if isinstance(value, int | float) and value}
         adapter, tokens, position = fit.editor.adapter, len(fit.editor.plan.tokens), fit.first_bad_position
         shows_keys = any(TensorKey.of(each.name).role == "keys" for each in fit.observations)
+        shows_rows = fit.first_bad is not None and fit.first_bad.axis is not None and len(fit.first_bad.native) > 1
         config = adapter.reference.runtime.config
-        facts = adapter.with_config, tokens, fit.dtype, position, guesses, shows_keys
+        facts = fit.editor.with_config, tokens, fit.dtype, position, guesses, shows_keys, shows_rows
         mistakes = catalogue(Model(self.structure, ModelConfig(config), config, *facts))
         if self.misplaced:
             mistakes = [each for each in mistakes if not each.parameter]
@@ -155,11 +157,19 @@ class TensorCheck:
         found = suspects.ranked_suspects(fit, self._data_flow(fit), tried, finished)
         return found or suspects.writer_of(fit.first_bad.name, self.structure, fit.first_bad_position)
 
-    def _storage_suspects(self) -> list[Suspect]:
-        first = next(iter(self.stored or self.compared.causes), None)
+    def _in_storing(self) -> CheckResult:
+        """Return what `diff` says, less what it suspects in tensors that are within the measured noise."""
+        compared, errors = self.compared, self.plain.errors.items()
+        clean = {(each.stage, each.name) for each, error in errors if not is_bad(error)}
+        causes = [each for each in compared.causes if each in self.stored or (each.stage, each.tensor) not in clean]
+        if causes and causes != compared.causes:
+            compared = replace(compared, explanation=replace(compared.explanation, causes=causes, notes=[]))
+        first = next(iter(self.stored or compared.causes), None)
         if first is None or (self.plain.failed and first.id == kinds.NON_FINITE):
-            return self._suspects(self.search, True)
-        return suspects.writer_of(first.tensor, self.structure, first.params.get("position"))
+            return replace(compared, suspects=self._suspects(self.search, True)[: suspects.MOST_SUSPECTS])
+        return replace(
+            compared, suspects=suspects.writer_of(first.tensor, self.structure, first.params.get("position"))
+        )
 
     def _tensor_errors(self) -> list[TensorError]:
         fit, plain = self.search.fit, self.plain.relative_errors

@@ -4,6 +4,7 @@
 BAD_TENSOR = 2.5
 BAD_ROW = 7.0  # a token on the brink of becoming an attention sink multiplies its noise
 BAD_ELEMENT = 40.0
+CHAOTIC = 0.05  # a relative noise beyond this grows by leaps in single rows
 LEAST_ROUNDING = 0.05  # an engine that really computes in a dtype has at least this ratio everywhere
 
 # A mistake is confirmed only if it leaves no more than this, which is tighter, since a near miss also leaves little.
@@ -40,6 +41,7 @@ LEAD_FACTOR, LEAD_SPREADS = 2.8, 1.0
 # Work is counted in runs of a tiny layer, which take about a millisecond.
 BUDGET, BUDGET_FORWARDS = 12_000, 350  # the default is the larger of the two
 ALLOWANCE = 1_500  # once a mistake fits, for its rivals; and once the engine has failed, for a fainter mistake
+QUICK_FORWARD = 40  # with a costlier forward, the allowance would not reach through the catalogue
 
 # The odds of a candidate before any evidence, against those of the same mistake in all layers with its first guess.
 PRIOR_ONE_LAYER, PRIOR_OTHER_VALUE, PRIOR_UNLIKELY = 0.1, 0.05, 0.002

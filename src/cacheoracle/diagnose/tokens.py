@@ -58,7 +58,7 @@ def check_generated(
 
     def mistakes(fit: TokenFit) -> tuple[Sequence[Mistake], Scopes]:
         config, structure = reference.runtime.config, editor.structure
-        found = catalogue(Model(structure, ModelConfig(config), config, adapter.with_config, len(tokens), dtype))
+        found = catalogue(Model(structure, ModelConfig(config), config, editor.with_config, len(tokens), dtype))
         found = [each for each in found if list(each.sites) != [LOGITS]]  # these keep the order of the logits
         if alone:
             return [*prompt_mistakes(prompt, generated[:-1], tokenizer, _other_templates(reference)), *found], Scopes()

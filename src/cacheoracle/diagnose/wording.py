@@ -60,7 +60,13 @@ def described(finding: Finding, config: Mapping[str, Any], tell_apart: str) -> t
         for each in finding.rivals
         if each.mistake not in same
     ]
-    evidence = MistakeEvidence(mistake.layers, _first_site(finding), keys, others, tell_apart if others else None)
+    evidence = MistakeEvidence(
+        mistake.layers,
+        next(map(_name, where_it_acts(finding).sites), None),
+        keys,
+        others,
+        tell_apart if others else None,
+    )
     return Cause(mistake.id, "fit", params, summary=f"The engine {text}.", advice=advice), evidence
 
 
@@ -144,19 +150,20 @@ def _restates(other: Mistake, mistake: Mistake) -> bool:
     return other.id == mistake.id and bool(alike) and (None in factors or math.isclose(*factors, rel_tol=0.05))
 
 
-def _first_site(finding: Finding) -> str | None:
-    """Return the first place at which the mistake changes a value. An overflow may leave many as they are."""
+def where_it_acts(finding: Finding) -> Mistake:
+    """Return the mistake at the sites where it changes a value, the first of them first. An overflow has only a few."""
     mistake, changed = finding.mistake, list[Site]()
+    is_sparse = mistake.id == kinds.OVERFLOW
 
     def watch(operation: Operation, *value: float) -> Operation:
         result = mistake.apply(operation)
-        if not changed and not np.array_equal(result.run(), operation.run()):
+        if (is_sparse or not changed) and not np.array_equal(result.run(), operation.run(), equal_nan=True):
             changed.append(operation.site)
         return result
 
     if mistake.change:
         finding.fit.trial(replace(mistake, change=watch), finding.fit.horizon)
-    return _name(changed[0]) if changed else None
+    return replace(mistake, sites=dict.fromkeys([*changed, *(() if is_sparse and changed else mistake.sites)]))
 
 
 def _name(site: Site) -> str:

@@ -170,7 +170,7 @@ def _masks(model: Model, found: dict[Site, Attention]) -> Iterator[Mistake]:
             )
             yield replace(wrong, by_layer=False)
 
-    if model.first_bad_position is not None:
+    if model.starts_late:
         if not sizes:
             yield mask(
                 "applies a window of {} tokens where the model has none",
@@ -186,6 +186,7 @@ def _masks(model: Model, found: dict[Site, Attention]) -> Iterator[Mistake]:
             ),
             whole_number("position", count),
         )
+    if model.first_bad_position is not None:
         yield mask(
             "has no attention mask within the first {} tokens",
             everywhere,

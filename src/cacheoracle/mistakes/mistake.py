@@ -152,6 +152,12 @@ class Model:
     first_bad_position: int | None = None
     guesses: Mapping[str, float] = field(default_factory=dict)  # parameters that `diff` has read from the dump
     shows_keys: bool = False  # the dump holds keys
+    shows_rows: bool = False  # the first bad tensor has a row for each of several positions
+
+    @property
+    def starts_late(self) -> bool:
+        """Return whether the fault may start at a later token. The first row is clean of most faults of attention."""
+        return self.first_bad_position is not None and (self.first_bad_position > 1 or not self.shows_rows)
 
     def guess(self, name: str) -> tuple[float, ...]:
         return (self.guesses[name],) if name in self.guesses else ()

@@ -144,7 +144,7 @@ def _positions(model: Model, which: str, sites: list[Site]) -> Iterator[Mistake]
             "counts from 0 again in RoPE{which}, every {{}} tokens": lambda at, first: at % first,
             "stops counting in RoPE{which} at position {{}}": lambda at, first: np.minimum(at, first),
         }
-        yield from (moved(text.format(which=which), place, start) for text, place in later.items())
+        yield from (moved(text.format(which=which), place, start) for text, place in later.items() if model.starts_late)
         yield moved(
             f"takes the offset for RoPE{which} after the cache has grown (a prefill of {{}} tokens, then single ones)",
             lambda at, prefill: at + np.where(at < prefill, prefill, 1),

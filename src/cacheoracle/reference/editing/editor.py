@@ -4,7 +4,7 @@ import copy
 import importlib
 import math
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from functools import cache, partial
@@ -15,7 +15,7 @@ import numpy as np
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.pin.plan import Plan
 from cacheoracle.reference.backend import framework_of
-from cacheoracle.reference.editing.adapter import Adapter, Tap
+from cacheoracle.reference.editing.adapter import Adapter, Change, Tap
 from cacheoracle.reference.editing.forward import EditedRun, Taps
 from cacheoracle.reference.editing.operations import Site
 from cacheoracle.reference.editing.recognition import same
@@ -61,6 +61,7 @@ class Editor:
         self.parameters = sum(math.prod(weight.shape) for weight in weights)
         self._widened: dict[tuple[int, DType | None, Any], Matrix] = {}
         self._room = 8 * self.parameters if self.parameters <= _SMALL_MODEL else _LAYER_BYTES
+        self._configs: dict[str, Change | None] = {}
         self._weights = cache(self._weight)
         self.work = 0.0  # a measure of the time spent that is the same on every machine; a tiny layer's run is 1
         self.resumable = False
@@ -92,6 +93,12 @@ class Editor:
 
         with _failing_as_cannot_run():
             yield from self.adapter.gradients(compute, cotangents)
+
+    def with_config(self, changes: Mapping[str, Any]) -> Change | None:
+        """Each round of a search asks for the same configs, and building a model takes long."""
+        if (key := repr(changes)) not in self._configs:
+            self._configs[key] = self.adapter.with_config(changes)
+        return self._configs[key]
 
     def moment_of(self, place: Place, is_probe: bool = False) -> Moment | None:
         """Return when an array is complete. A cache's arrays go by the name of their entry."""

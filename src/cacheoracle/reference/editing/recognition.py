@@ -37,8 +37,8 @@ _SAME = 3e-5  # float32 kernels agree more closely than this, and the two GELUs 
 def same(found: Array, wanted: Array, tolerance: float = _SAME) -> bool:
     if found.size != wanted.size:
         return False
-    found, wanted = (np.nan_to_num(each.ravel().astype(np.float64), posinf=0, neginf=0) for each in (found, wanted))
-    return bool(np.linalg.norm(found - wanted) <= tolerance * np.linalg.norm(wanted))
+    found, wanted = (np.where(np.isfinite(each), each, 0).ravel().astype(np.float64) for each in (found, wanted))
+    return bool(np.square(found - wanted).sum() <= tolerance**2 * np.square(wanted).sum())
 
 
 def norm_recipes(module: Any) -> Iterator[Recipe]:

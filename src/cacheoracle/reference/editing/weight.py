@@ -48,7 +48,10 @@ class Weight:
         """Return `x` through these rows of the matrix, or through one expert's matrix."""
         matrix = self.read(rows)
         matrix = matrix[0] if len(self.shape) == 3 else matrix
-        return self.library.get(self.library.put(x) @ (matrix if transposed else matrix.T))
+        if transposed:
+            return self.library.get(self.library.put(x) @ matrix)
+        # With few rows, this order is up to twice as fast on a CPU.
+        return np.ascontiguousarray(self.library.get(matrix @ self.library.put(x).T).T)
 
     def by_rows(self, change: Callable[[Matrix], Matrix]) -> "Weight":
         """Return the weight with a change that treats each row on its own."""

@@ -16,12 +16,13 @@ from cacheoracle.reference.calls import Call, around_function, is_float, patched
 from cacheoracle.reference.editing.adapter import Adapter, Change, Interceptor, Tap
 from cacheoracle.reference.editing.configs import changed_config, with_attributes
 from cacheoracle.reference.editing.weight import NUMPY, ArrayLibrary, Matrix, Rows, Weight, index
-from cacheoracle.reference.mlx.arrays import MxArray, mlx_dtype
+from cacheoracle.reference.mlx.arrays import MxArray, mlx_dtype, to_bits
 from cacheoracle.reference.mlx.compiling import uncompiled
 from cacheoracle.reference.mlx.functions import MlxOperations
 from cacheoracle.reference.mlx.hooks import listening
 from cacheoracle.reference.mlx.routes import routes
 from cacheoracle.reference.session import Reference
+from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import Array, DType
 
 _LINEARS = nn.Linear, nn.QuantizedLinear, SwitchLinear, QuantizedSwitchLinear
@@ -163,6 +164,8 @@ class MlxAdapter(Adapter):
 
         def read(rows: Rows) -> Matrix:
             parts = [each[index(rows, self._library)] for each in (codes, scales, biases) if each is not None]
+            if self.slow_products and scales is None and codes.dtype == mx.bfloat16:  # NumPy widens it faster too
+                return values(*to_bits(parts[0], False))
             matrix, *rest = (each.astype(mx.float32) if is_float(each) else each for each in parts)
             if scales is not None:
                 packing = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from cacheoracle.reference.calls import Call, around_function, around_modules, patched
 from cacheoracle.reference.editing.adapter import Adapter, Change, Interceptor, Tap
+from cacheoracle.reference.editing.configs import changed_config
 from cacheoracle.reference.editing.weight import ArrayLibrary, Matrix, Rows, Weight, index
 from cacheoracle.reference.session import Reference
 from cacheoracle.reference.torch.arrays import TorchTensor, from_numbers, to_numbers
@@ -19,7 +20,7 @@ from cacheoracle.reference.torch.casting import Casts
 from cacheoracle.reference.torch.experts import Projection, projections_of, run_experts
 from cacheoracle.reference.torch.functions import RotaryOrder, TorchOperations
 from cacheoracle.reference.torch.hooks import listening
-from cacheoracle.reference.torch.rebuilding import config_change
+from cacheoracle.reference.torch.rebuilding import config_change, without_weights
 from cacheoracle.reference.torch.routes import routes
 from cacheoracle.tensors.dtypes import Array, DType
 
@@ -36,6 +37,7 @@ class TorchAdapter(Adapter):
             for module in modules
             if type(module) is torch.nn.Linear and id(module.weight) in tables and module.bias is None
         }
+        self._twin = cache(partial(without_weights, reference.model, reference.runtime.config, reference.model.dtype))
         self._rope_layouts: dict[Any, RotaryOrder] = {}
 
     def to_numpy(self, array: TorchTensor) -> Array:
@@ -126,7 +128,7 @@ class TorchAdapter(Adapter):
             yield
 
     def with_config(self, changes: Mapping[str, Any]) -> Change | None:
-        return config_change(self.reference.model, self.reference.runtime.config, changes)
+        return config_change(self.reference.model, self._twin, changed_config(self.reference.runtime.config, changes))
 
     def routes(self) -> dict[str, Change]:
         return routes(self.reference.model)

@@ -1,7 +1,7 @@
 """Build a model again without its weights, to see what another config or dtype makes of its settings."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from cacheoracle.reference.editing.adapter import Change
-from cacheoracle.reference.editing.configs import Setting, changed_config, with_attributes
+from cacheoracle.reference.editing.configs import Setting, with_attributes
 from cacheoracle.reference.torch.arrays import TorchTensor
 from cacheoracle.reference.torch.loading import drop_unusable_padding, quiet
 
@@ -42,12 +42,10 @@ def without_weights(model: Any, config: Mapping[str, Any], dtype: Any) -> Any:
     return twin.eval()
 
 
-def config_change(model: Any, config: Mapping[str, Any], changes: Mapping[str, Any]) -> Change | None:
+def config_change(model: Any, twin: Callable[[], Any], changed: Mapping[str, Any]) -> Change | None:
+    """`twin` gives the model that its own config builds."""
     try:
-        plain, other = (
-            dict(without_weights(model, each, model.dtype).named_modules())
-            for each in (config, changed_config(config, changes))
-        )
+        plain, other = (dict(each.named_modules()) for each in (twin(), without_weights(model, changed, model.dtype)))
     except Exception:  # the model refuses these arguments
         return None
     settings = [
