@@ -21,7 +21,7 @@ def cache():
 
 
 def test_the_public_names():
-    functions, classes = "check diff load render save snapshot", "CacheOracleError Dump Recorder Result Tensor"
+    functions, classes = "check diff load render save snapshot weights", "CacheOracleError Dump Recorder Result Tensor"
     assert sorted(cacheoracle.__all__) == sorted([*functions.split(), *classes.split(), "__version__"])
     assert all(getattr(cacheoracle, name) for name in cacheoracle.__all__)
 

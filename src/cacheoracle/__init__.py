@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         render,
         save,
         snapshot,
+        weights,
     )
 
 __all__ = [
@@ -36,12 +37,15 @@ __all__ = [
     "render",
     "save",
     "snapshot",
+    "weights",
 ]
 
 if not TYPE_CHECKING:
     # The function `check` shares its name with a package, which would take its place when it is first imported.
     importlib.import_module("cacheoracle.check")
     del check
+    importlib.import_module("cacheoracle.weights")  # and so does `weights`
+    del weights
 
     def __getattr__(name: str) -> object:
         """Imports the API on first use, so that a command pays only for what it needs."""

@@ -20,6 +20,7 @@ from cacheoracle.pin.overlay import RULES, overlay
 from cacheoracle.pin.policies import Policies
 from cacheoracle.pin.settings import Settings
 from cacheoracle.tensors.dump import Dump, Tensor
+from cacheoracle.weights.result import WeightAudit
 
 __all__ = [
     "CacheOracleError",
@@ -33,6 +34,7 @@ __all__ = [
     "render",
     "save",
     "snapshot",
+    "weights",
 ]
 
 Location = str | os.PathLike[str]
@@ -114,6 +116,21 @@ def check(
     return run.check(inputs.open_native(opened, generated, reading), settings, criteria, reading)
 
 
+def weights(
+    converted: Location,
+    *,
+    model: Location,
+    revision: str | None = None,
+    tolerance: Literal["noise"] | None = None,
+    calibrated: bool = False,
+) -> WeightAudit:
+    """Compare a converted checkpoint with its original as `cacheoracle weights` does. It is true only for a pass."""
+    from cacheoracle.reference.conversion import audit_conversion
+
+    settings = Settings(model=os.fspath(model), revision=revision)
+    return audit_conversion(Path(converted), settings, make_criteria(tolerance=tolerance).accept_noise, calibrated)
+
+
 def snapshot(cache: Any, policy: str | Iterable[str] = "raw", *, stage: str | None = None, config: Any = None) -> Dump:
     """Return the logical state of a live cache: mlx-lm's list of entries, or transformers' `past_key_values`.
 
@@ -147,12 +164,16 @@ def save(dump: Dump, path: Location) -> Dump:
     return write_dump(dump, Path(path))
 
 
-def render(result: Result, form: Literal["text", "json", "markdown"] = "text") -> str:
+def render(result: Result | WeightAudit, form: Literal["text", "json", "markdown"] = "text") -> str:
     """Return the report that `cacheoracle diff` or `cacheoracle check` prints."""
     import click
 
     from cacheoracle.report import document, forms
 
+    if isinstance(result, WeightAudit):
+        from cacheoracle.report.weights import audit_as
+
+        return audit_as(result, form)
     if form == "text":
         return click.unstyle(forms.as_text(result))
     if form == "json":

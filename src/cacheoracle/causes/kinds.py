@@ -68,6 +68,8 @@ WEIGHT_SWAP = _add("weight-swap", Kind("mistake"))
 WEIGHT_PRECISION = _add("weight-precision", Kind("mistake"))
 OVERFLOW = _add("overflow", Kind("mistake"))
 CONFIG_KEY = _add("config-key", Kind("mistake"))
+WEIGHT_MISSING = _add("weight-missing", Kind("mistake"))
+PARAMETER_CHANGE = _add("parameter-change", Kind("mistake"))
 ROUTE = _add("route", Kind("mistake", "noise"))
 
 HARMLESS = frozenset(name for name, kind in KINDS.items() if kind.changes == "bits")

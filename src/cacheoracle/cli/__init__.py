@@ -15,6 +15,7 @@ from cacheoracle.text import safe
 
 COMMANDS = {
     "check": "Name the porting mistake in an engine's cache, logits or text.",
+    "weights": "Compare a converted or quantized checkpoint with its original.",
     "init": "Pin the reference in cacheoracle.toml.",
     "prefill": "Run the reference on a prompt; hash and dump its cache.",
     "run": "Run the reference through rollback, decoding, restoring and reloading.",
