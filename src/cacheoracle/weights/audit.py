@@ -16,7 +16,7 @@ from cacheoracle.tensors.names import natural_key
 from cacheoracle.tensors.sources import CHUNK_ELEMENTS
 from cacheoracle.text import counted, percent, some
 from cacheoracle.weights.causes import causes_of
-from cacheoracle.weights.checkpoint import Checkpoint, Weight
+from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight
 from cacheoracle.weights.closeness import measure
 from cacheoracle.weights.faults import Fingerprint, diagnose
 from cacheoracle.weights.pairs import Sanitizer, WeightPair, WeightPairing, pair_folders, with_vocabulary
@@ -142,7 +142,7 @@ class _Run:
             self.measure_all("Comparing the rescaled weights", list(dict.fromkeys([*changed, *self.misfits])))
             self.notes.append(f"{counted(len(changed), 'tensor')} were rescaled by channel, as AWQ and SmoothQuant do.")
 
-    def explain(self, extra: list[Weight]) -> tuple[list[ConversionFault], list[str]]:
+    def explain(self, extra: list[StoredWeight]) -> tuple[list[ConversionFault], list[str]]:
         """Return a fault for each weight that does not fit, and the converted weights that nothing accounts for."""
         faults: list[ConversionFault] = []
         others = list(self.fingerprints.values())
@@ -180,7 +180,7 @@ def _expected(pair: WeightPair) -> Array:
         ) from None
 
 
-def _actual(weight: Weight, expected: Array) -> Array:
+def _actual(weight: StoredWeight, expected: Array) -> Array:
     """Decode a weight. A vector may be stored as a matrix of one row."""
     actual = weight.read()
     return actual.reshape(expected.shape) if actual.shape == (1, *expected.shape) else actual
@@ -195,7 +195,7 @@ def _first_difference(a: Array, b: Array, shape: tuple[int, ...]) -> DifferingWe
     return None
 
 
-def _missing(pair: WeightPair, unplaced: dict[str, Weight]) -> ConversionFault:
+def _missing(pair: WeightPair, unplaced: dict[str, StoredWeight]) -> ConversionFault:
     """Describe a missing weight. If it is there under another name, take that name off the list."""
     expected = pair.expected()
     for weight in list(unplaced.values()):

@@ -15,7 +15,7 @@ from cacheoracle.weights.precision import WeightFormat
 
 
 @dataclass(frozen=True)
-class Weight:
+class StoredWeight:
     name: str
     shape: Shape
     format: WeightFormat
@@ -30,7 +30,7 @@ class Weight:
 class Checkpoint:
     path: Path
     kind: Literal["gguf", "mlx", "safetensors"]
-    weights: dict[str, Weight]
+    weights: dict[str, StoredWeight]
     settings: dict[str, Any] = field(default_factory=dict)  # config.json, or a GGUF file's metadata
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +13,7 @@ from cacheoracle.weights.precision import WeightFormat, crest
 # Each limit is a multiple of the error that the format is expected to leave.
 TENSOR_LIMIT = 1.5
 RUN_LIMIT = 4.0  # for a run of RUN weights, whose error varies more than a tensor's
-GAIN_LIMIT = 0.3  # for the part of the error that only scales the tensor
-CALIBRATED = 2.5  # how much further GPTQ's updates and AWQ's clipping may move the weights
+DRIFT_LIMIT = 0.3  # for the part of the error that scales or shifts the whole tensor
 # These are shares of the tensor's root mean square.
 NEGLIGIBLE = 1e-3  # a quantized run may always be this far off, since small values underflow a shared scale
 LOST = 0.9  # no format excuses more: zeros are off by 1
@@ -28,9 +28,16 @@ class Closeness:
     differing: int  # weights whose bits differ
     error: float  # relative L2
     limit: float  # the largest such error that fits
-    gain: float  # the factor that best takes the expected weights to the actual ones
     bad_runs: Array  # for each run of equal length, in row-major order, whether it is past its limit
     concern: str | None = None  # what is amiss in the expected weights themselves
+
+
+class _Sums(NamedTuple):
+    errors: Array  # the squared error of each run
+    energy: Array  # the squared size of each run
+    differing: int
+    product: float  # of the error and the expected weights
+    shift: float  # the sum of the errors
 
 
 def measure(actual: Array, expected: Array, stored: WeightFormat) -> Closeness:
@@ -40,20 +47,21 @@ def measure(actual: Array, expected: Array, stored: WeightFormat) -> Closeness:
     common = np.result_type(actual, expected)
     a, e = (np.ascontiguousarray(each, common).reshape(-1, run) for each in (actual, expected))
     with np.errstate(all="ignore"):
-        errors, energy, differing, product = _sums(a, e)
-        concern = "only zeros" if expected.ndim > 1 and not energy.any() else None
-        if not np.isfinite(energy).all() and not np.isfinite(e).all():
+        sums = _sums(a, e)
+        differing = sums.differing
+        concern = "only zeros" if expected.ndim > 1 and not sums.energy.any() else None
+        if not np.isfinite(sums.energy).all() and not np.isfinite(e).all():
             concern = "NaNs or infinities"
             alike = ~np.isfinite(e) & ((a == e) | (np.isnan(a) & np.isnan(e)))
             a, e = np.where(alike, 0, a), np.where(np.isfinite(e) | ~alike, e, 0)
-            errors, energy, _, product = _sums(a, e)
+            sums = _sums(a, e)
         runs = max(block // run, 1)
-        sizes = energy.reshape(-1, runs).mean(1)
-        found = _judged(errors, energy, np.repeat(sizes, runs), product, run, stored)
+        sizes = sums.energy.reshape(-1, runs).mean(1)
+        found = _judged(sums, np.repeat(sizes, runs), run, stored)
         if not found.fits and block > 1:  # an outlier coarsens its whole block; finding them all is slow
             blocks = e.reshape(-1, block)
             sizes = np.maximum(sizes, run * (np.maximum(blocks.max(1), -blocks.min(1)) / crest(block)) ** 2)
-            found = _judged(errors, energy, np.repeat(sizes, runs), product, run, stored)
+            found = _judged(sums, np.repeat(sizes, runs), run, stored)
         fits = found.fits
         if differing and not stored.error:
             fits = np.array_equal(a, e)
@@ -62,10 +70,10 @@ def measure(actual: Array, expected: Array, stored: WeightFormat) -> Closeness:
     return replace(found, fits=fits or not differing, differing=differing, concern=concern)
 
 
-def _sums(a: Array, e: Array) -> tuple[Array, Array, int, float]:
-    """Return each run's squared error and squared size, the count of differing weights, and <a - e, e>."""
+def _sums(a: Array, e: Array) -> _Sums:
     errors, energy = np.zeros(len(e), e.dtype), np.empty(len(e), e.dtype)
     differing, product, bits, step = 0, 0.0, f"u{e.itemsize}", _CHUNK // e.shape[1]
+    shift, ones = 0.0, np.ones(min(e.size, _CHUNK), e.dtype)
     for start in range(0, len(e), step):
         part = slice(start, start + step)
         np.einsum("ij,ij->i", e[part], e[part], out=energy[part])
@@ -73,21 +81,27 @@ def _sums(a: Array, e: Array) -> tuple[Array, Array, int, float]:
             difference = a[part] - e[part]
             np.einsum("ij,ij->i", difference, difference, out=errors[part])
             differing, product = differing + int(count), product + float(np.vdot(difference, e[part]))
-    return errors, energy, differing, product
+            shift += float(np.vdot(difference, ones[: difference.size]))
+    return _Sums(errors, energy, differing, product, shift)
 
 
-def _judged(errors: Array, energy: Array, sizes: Array, product: float, run: int, stored: WeightFormat) -> Closeness:
+def _judged(sums: _Sums, sizes: Array, run: int, stored: WeightFormat) -> Closeness:
+    """Hold the errors against the limits. `sizes` is each run's squared size, as its block's scale sees it."""
+    errors, energy = sums.errors, sums.energy
     total, count = float(energy.sum(dtype=np.float64)), max(len(errors), 1)
     floor = run * stored.floor**2
-    noise = sizes * (stored.error * (CALIBRATED if stored.calibrated else 1)) ** 2 + floor
+    noise = sizes * (stored.error * stored.leeway) ** 2 + floor
     negligible = NEGLIGIBLE**2 * total / count if stored.quantized else 0.0
     bad_runs = ~(errors <= RUN_LIMIT**2 * noise + negligible)
+    if stored.leeway > 1:  # such a quantizer may give up a run that matters little
+        bad_runs &= ~(errors <= LOST**2 * energy)
     squared, allowed = float(errors.sum(dtype=np.float64)), float(noise.sum(dtype=np.float64))
     if not total:
-        return Closeness(not bad_runs.any(), 0, math.inf if squared else 0.0, 0.0, 1.0, bad_runs)
-    error, usual, gain = math.sqrt(squared / total), math.sqrt(allowed / total), product / total
+        return Closeness(not bad_runs.any(), 0, math.inf if squared else 0.0, 0.0, bad_runs)
+    error, usual, gain = math.sqrt(squared / total), math.sqrt(allowed / total), sums.product / total
     chance = RUN_LIMIT / math.sqrt(count * run)  # a small tensor strays further from the usual
     limit = min(usual * (TENSOR_LIMIT + chance), max(LOST, RUN_LIMIT * math.sqrt(floor * count / total)))
     # A quantizer that minimises its error shrinks the weights, by the square of that error.
-    unscaled = abs(gain) <= usual * (GAIN_LIMIT + chance) + min(error, usual) ** 2
-    return Closeness(error <= limit and unscaled and not bad_runs.any(), 0, error, limit, 1 + gain, bad_runs)
+    most_drift = usual * (DRIFT_LIMIT + chance) + min(error, usual) ** 2
+    drift = max(abs(gain), abs(sums.shift) / math.sqrt(total * count * run))
+    return Closeness(error <= limit and drift <= most_drift and not bad_runs.any(), 0, error, limit, bad_runs)

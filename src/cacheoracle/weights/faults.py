@@ -79,11 +79,12 @@ class _Diagnosis:
     def proven(self, replay: _Replay) -> ConversionFault | None:
         if replay.expected.shape != self.actual.shape:
             return None
-        # The faulty arithmetic was rounded too, though the honest conversion may be a plain copy.
-        rounds = replay.cause in (kinds.NORM_GAIN, kinds.SCALE_FACTOR, kinds.PARAMETER_CHANGE)
-        after = measure(
-            self.actual, replay.expected, replace(self.pair, computed=True).allowed if rounds else self.stored
-        )
+        stored = self.stored
+        if replay.cause in (kinds.NORM_GAIN, kinds.SCALE_FACTOR, kinds.PARAMETER_CHANGE):
+            stored = replace(self.pair, computed=True).allowed  # the faulty arithmetic was rounded too
+        if replay.cause == kinds.NORM_GAIN:  # and 1 + w may have been rounded before 1 was taken off again
+            stored = replace(stored, floor=stored.error)
+        after = measure(self.actual, replay.expected, stored)
         before = self.found.error if self.same_shape else None
         # A factor shows in the gain, even where it adds little to the error.
         clear = before is None or after.error <= EXPLAINED * before or replay.cause == kinds.SCALE_FACTOR
@@ -156,8 +157,9 @@ class _Diagnosis:
         if abs(shift) in (1, 2):
             cause = kinds.NORM_GAIN if self.is_norm else kinds.PARAMETER_CHANGE
             yield _Replay(cause, f"is shifted by {shift:+g}", self.expected + float(shift), {"shift": int(shift)})
-        gain = self.found.gain
-        # A factor scales the format's error too, so a factor near 0 cannot fit anything.
+        wide = self.expected.astype(np.float64)
+        gain = float(np.vdot(self.actual, wide) / np.vdot(wide, wide))
+        # The factor must account for a good part of the error, or it would only tip a near miss into its limit.
         if self.expected.size > 1 and math.isfinite(gain) and abs(gain - 1) >= (1 - EXPLAINED) * self.found.error:
             yield _Replay(kinds.SCALE_FACTOR, f"is scaled by {factor(gain)}", self.expected * gain, {"factor": gain})
 
@@ -204,8 +206,8 @@ class _Diagnosis:
     def bad_blocks(self) -> ConversionFault | None:
         """Explain damage that is confined to some blocks, or that a wrong scale or offset in each block undoes."""
         bad = self.found.bad_runs
-        if not bad.any():
-            return None
+        if not bad.any():  # the damage is spread evenly
+            bad = ~bad
         mask = np.repeat(bad, self.actual.size // len(bad)).reshape(self.actual.shape)
         rows = np.flatnonzero(mask.reshape(-1, self.actual.shape[-1]).any(1)) if mask.ndim > 1 else None
         where = f"{counted(int(mask.sum()), 'weight')} from {_place(mask)} on"

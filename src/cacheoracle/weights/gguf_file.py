@@ -19,8 +19,8 @@ from cacheoracle.formats.limits import MOST_AXES, MOST_HEADER_BYTES, check_count
 from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import Array, find_dtype
 from cacheoracle.tensors.sources import InFile, Shape, TensorFile, whole
-from cacheoracle.weights.checkpoint import Checkpoint, Weight, by_rows
-from cacheoracle.weights.precision import ggml_format, plain_format
+from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight, by_rows
+from cacheoracle.weights.precision import IMPORTANCE_WEIGHTED, ggml_format, plain_format
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -42,6 +42,9 @@ def read_gguf(path: Path) -> Checkpoint:
             raise CacheOracleError(f"{absent[0]} is missing. Put all {count} parts of the model in one folder.")
         parts = [_read_part(each) for each in paths]
         settings, weights = parts[0][0], [weight for _, part in parts for weight in part]
+    if any(key.startswith("quantize.imatrix.") for key in settings):
+        weighted = partial(replace, leeway=IMPORTANCE_WEIGHTED)
+        weights = [each if each.format.dtype else replace(each, format=weighted(each.format)) for each in weights]
     by_name = {weight.name: weight for weight in weights}
     if len(by_name) < len(weights):
         raise CacheOracleError(f"{path} holds two tensors of one name. Convert the model again.")
@@ -93,7 +96,7 @@ class _Header:
         return list(struct.unpack(f"<{count}{_SCALARS[kind]}", data))
 
 
-def _read_part(path: Path) -> tuple[dict[str, Any], list[Weight]]:
+def _read_part(path: Path) -> tuple[dict[str, Any], list[StoredWeight]]:
     header = _Header(TensorFile(path))
     if header.file.size < 8 or header.take(4) != b"GGUF":
         raise CacheOracleError(f"{path} is no GGUF file. Give a GGUF file, or a folder with safetensors weights.")
@@ -115,7 +118,7 @@ def _read_part(path: Path) -> tuple[dict[str, Any], list[Weight]]:
     return settings, _with_global_scales(weights)
 
 
-def _weight(file: TensorFile, name: str, shape: Shape, number: int, offset: int) -> Weight:
+def _weight(file: TensorFile, name: str, shape: Shape, number: int, offset: int) -> StoredWeight:
     kind = next((each for each in gguf.GGMLQuantizationType if each == number), None)
     block, block_bytes = gguf.GGML_QUANT_SIZES.get(kind, (1, 0))
     dtype = None if kind is None else find_dtype(kind.name)
@@ -133,16 +136,18 @@ def _weight(file: TensorFile, name: str, shape: Shape, number: int, offset: int)
             "It is probably cut short: download or convert it again."
         )
     if dtype:
-        return Weight(name, shape, stored, lambda: values(InFile(file, offset, dtype, shape).read(whole(shape)), dtype))
+        return StoredWeight(
+            name, shape, stored, lambda: values(InFile(file, offset, dtype, shape).read(whole(shape)), dtype)
+        )
     row_bytes = shape[-1] // block * block_bytes
 
     def decode(start: int, stop: int) -> Array:
         return np.asarray(gguf.dequantize(file.read(offset + start * row_bytes, (stop - start) * row_bytes), kind))
 
-    return Weight(name, shape, stored, partial(by_rows, shape, decode))
+    return StoredWeight(name, shape, stored, partial(by_rows, shape, decode))
 
 
-def _with_global_scales(weights: list[Weight]) -> list[Weight]:
+def _with_global_scales(weights: list[StoredWeight]) -> list[StoredWeight]:
     """Apply `x.scale` to `x.weight`, as llama.cpp does. It has one number for the tensor, or one for each expert."""
     by_name = {weight.name: weight for weight in weights}
     folded = {}
@@ -154,5 +159,5 @@ def _with_global_scales(weights: list[Weight]) -> list[Weight]:
     return [folded.get(weight.name, weight) for weight in weights if weight.name not in used]
 
 
-def _scaled(weight: Weight, scale: Weight) -> Array:
+def _scaled(weight: StoredWeight, scale: StoredWeight) -> Array:
     return np.asarray(weight.read() * scale.read().reshape(-1, *[1] * (len(weight.shape) - 1)))

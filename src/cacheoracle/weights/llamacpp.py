@@ -14,7 +14,7 @@ from cacheoracle.formats.limits import MOST_LAYERS
 from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.text import some
-from cacheoracle.weights.checkpoint import Checkpoint, Weight, short_name
+from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight, short_name
 from cacheoracle.weights.orders import paired_halves
 from cacheoracle.weights.pairs import (
     DISPENSABLE,
@@ -68,7 +68,7 @@ _MTP = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden":
 def pair_gguf(converted: Checkpoint, original: Checkpoint) -> WeightPairing:
     conventions = _Conventions(converted, original)
     pairs: dict[str, WeightPair] = {}
-    experts: dict[str, dict[int, Weight]] = {}
+    experts: dict[str, dict[int, StoredWeight]] = {}
     for weight in original.weights.values():
         name = conventions.usual_name(weight.name)
         if found := re.fullmatch(
@@ -118,7 +118,7 @@ class _Conventions:
             return f"layers.{self.layers}.{_MTP[found[1]]}.weight"
         return name
 
-    def pairs(self, name: str, weight: Weight) -> Iterator[WeightPair]:
+    def pairs(self, name: str, weight: StoredWeight) -> Iterator[WeightPair]:
         block = "blk." + name.split(".")[1] if name.startswith("layers.") else ""
         if found := re.search(r"\.(?:experts|switch_mlp)\.(gate_up|gate|up|down)_proj(\.weight)?$", name):
             halves = found[1].split("_")
@@ -135,7 +135,7 @@ class _Conventions:
             join: Join = (lambda arrays: arrays[0].squeeze()) if squeezed else only
             yield WeightPair(target, (weight,), join, tuple(self.steps(name, weight)))
 
-    def gguf_name(self, name: str, weight: Weight) -> str | None:
+    def gguf_name(self, name: str, weight: StoredWeight) -> str | None:
         if found := re.fullmatch(rf"layers\.(\d+)\.({'|'.join(_MTP.values())})\.weight", name):
             return f"blk.{found[1]}.nextn.{found[2].replace('.', '_')}.weight"
         for prefix in ("model.", "", "transformer."):
@@ -148,7 +148,7 @@ class _Conventions:
             "Give the checkpoint that was converted, with transformers' names."
         )
 
-    def steps(self, name: str, weight: Weight) -> Iterator[ConverterStep]:
+    def steps(self, name: str, weight: StoredWeight) -> Iterator[ConverterStep]:
         architecture, module = self.architecture, name.removesuffix(".weight").removesuffix(".bias").split(".")[-1]
         if architecture.pairs_halves and module in ("q_proj", "k_proj"):
             heads = self.config.query_heads if module == "q_proj" else self.config.kv_heads
@@ -166,7 +166,7 @@ class _Conventions:
         if module == "A_log":
             yield ConverterStep("-exp(A_log)", kinds.PARAMETER_CHANGE, lambda x: -np.exp(x), lambda x: np.log(-x))
 
-    def tiling(self, module: str, weight: Weight) -> Callable[[Array], Array]:
+    def tiling(self, module: str, weight: StoredWeight) -> Callable[[Array], Array]:
         keys, values, _, value_dim = self.linear_heads()
         count = values * (value_dim if module in ("in_proj_qkv", "in_proj_z", "conv1d", "out_proj") else 1)
         axis = 1 if module == "out_proj" else 0

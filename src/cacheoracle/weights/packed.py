@@ -15,12 +15,19 @@ from cacheoracle.tensors.dtypes import FLOAT8_E4M3, UINT8, Array
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.tensors.sources import Shape
 from cacheoracle.weights.checkpoint import by_rows
-from cacheoracle.weights.precision import WeightFormat, integer_format, microscaling_format, scaled_float_format
+from cacheoracle.weights.precision import (
+    CALIBRATED,
+    WeightFormat,
+    integer_format,
+    microscaling_format,
+    scaled_float_format,
+)
 
 Parts = Mapping[str, Tensor]  # a module's tensors, by the last word of their names
 Decoder = tuple[Shape, WeightFormat, Callable[[], Array]]
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+_MLX_DEFAULTS = {"affine": (4, 64), "mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}  # bits and group size
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 _NVFP4_LARGEST = 6 * 448
 
@@ -38,14 +45,17 @@ def unpack(words: Array, bits: int) -> Array:
 
 def mlx_weight(parts: Parts, stated: Mapping[str, Any]) -> Decoder:
     packed, scales = parts["weight"], parts["scales"]
-    mode, bits, group = stated.get("mode", "affine"), int(stated["bits"]), int(stated["group_size"])
+    mode = stated.get("mode", "affine")
+    _require(mode in _MLX_DEFAULTS, f"the mode {mode} is not read")
+    bits, group = (
+        int(stated.get(key) or usual) for key, usual in zip(("bits", "group_size"), _MLX_DEFAULTS[mode], strict=True)
+    )
     shape = (*packed.shape[:-1], scales.shape[-1] * group)
     _require(
         packed.shape[-1] * 32 == shape[-1] * bits and packed.shape[:-1] == scales.shape[:-1] and 1 <= bits <= 8,
         f"{list(packed.shape)} words and {list(scales.shape)} scales are not {bits} bits in groups of {group}",
     )
     if mode != "affine":
-        _require(mode in ("mxfp4", "mxfp8", "nvfp4"), f"the mode {mode} is not read")
         largest = parts.get("global_scale")
         return _microscaled(mode, packed, scales, (lambda: largest.values() / _NVFP4_LARGEST) if largest else None)
     biases = parts["biases"]
@@ -85,7 +95,7 @@ def gemm_weight(parts: Parts, stated: Mapping[str, Any]) -> Decoder:
         return by_rows((outputs, inputs), lambda a, b: (codes[a:b] - zero[of, a:b].T) * scale[of, a:b].T)
 
     block = inputs if stated.get("desc_act") or inputs % group else group
-    return (outputs, inputs), integer_format(f"{'AWQ' if awq else 'GPTQ'} {bits}-bit", bits, block, True), read
+    return (outputs, inputs), integer_format(f"{'AWQ' if awq else 'GPTQ'} {bits}-bit", bits, block, CALIBRATED), read
 
 
 def scaled_weight(parts: Parts, stated: Mapping[str, Any]) -> Decoder:
@@ -132,7 +142,7 @@ def scaled_weight(parts: Parts, stated: Mapping[str, Any]) -> Decoder:
     in_groups = width % tile[1] == 0 and "weight_g_idx" not in parts
     block = rows * width if tile[0] > 1 else tile[1] if in_groups else width
     # These files do not say whether GPTQ or plain rounding chose the codes.
-    return shape, integer_format(f"int{bits}", bits, block, calibrated=True), read
+    return shape, integer_format(f"int{bits}", bits, block, CALIBRATED), read
 
 
 def _tile(size: int, count: int, stated: Mapping[str, Any]) -> int:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cacheoracle.tensors.dtypes import BFLOAT16, Array, holds
-from cacheoracle.weights.checkpoint import Checkpoint, Weight, short_name
-from cacheoracle.weights.precision import WeightFormat, plain_format
+from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight, short_name
+from cacheoracle.weights.precision import CALIBRATED, WeightFormat, plain_format
 
 Join = Callable[[Sequence[Array]], Array]
 
@@ -40,10 +40,10 @@ def only(arrays: Sequence[Array]) -> Array:
 @dataclass(frozen=True)
 class WeightPair:
     name: str  # in the converted checkpoint
-    sources: tuple[Weight, ...]  # of the original
+    sources: tuple[StoredWeight, ...]  # of the original
     join: Join = only  # makes one array of the sources: stacks, fuses or cuts them
     steps: tuple[ConverterStep, ...] = ()
-    converted: Weight | None = None  # None where it is missing
+    converted: StoredWeight | None = None  # None where it is missing
     computed: bool = False  # `join` may do arithmetic
     calibrated: bool = False  # its quantizer may have moved weights on purpose, though the format does not say so
 
@@ -59,7 +59,7 @@ class WeightPair:
         assert self.converted
         stored, source = self.converted.format, self.sources[0].format.dtype
         if stored.dtype is None:
-            return replace(stored, calibrated=True) if self.calibrated and stored.block > 1 else stored
+            return replace(stored, leeway=CALIBRATED) if self.calibrated and stored.block > 1 else stored
         if self.computed or source is None or any(step.undo or step.rescales for step in self.steps):
             # The converter may have computed in the original's dtype.
             return replace(stored, error=max(stored.error, plain_format(source or BFLOAT16).error, _ARITHMETIC_ERROR))
@@ -69,7 +69,7 @@ class WeightPair:
 @dataclass(frozen=True)
 class WeightPairing:
     pairs: list[WeightPair]
-    extra: list[Weight]  # converted weights that come from nothing in the original
+    extra: list[StoredWeight]  # converted weights that come from nothing in the original
     dropped: list[str] = field(default_factory=list)  # the original's weights that the target has no use for
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what the target's loader takes for a missing key
 
@@ -104,13 +104,19 @@ def pair_folders(converted: Checkpoint, original: Checkpoint, sanitizer: Sanitiz
         return matched(pairs, converted.weights, original, HEAD)
     wanted, loaded = sanitizer(original, original.settings), sanitizer(converted, original.settings)
     weights = {
-        pair.name: Weight(pair.name, loaded.shapes[pair.name], pair.sources[0].format, pair.joined)
+        pair.name: StoredWeight(pair.name, loaded.shapes[pair.name], pair.sources[0].format, pair.joined)
         for pair in loaded.pairs
     }
+    if converted.kind == "mlx":  # `sanitize` sees these packed, and so cannot change their values
+        weights |= {
+            name: each for name, each in converted.weights.items() if name in weights and each.format.dtype is None
+        }
     return replace(matched(wanted.pairs, weights, original, HEAD), defaults=wanted.defaults)
 
 
-def matched(pairs: list[WeightPair], weights: Mapping[str, Weight], original: Checkpoint, head: str) -> WeightPairing:
+def matched(
+    pairs: list[WeightPair], weights: Mapping[str, StoredWeight], original: Checkpoint, head: str
+) -> WeightPairing:
     """Give each pair its converted weight. A head that is the embedding may be stored once or twice."""
     embedding = next((each for each in pairs if EMBEDDING.fullmatch(short_name(each.sources[0].name))), None)
     head = next((name for name in (*weights, *(each.name for each in pairs)) if short_name(name) == head), head)

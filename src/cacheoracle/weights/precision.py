@@ -12,6 +12,8 @@ _GGML_ERRORS = {
     **{"IQ4_NL": 0.076, "IQ4_XS": 0.077, "IQ3_S": 0.17, "IQ3_XXS": 0.21, "IQ2_S": 0.27, "IQ2_XS": 0.30},
     **{"IQ2_XXS": 0.35, "IQ1_M": 0.43, "IQ1_S": 0.48, "TQ1_0": 0.81, "TQ2_0": 0.81, "MXFP4": 0.115, "NVFP4": 0.10},
 }
+CALIBRATED = 2.5  # the leeway of GPTQ's updates and AWQ's clipping
+IMPORTANCE_WEIGHTED = 1.5  # the leeway of llama.cpp with an importance matrix
 _SMALLEST_E4M3 = 2.0**-9
 _SMALLEST_FLOAT16 = 2.0**-24
 
@@ -23,7 +25,7 @@ class WeightFormat:
     block: int = 1  # how many consecutive weights share a scale
     floor: float = 0.0  # the absolute error that is left where a scale or a value underflows
     dtype: DType | None = None  # only for plain numbers, which have no scale
-    calibrated: bool = False  # its quantizer moves weights on purpose, to keep the layer's output close
+    leeway: float = 1.0  # how many times that error its quantizer may leave, to keep the layer's output close
 
     @property
     def quantized(self) -> bool:
@@ -40,11 +42,11 @@ def plain_format(dtype: DType) -> WeightFormat:
     return WeightFormat(dtype.name, dtype.epsilon / math.sqrt(12), floor=smallest / 2, dtype=dtype)
 
 
-def integer_format(name: str, bits: int, block: int, calibrated: bool = False) -> WeightFormat:
+def integer_format(name: str, bits: int, block: int, leeway: float = 1.0) -> WeightFormat:
     """Describe evenly spaced levels. Their scale may be rounded to bfloat16, which shows at 8 bits."""
     step = 2 * crest(block) / (2**bits - 1)
     error = math.hypot(step / math.sqrt(12), BFLOAT16.epsilon / 2)
-    return WeightFormat(name, error, block, 2**bits * _SMALLEST_FLOAT16, calibrated=calibrated)
+    return WeightFormat(name, error, block, 2**bits * _SMALLEST_FLOAT16, leeway=leeway)
 
 
 def ggml_format(name: str, block: int) -> WeightFormat | None:

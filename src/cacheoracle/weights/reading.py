@@ -14,7 +14,7 @@ from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.weights import packed
-from cacheoracle.weights.checkpoint import Checkpoint, Weight
+from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight
 from cacheoracle.weights.precision import plain_format
 
 _METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
@@ -98,7 +98,7 @@ def _quantization(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
     return stated
 
 
-def _weights(folder: Path, module: str, parts: packed.Parts, stated: dict[str, Any]) -> list[Weight]:
+def _weights(folder: Path, module: str, parts: packed.Parts, stated: dict[str, Any]) -> list[StoredWeight]:
     decode: Callable[[packed.Parts, Mapping[str, Any]], packed.Decoder] | None = None
     if "qweight" in parts:
         decode = packed.gemm_weight
@@ -110,7 +110,7 @@ def _weights(folder: Path, module: str, parts: packed.Parts, stated: dict[str, A
         raise CacheOracleError(f"{parts['weight'].origin} holds codes, but its scales are missing. Convert it again.")
     left_out = (_PARTS if decode else set()) | (_ACTIVATION_SCALES if stated else set())
     plain = [tensor for part, tensor in parts.items() if part not in left_out]
-    weights = [Weight(each.name, each.shape, plain_format(each.dtype), each.values) for each in plain]
+    weights = [StoredWeight(each.name, each.shape, plain_format(each.dtype), each.values) for each in plain]
     if decode is None:
         return weights
     with _decoding(folder, module):
@@ -120,7 +120,7 @@ def _weights(folder: Path, module: str, parts: packed.Parts, stated: dict[str, A
         with _decoding(folder, module):
             return read()
 
-    return [Weight(f"{module}.weight", shape, stored, guarded), *weights]
+    return [StoredWeight(f"{module}.weight", shape, stored, guarded), *weights]
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from cacheoracle.causes import kinds
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.weights.pairs import ConverterStep, WeightPair
 
+CLEAR_EFFECT = 10  # standard errors
 _ATTENTION_INPUTS = r"(self_attn\.(q|k|v|qkv|q_a)_proj|self_attn\.kv_a_proj_with_mqa|linear_attn\.in_proj_\w+)"
 _MLP_INPUTS = r"(mlp|block_sparse_moe)\.(.*\.)?((gate|up|gate_up)_proj|w1|w3|gate|shared_expert_gate)"
 # The end of a module's name, and the ends of those that read its output. Norms come first, as they are stored exactly.
@@ -47,7 +48,8 @@ def rescaled(pairs: Mapping[str, WeightPair], misfits: set[str], head_dim: int |
             readers = [known[each] for each in siblings[parent] if re.fullmatch(pattern, each[len(parent) :])]
             bias = known[module].removesuffix("weight") + "bias"
             writers = [known[module], *([bias] if bias in present else [])]
-            if readers and misfits & {*writers, *readers}:
+            # A norm is stored finely enough to show any scales itself.
+            if readers and misfits & {*writers, *([] if ending.endswith("norm") else readers)}:
                 first, second = ([changed.get(name, present[name]) for name in names] for names in (writers, readers))
                 with np.errstate(all="ignore"):
                     changed |= {pair.name: pair for pair in _folded(first, second, head_dim)}
@@ -77,10 +79,13 @@ def _folded(writers: list[WeightPair], readers: list[WeightPair], head_dim: int 
             scales[..., : max(scales.shape[-1] - width, 0)] = 1  # a fused module's last part is the one that is read
         if (inputs := _for_inputs(scales, width, head_dim)) is not None and (scales != 1).any():
             options.append((_squared_error(readers, inputs), offset, scales, inputs))
-    if not options:
+    if not (options := [option for option in options if np.isfinite(option[0])]):
         return
     error, offset, scales, inputs = min(options, key=lambda option: option[0])
-    if not error < _squared_error(readers, np.ones(width, np.float32)):
+    # Scales that are only the writer's rounding would win half the time, so their effect must stand clear of the noise.
+    effect = sum(float(np.linalg.norm(each.expected() * (1 / inputs[..., None, :] - 1))) ** 2 for each in readers)
+    variance = error / sum(each.converted.size for each in readers if each.converted)
+    if not (effect > CLEAR_EFFECT**2 * variance and error < _squared_error(readers, np.ones(width, np.float32))):
         return
     yield _with_step(writer, scales if is_norm else scales[..., None], offset)
     yield from (_with_step(bias, scales, 0.0) for bias in writers[1:])

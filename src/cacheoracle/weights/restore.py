@@ -8,14 +8,14 @@ import numpy as np
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.tensors.dtypes import Array
-from cacheoracle.weights.checkpoint import Weight, short_name
+from cacheoracle.weights.checkpoint import StoredWeight, short_name
 from cacheoracle.weights.pairs import EMBEDDING, HEAD, WeightPair, only, stepped
 from cacheoracle.weights.result import WeightAudit
 
 _DIGIT = 256  # an index travels through the converter's steps in digits that even bfloat16 holds
 
 
-def restored_weights(audit: WeightAudit) -> dict[str, Weight]:
+def restored_weights(audit: WeightAudit) -> dict[str, StoredWeight]:
     """Return each of the original's weights with the converted file's numbers and format. `read` decodes one.
 
     The converter's changes are undone, but not a rescaling such as AWQ's, which cancels between modules. Weights that
@@ -38,7 +38,7 @@ def restored_weights(audit: WeightAudit) -> dict[str, Weight]:
         source = next(each for each in members[0].sources if each.name == name)
         coarsest = max((pair.converted.format for pair in members if pair.converted), key=lambda each: each.error)
         read = partial(_picked, restore, tuple(pair.name for pair in members), name)
-        weights[name] = Weight(name, source.shape, coarsest, read)
+        weights[name] = StoredWeight(name, source.shape, coarsest, read)
     return weights
 
 

@@ -22,6 +22,7 @@ _IDLE = re.compile(
     r"|task_specific_params|summary_\w+|mtp_\w+|unsloth_\w+|tie_word_embeddings|gradient_checkpointing)$"
 )
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor")
+_DERIVED = ("head_dim", "num_key_value_heads", "layer_types")
 _TIED = "tie_word_embeddings"
 # A GGUF key, and the keys of config.json that give its value.
 _COPIED = {
@@ -72,7 +73,7 @@ class ComparedSetting(NamedTuple):
 def folder_settings(
     converted: Checkpoint, original: Checkpoint, defaults: Mapping[str, Any]
 ) -> Iterator[ComparedSetting]:
-    """Compare two configs. A key that only the converted one has counts if its default is known."""
+    """Compare two configs. `defaults` has the keys that the loader reads, with the defaults that are known."""
     wanted, found = _flat(original.settings), _flat(converted.settings)
     place = "the converted config's"
     types = [str(each.settings.get("model_type")).removesuffix("_text") for each in (original, converted)]
@@ -86,13 +87,17 @@ def folder_settings(
         and not (tied and has_head)
     ):
         yield ComparedSetting(_TIED, tied, used, place, now is not None)
+    ignored = "rope_theta" in defaults and "rope_parameters" not in defaults and "rope_theta" not in converted.settings
+    if ignored and "rope_theta" in wanted:  # many of mlx-lm's models look only at the top of the config
+        was_read = "rope_theta" in original.settings
+        yield ComparedSetting("rope_theta", wanted.pop("rope_theta"), defaults["rope_theta"], place, False, was_read)
+        found.pop("rope_theta", None)
     for key in wanted | found:
-        default = defaults.get(key)
-        if key in wanted or default is not None or key.startswith("rope_scaling"):
-            value = wanted.get(key, default)
-            # A key that was switched off may be left out, unless the loader's default switches it on.
-            if key in found or default is not None or value:
-                yield ComparedSetting(key, value, found.get(key, default), place, key in found)
+        value, used = (table.get(key, defaults.get(key)) for table in (wanted, found))
+        if value or used:
+            # Where the original leaves a key open, a library may have written out its default.
+            binding = value is not None or key.startswith("rope_scaling") or (key in wanted and key not in _DERIVED)
+            yield ComparedSetting(key, value, used, place, key in found, binding)
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ _GGUF_DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 1
 @dataclass(frozen=True)
 class Vocabulary:
     tokens: dict[int, str]
-    merges: list[str] = field(default_factory=list)
+    merges: list[str] | None = None  # None where tokens are merged by their scores
     special: set[int] = field(default_factory=set)  # these are matched whole, before any merge
     ids: dict[str, set[int]] = field(default_factory=dict)  # for "bos" and "eos", each id that some file gives
     adds_bos: set[bool] = field(default_factory=set)  # each answer that some file gives
@@ -51,7 +51,7 @@ def tokenizer_settings(found: Vocabulary, wanted: Vocabulary, is_gguf: bool) -> 
     differing = (at for at, text in wanted.tokens.items() if found.tokens.get(at) not in (text, text.replace("▁", " ")))
     at = min(differing, default=None)
     yield _entry("vocab", at, wanted.tokens, found.tokens)
-    if wanted.merges and (found.merges or not is_gguf):
+    if wanted.merges and found.merges is not None:
         pairs = enumerate(itertools.zip_longest(wanted.merges, found.merges))
         at = next((at for at, (a, b) in pairs if a != b), None)
         yield _entry("merges", at, dict(enumerate(wanted.merges)), dict(enumerate(found.merges)))
@@ -83,7 +83,7 @@ def _of_gguf(settings: Mapping[str, Any]) -> Vocabulary:
     defaults = _GGUF_DEFAULT_IDS.get(own.get("model", ""), {})
     return Vocabulary(
         dict(enumerate(own.get("tokens", []))),
-        list(own.get("merges", [])),
+        list(own.get("merges", [])) if own.get("model") == "gpt2" else None,
         {at for at, kind in enumerate(own.get("token_type", [])) if kind != _NORMAL_TOKEN},
         {role: _ids([own.get(f"{role}_token_id", defaults.get(role))]) for role in ("bos", "eos")},
         {bool(own["add_bos_token"])} if "add_bos_token" in own else set(),
@@ -111,7 +111,7 @@ def _of_folder(checkpoint: Checkpoint) -> Vocabulary:
         ids[role] = _ids([named, *(table.get(f"{role}_token_id") for table in tables)])
     return Vocabulary(
         {int(at): str(text) for text, at in by_text.items()},
-        [_merge(each) for each in model.get("merges", [])],
+        [_merge(each) for each in model["merges"]] if "merges" in model else None,
         {entry["id"] for entry in added if entry.get("special")},
         ids,
         _adds_bos(tokenizer, config),

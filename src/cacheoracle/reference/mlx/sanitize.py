@@ -33,7 +33,7 @@ def sanitized(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Sanitized:
     sources = list(weights.values())
     with mx.stream(mx.cpu):
         sanitize, defaults = _sanitize_of(checkpoint, config)
-        leaves = {f"t{at}": mx.array(0.0) for at in range(len(sources))}
+        leaves = {f"t{at}": mx.array(1.0) for at in range(len(sources))}
         empty = {name: mx.broadcast_to(leaves[f"t{at}"], each.shape) for at, (name, each) in enumerate(weights.items())}
         try:
             results = sanitize(dict(empty))
@@ -75,7 +75,7 @@ def _sanitize_of(checkpoint: Checkpoint, config: Mapping[str, Any]) -> tuple[San
             "was judged. Check config.json, or install a version of mlx-lm that has the model."
         ) from None
     stated = {each.name: each.default for each in dataclasses.fields(arguments)}
-    defaults = {name: value for name, value in stated.items() if isinstance(value, bool | int | float | str)}
+    defaults = {name: value if isinstance(value, int | float | str) else None for name, value in stated.items()}
     # A wrapper hands text_config to another class, whose defaults these are not.
     return partial(_on_a_copy, model), {} if "text_config" in config else defaults
 
