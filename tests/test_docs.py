@@ -37,7 +37,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_cause_is_documented():
-    text = (ROOT / "docs/causes.md").read_text() + (ROOT / "docs/check.md").read_text()
+    text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("causes", "check", "weights"))
     assert [name for name in KINDS if f"`{name}`" not in text] == []
 
 

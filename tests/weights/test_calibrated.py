@@ -158,6 +158,20 @@ def test_undeclared_calibration_is_neither_passed_nor_accused(seeded, audited, t
     with pytest.raises(CacheOracleError, match="pass --calibrated"):
         audited(folder)
     assert audited(folder, calibrated=True).passed
+    far = write_mlx(tmp_path / "far", seeded | {UP: seeded[UP] + random.normal(0, 0.025, seeded[UP].shape)})
+    with pytest.raises(CacheOracleError, match="cannot be judged"):
+        audited(far, calibrated=True)
+
+
+def test_experts_that_a_quantizer_took_apart_are_paired(audited, tmp_path):
+    random, prefix = np.random.default_rng(0), "model.layers.0.mlp.experts."
+    gate_up, down = random.standard_normal((3, 64, 96), np.float32), random.standard_normal((3, 96, 32), np.float32)
+    model = write_folder(tmp_path / "fused", {prefix + "gate_up_proj": gate_up, prefix + "down_proj": down})
+    for first, second, cause in (("gate", "up", "weight-precision"), ("up", "gate", "weight-swap")):
+        stacks = {first: gate_up[:, :32], second: gate_up[:, 32:], "down": down}
+        apart = {f"{prefix}{at}.{part}_proj.weight": stack[at] for part, stack in stacks.items() for at in range(3)}
+        result = audited(write_scheme(tmp_path / first, apart, *SCHEMES["fp8-tensor"]), model)
+        assert [each.id for each in result.causes] == [cause]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,10 @@ def test_an_honest_conversion_passes(form, seeded, audited, tmp_path):
     assert (result.compared, result.faults, result.warnings) == (21, [], [])
 
 
-@pytest.mark.parametrize("form", WRITERS)
+@pytest.mark.parametrize(
+    "form",
+    ["float32", "Q4_0", "affine-3", *(pytest.param(each, marks=pytest.mark.slow) for each in ("F16", "Q8_0", "mxfp4"))],
+)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_named_and_proven(fault, form, seeded, audited, tmp_path):
     plant, cause, words = FAULTS[fault]
@@ -135,7 +138,7 @@ def test_an_overflow_of_float16_is_named(seeded, audited, tmp_path):
 @pytest.mark.parametrize("form", ["F16", "Q4_0"])
 def test_another_model_gets_no_proven_cause(form, audited, tmp_path):
     result = audited(WRITERS[form](tmp_path / "other", seeded_weights(seed=1)))
-    assert {cause.proof for cause in result.causes} == {"pattern"}
+    assert [(cause.id, cause.proof) for cause in result.causes] == [("unknown", "pattern")]
     assert not any(each.fits for each in result.tensors)
 
 

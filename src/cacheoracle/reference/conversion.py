@@ -37,6 +37,11 @@ def audit_conversion(
 
 
 def _sanitized(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Sanitized:
-    from cacheoracle.reference.mlx.sanitize import sanitized
-
+    try:
+        from cacheoracle.reference.mlx.sanitize import sanitized
+    except ModuleNotFoundError as error:
+        raise CacheOracleError(
+            f"A folder that MLX wrote is compared as mlx-lm loads it, and {error.name} is not installed. "
+            "Install mlx-lm, and on Linux 'mlx[cpu]'."
+        ) from None
     return sanitized(checkpoint, config)

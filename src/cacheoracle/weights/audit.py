@@ -17,15 +17,17 @@ from cacheoracle.tensors.sources import CHUNK_ELEMENTS
 from cacheoracle.text import counted, percent, some
 from cacheoracle.weights.causes import causes_of
 from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight
-from cacheoracle.weights.closeness import measure
+from cacheoracle.weights.closeness import LOST, measure
 from cacheoracle.weights.faults import Fingerprint, diagnose
 from cacheoracle.weights.pairs import Sanitizer, WeightPair, WeightPairing, pair_folders, with_vocabulary
+from cacheoracle.weights.precision import CALIBRATED
 from cacheoracle.weights.rescaling import rescaled
 from cacheoracle.weights.result import AuditedWeight, ConversionFault, DifferingWeight, WeightAudit
 from cacheoracle.weights.settings import ComparedSetting, folder_settings, gguf_settings
 from cacheoracle.weights.tokenizer import read_vocabulary, tokenizer_settings
 
 MOST_UNEXPLAINED = 8  # after this many searches in vain, the checkpoint is another model and the rest are only measured
+_MISSING = "is missing"
 
 
 def audit(
@@ -153,7 +155,7 @@ class _Run:
             error = self.audited[pair.name].error
             if pair.converted is None:
                 faults.append(_missing(pair, unplaced))
-            elif error is not None and sum(each.cause == kinds.UNKNOWN for each in faults) >= MOST_UNEXPLAINED:
+            elif error is not None and sum(each.proof == "pattern" for each in faults) >= MOST_UNEXPLAINED:
                 faults.append(
                     ConversionFault(kinds.UNKNOWN, "pattern", pair.name, f"is {percent(error)} off", {}, error)
                 )
@@ -162,6 +164,8 @@ class _Run:
                 faults.append(diagnose(pair, _actual(pair.converted, expected), expected, others))
 
         self.each("Explaining the differences", self.misfits, explain)
+        if 2 * sum(each.proof == "pattern" for each in faults) > len(self.pairs):  # no one tensor is to blame
+            faults = [replace(each, cause=kinds.UNKNOWN) if each.proof == "pattern" else each for each in faults]
         return faults, list(unplaced)
 
     def warnings(self) -> list[str]:
@@ -205,16 +209,22 @@ def _missing(pair: WeightPair, unplaced: dict[str, StoredWeight]) -> ConversionF
             return ConversionFault(
                 kinds.WEIGHT_MISSING, "exact", pair.name, f"is stored as {weight.name}, so it is never loaded"
             )
-    return ConversionFault(kinds.WEIGHT_MISSING, "exact", pair.name, "is missing")
+    return ConversionFault(kinds.WEIGHT_MISSING, "exact", pair.name, _MISSING)
 
 
 def _refuse_doubt(converted: Checkpoint, run: _Run, faults: list[ConversionFault], unplaced: list[str]) -> None:
     """Refuse to judge where an honest converter could account for all that was found."""
-    if unplaced and all(each.text == "is missing" for each in faults):
+    if unplaced and all(each.text == _MISSING for each in faults):
         lacking = f", and lacks {some([each.subject for each in faults])}" if faults else ""
         raise CacheOracleError(
             f"{converted.path} has {some(unplaced)}, for which the original has nothing{lacking}. That layout is "
             "unknown, so the conversion cannot be judged. Check that --model names the model that was converted."
+        )
+    vague = [each for each in faults if each.cause == kinds.UNKNOWN and (each.error or LOST) < LOST]
+    if faults and vague == faults and all(run.pairs[each.subject].allowed.leeway == CALIBRATED for each in vague):
+        raise CacheOracleError(
+            f"In {converted.path}, {vague[0].subject} {vague[0].text}. No known fault explains that, and calibration "
+            "may move weights so far, so they cannot be judged. Compare the two models' logits instead."
         )
     if len(faults) > 1 and all(
         each.proof == "pattern" and _fits_if_calibrated(run.pairs[each.subject]) for each in faults

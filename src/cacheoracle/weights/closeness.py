@@ -101,7 +101,7 @@ def _judged(sums: _Sums, sizes: Array, run: int, stored: WeightFormat) -> Closen
     error, usual, gain = math.sqrt(squared / total), math.sqrt(allowed / total), sums.product / total
     chance = RUN_LIMIT / math.sqrt(count * run)  # a small tensor strays further from the usual
     limit = min(usual * (TENSOR_LIMIT + chance), max(LOST, RUN_LIMIT * math.sqrt(floor * count / total)))
+    most_drift = usual * (DRIFT_LIMIT + chance)
     # A quantizer that minimises its error shrinks the weights, by the square of that error.
-    most_drift = usual * (DRIFT_LIMIT + chance) + min(error, usual) ** 2
-    drift = max(abs(gain), abs(sums.shift) / math.sqrt(total * count * run))
+    drift = max(gain, -gain - min(error, usual) ** 2, abs(sums.shift) / math.sqrt(total * count * run))
     return Closeness(error <= limit and drift <= most_drift and not bad_runs.any(), 0, error, limit, bad_runs)

@@ -21,6 +21,7 @@ from cacheoracle.weights.precision import plain_format
 from cacheoracle.weights.result import ConversionFault
 
 EXPLAINED = 0.7  # a replay must leave at most this share of the error, or it fits only by luck
+RIGHT_CODES = 0.5  # the most relative error that undoing a block's scale may leave; a coarse format would allow more
 UNRELATED = 0.1  # weights that correlate less than this have nothing in common
 FEWEST_CORRELATED = 1000  # fewer weights correlate that much by chance
 MOST_LOOKALIKES = 3
@@ -217,13 +218,11 @@ class _Diagnosis:
             return fault
         if self.stored.dtype is None and (undone := self.with_scales_undone()) is not None:
             after = measure(undone, self.expected, self.stored)
-            if after.fits and _distance(undone, self.expected, mask) <= EXPLAINED * _distance(
-                self.actual, self.expected, mask
-            ):
+            left, before, size = (_distance(each, self.expected, mask) for each in (undone, self.actual, 0 * undone))
+            if after.fits and left <= min(EXPLAINED * before, RIGHT_CODES * size):
                 text = f"has the right codes under a wrong scale or offset, for {where}"
-                return ConversionFault(
-                    kinds.QUANT_SCALES, "fit", self.pair.name, text, {}, self.found.error, after.error
-                )
+                fault = self.pattern(kinds.QUANT_SCALES, text)
+                return replace(fault, proof="fit", residual=after.error)
         if bad.mean() < 0.5 and measure(np.where(mask, self.expected, self.actual), self.expected, self.stored).fits:
             return self.pattern(kinds.PARAMETER_CHANGE, f"is damaged in {where}, and is right elsewhere")
         return None

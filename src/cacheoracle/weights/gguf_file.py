@@ -16,10 +16,9 @@ import numpy as np
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.formats.limits import MOST_AXES, MOST_HEADER_BYTES, check_count, checked_shape
-from cacheoracle.tensors.bits import values
 from cacheoracle.tensors.dtypes import Array, find_dtype
-from cacheoracle.tensors.sources import InFile, Shape, TensorFile, whole
-from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight, by_rows
+from cacheoracle.tensors.sources import InFile, Shape, TensorFile
+from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight, by_rows, plain_weight
 from cacheoracle.weights.precision import IMPORTANCE_WEIGHTED, ggml_format, plain_format
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -136,9 +135,7 @@ def _weight(file: TensorFile, name: str, shape: Shape, number: int, offset: int)
             "It is probably cut short: download or convert it again."
         )
     if dtype:
-        return StoredWeight(
-            name, shape, stored, lambda: values(InFile(file, offset, dtype, shape).read(whole(shape)), dtype)
-        )
+        return plain_weight(name, InFile(file, offset, dtype, shape))
     row_bytes = shape[-1] // block * block_bytes
 
     def decode(start: int, stop: int) -> Array:

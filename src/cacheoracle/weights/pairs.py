@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cacheoracle.tensors.dtypes import BFLOAT16, Array, holds
+from cacheoracle.tensors.sources import Shape
 from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight, short_name
 from cacheoracle.weights.precision import CALIBRATED, WeightFormat, plain_format
 
@@ -78,7 +79,7 @@ class Sanitized(NamedTuple):
     """What mlx-lm makes of a checkpoint's weights as it loads them."""
 
     pairs: list[WeightPair]
-    shapes: Mapping[str, tuple[int, ...]]
+    shapes: Mapping[str, Shape]
     defaults: Mapping[str, Any]
 
 
@@ -101,7 +102,7 @@ def pair_folders(converted: Checkpoint, original: Checkpoint, sanitizer: Sanitiz
         for at, pair in enumerate(pairs):
             if pair.name not in taken and (name := spelling.get(short_name(pair.name), pair.name)) not in taken:
                 pairs[at] = replace(pair, name=name)
-        return matched(pairs, converted.weights, original, HEAD)
+        return matched(pairs, _with_fused_experts(converted.weights, pairs), original, HEAD)
     wanted, loaded = sanitizer(original, original.settings), sanitizer(converted, original.settings)
     weights = {
         pair.name: StoredWeight(pair.name, loaded.shapes[pair.name], pair.sources[0].format, pair.joined)
@@ -112,6 +113,33 @@ def pair_folders(converted: Checkpoint, original: Checkpoint, sanitizer: Sanitiz
             name: each for name, each in converted.weights.items() if name in weights and each.format.dtype is None
         }
     return replace(matched(wanted.pairs, weights, original, HEAD), defaults=wanted.defaults)
+
+
+def _with_fused_experts(weights: dict[str, StoredWeight], pairs: list[WeightPair]) -> dict[str, StoredWeight]:
+    """Stack the experts that a quantizer took apart, where the original has gate_up_proj and down_proj for them all."""
+    weights, shapes = dict(weights), {pair.name: pair.sources[0].shape for pair in pairs}
+    for name in [each for each in shapes if each.endswith(".experts.gate_up_proj") and each not in weights]:
+        parent, fused, members = name.removesuffix("gate_up_proj"), {}, []
+        for stack, parts in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
+            shape = shapes.get(parent + stack, ())
+            names = [
+                f"{parent}{at}.{part}.weight" for at in range(shape[0] if len(shape) == 3 else 0) for part in parts
+            ]
+            found = [weights[each] for each in names if each in weights]
+            if len(found) == len(names) > 0 and {each.shape for each in found} == {(shape[1] // len(parts), shape[2])}:
+                fused[parent + stack] = StoredWeight(
+                    parent + stack, shape, found[0].format, partial(_stacked, found, shape)
+                )
+                members += names
+        if len(fused) == 2:  # some models store both transposed, and one of the two may be square
+            weights |= fused
+            for member in members:
+                del weights[member]
+    return weights
+
+
+def _stacked(members: list[StoredWeight], shape: Shape) -> Array:
+    return np.concatenate([each.read() for each in members]).reshape(shape)
 
 
 def matched(

@@ -14,8 +14,7 @@ from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import Array
 from cacheoracle.tensors.dump import Tensor
 from cacheoracle.weights import packed
-from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight
-from cacheoracle.weights.precision import plain_format
+from cacheoracle.weights.checkpoint import Checkpoint, StoredWeight, plain_weight
 
 _METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _ALGORITHMS = (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4")
@@ -110,7 +109,7 @@ def _weights(folder: Path, module: str, parts: packed.Parts, stated: dict[str, A
         raise CacheOracleError(f"{parts['weight'].origin} holds codes, but its scales are missing. Convert it again.")
     left_out = (_PARTS if decode else set()) | (_ACTIVATION_SCALES if stated else set())
     plain = [tensor for part, tensor in parts.items() if part not in left_out]
-    weights = [StoredWeight(each.name, each.shape, plain_format(each.dtype), each.values) for each in plain]
+    weights = [plain_weight(each.name, each.data) for each in plain]
     if decode is None:
         return weights
     with _decoding(folder, module):
