@@ -3,6 +3,7 @@
 The names in `__all__` and `cacheoracle.testing` are the public API. Every other module is internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from cacheoracle._version import __version__
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
         render,
         save,
         snapshot,
+        weights,
     )
 
 __all__ = [
@@ -35,9 +37,13 @@ __all__ = [
     "render",
     "save",
     "snapshot",
+    "weights",
 ]
 
 if not TYPE_CHECKING:
+    # The function `weights` shares its name with a package, which would take its place when it is first imported.
+    importlib.import_module("cacheoracle.weights")
+    del weights
 
     def __getattr__(name: str) -> object:
         """Imports the API on first use, so that a command pays only for what it needs."""

@@ -74,10 +74,12 @@ EXPERT_WEIGHTS = _mistake("expert-weights", "how the router's scores become the 
 WEIGHT_LAYOUT = _mistake("weight-layout", "the order in which the loader reads this weight")
 WEIGHT_SWAP = _mistake("weight-swap", "which name the loader gives each weight")
 WEIGHT_PRECISION = _mistake(
-    "weight-precision", "that the engine loads the reference's weights, and not a quantized copy"
+    "weight-precision", "which weights the engine loads. If they are meant to be quantized, pass --weights or --weight-format"
 )
 OVERFLOW = _mistake("overflow", "that this step is computed in float32")
 CONFIG_KEY = _mistake("config-key", "that the engine reads this key")
+WEIGHT_MISSING = _mistake("weight-missing", "that the converter writes this weight")
+PARAMETER_CHANGE = _mistake("parameter-change", "what the converter does to this weight")
 SAMPLER = _mistake("sampler", "that the engine samples greedily: temperature 0, and no repetition penalty")
 ROUTE = _add("route", Kind("mistake", "noise"))
 

@@ -1,0 +1,107 @@
+"""Measures a weight against what it should hold, and decides whether its format accounts for the difference."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cacheoracle.tensors.bits import round_to, values
+from cacheoracle.tensors.dtypes import Array
+from cacheoracle.weights.precision import WeightFormat, crest
+
+# Each limit is a multiple of the error that the format is expected to leave.
+TENSOR_LIMIT = 1.5
+RUN_LIMIT = 4.0  # for a run of RUN weights, whose error varies more than a tensor's
+DRIFT_LIMIT = 0.3  # for the part of the error that scales or shifts the whole tensor
+# These are shares of the tensor's root mean square.
+NEGLIGIBLE = 1e-3  # a quantized run may always be this far off, since small values underflow a shared scale
+LOST = 0.9  # no format excuses more: zeros are off by 1
+
+RUN = 32
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Closeness:
+    fits: bool
+    differing: int  # weights whose bits differ
+    error: float  # relative L2
+    limit: float  # the largest such error that fits
+    bad_runs: Array  # for each run of equal length, in row-major order, whether it is past its limit
+    concern: str | None = None  # what is amiss in the expected weights themselves
+
+
+class _Sums(NamedTuple):
+    errors: Array  # the squared error of each run
+    energy: Array  # the squared size of each run
+    differing: int
+    product: float  # of the error and the expected weights
+    shift: float  # the sum of the errors
+
+
+def measure(actual: Array, expected: Array, stored: WeightFormat) -> Closeness:
+    """Compare two arrays of one shape. The allowance comes from the expected weights and the format alone."""
+    block = stored.block if expected.size % stored.block == 0 else expected.size
+    run = math.gcd(RUN, block if block > 1 else expected.shape[-1] if expected.ndim else 1)
+    common = np.result_type(actual, expected)
+    a, e = (np.ascontiguousarray(each, common).reshape(-1, run) for each in (actual, expected))
+    with np.errstate(all="ignore"):
+        sums = _sums(a, e)
+        differing = sums.differing
+        concern = "only zeros" if expected.ndim > 1 and not sums.energy.any() else None
+        if not np.isfinite(sums.energy).all() and not np.isfinite(e).all():
+            concern = "NaNs or infinities"
+            alike = ~np.isfinite(e) & ((a == e) | (np.isnan(a) & np.isnan(e)))
+            a, e = np.where(alike, 0, a), np.where(np.isfinite(e) | ~alike, e, 0)
+            sums = _sums(a, e)
+        runs = max(block // run, 1)
+        sizes = sums.energy.reshape(-1, runs).mean(1)
+        found = _judged(sums, np.repeat(sizes, runs), run, stored)
+        if not found.fits and block > 1:  # an outlier coarsens its whole block; finding them all is slow
+            blocks = e.reshape(-1, block)
+            sizes = np.maximum(sizes, run * (np.maximum(blocks.max(1), -blocks.min(1)) / crest(block)) ** 2)
+            found = _judged(sums, np.repeat(sizes, runs), run, stored)
+        fits = found.fits
+        if differing and not stored.error:
+            fits = np.array_equal(a, e)
+        elif not fits and stored.dtype and stored.dtype.is_float:  # equal values all round the same way
+            fits = math.isfinite(found.error) and np.array_equal(a, values(round_to(e, stored.dtype), stored.dtype))
+    return replace(found, fits=fits or not differing, differing=differing, concern=concern)
+
+
+def _sums(a: Array, e: Array) -> _Sums:
+    errors, energy = np.zeros(len(e), e.dtype), np.empty(len(e), e.dtype)
+    differing, product, bits, step = 0, 0.0, f"u{e.itemsize}", _CHUNK // e.shape[1]
+    shift, ones = 0.0, np.ones(min(e.size, _CHUNK), e.dtype)
+    for start in range(0, len(e), step):
+        part = slice(start, start + step)
+        np.einsum("ij,ij->i", e[part], e[part], out=energy[part])
+        if count := np.count_nonzero(a[part].view(bits) != e[part].view(bits)):
+            difference = a[part] - e[part]
+            np.einsum("ij,ij->i", difference, difference, out=errors[part])
+            differing, product = differing + int(count), product + float(np.vdot(difference, e[part]))
+            shift += float(np.vdot(difference, ones[: difference.size]))
+    return _Sums(errors, energy, differing, product, shift)
+
+
+def _judged(sums: _Sums, sizes: Array, run: int, stored: WeightFormat) -> Closeness:
+    """Hold the errors against the limits. `sizes` is each run's squared size, as its block's scale sees it."""
+    errors, energy = sums.errors, sums.energy
+    total, count = float(energy.sum(dtype=np.float64)), max(len(errors), 1)
+    floor = run * stored.floor**2
+    noise = sizes * (stored.error * stored.leeway) ** 2 + floor
+    negligible = NEGLIGIBLE**2 * total / count if stored.quantized else 0.0
+    bad_runs = ~(errors <= RUN_LIMIT**2 * noise + negligible)
+    if stored.leeway > 1:  # such a quantizer may give up a run that matters little
+        bad_runs &= ~(errors <= LOST**2 * energy)
+    squared, allowed = float(errors.sum(dtype=np.float64)), float(noise.sum(dtype=np.float64))
+    if not total:
+        return Closeness(not bad_runs.any(), 0, math.inf if squared else 0.0, 0.0, bad_runs)
+    error, usual, gain = math.sqrt(squared / total), math.sqrt(allowed / total), sums.product / total
+    chance = RUN_LIMIT / math.sqrt(count * run)  # a small tensor strays further from the usual
+    limit = min(usual * (TENSOR_LIMIT + chance), max(LOST, RUN_LIMIT * math.sqrt(floor * count / total)))
+    most_drift = usual * (DRIFT_LIMIT + chance)
+    # A quantizer that minimises its error shrinks the weights, by the square of that error.
+    drift = max(gain, -gain - min(error, usual) ** 2, abs(sums.shift) / math.sqrt(total * count * run))
+    return Closeness(error <= limit and drift <= most_drift and not bad_runs.any(), 0, error, limit, bad_runs)
