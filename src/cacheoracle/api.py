@@ -86,6 +86,9 @@ def check(
     *,
     generated: str | None = None,
     budget: float | None = None,
+    weights: Location | None = None,
+    weight_format: str | None = None,
+    activation_format: str | None = None,
     complete: bool = False,
     atol: float | None = None,
     rtol: float | None = None,
@@ -114,7 +117,11 @@ def check(
         native_policy=_listed(native_policy),
     )
     opened = _opened(native, reading) if isinstance(native, Dump) else None if native is None else Path(native)
-    asked = run.CheckOptions(criteria, reading, budget, settings.prompt is not None or settings.tokens is not None)
+    converted, has_prompt = (
+        None if weights is None else Path(weights),
+        (settings.prompt, settings.tokens) != (None, None),
+    )
+    asked = run.CheckOptions(criteria, reading, budget, converted, weight_format, activation_format, has_prompt)
     return run.check(inputs.open_native(opened, generated, reading), settings, asked)
 
 

@@ -9,8 +9,8 @@ from tiny_models import tiny_model
 from cacheoracle.causes.kinds import KINDS
 from cacheoracle.diagnose.token_fit import TokenFit, TokenSetup
 from cacheoracle.mistakes.catalogue import catalogue
+from cacheoracle.mistakes.formats import FORMATS, in_blocks
 from cacheoracle.mistakes.mistake import Model
-from cacheoracle.mistakes.precision import FORMATS, in_blocks
 from cacheoracle.pin.plan import Plan
 from cacheoracle.pin.settings import Settings
 from cacheoracle.reference.editing.editor import CannotRun, Editor, adapter_for

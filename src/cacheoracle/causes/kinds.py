@@ -74,7 +74,8 @@ EXPERT_WEIGHTS = _mistake("expert-weights", "how the router's scores become the 
 WEIGHT_LAYOUT = _mistake("weight-layout", "the order in which the loader reads this weight")
 WEIGHT_SWAP = _mistake("weight-swap", "which name the loader gives each weight")
 WEIGHT_PRECISION = _mistake(
-    "weight-precision", "which weights the engine loads. If they are meant to be quantized, pass --weights or --weight-format"
+    "weight-precision",
+    "which weights the engine loads. If they are meant to be quantized, pass --weights or --weight-format",
 )
 OVERFLOW = _mistake("overflow", "that this step is computed in float32")
 CONFIG_KEY = _mistake("config-key", "that the engine reads this key")

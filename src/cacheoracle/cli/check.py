@@ -19,6 +19,9 @@ from cacheoracle.process import keep_freed_memory
 @click.argument("native", type=PATH, required=False)
 @click.option("--generated", metavar="TEXT", help="What the engine wrote after the prompt, with greedy sampling.")
 @click.option("--budget", type=float, metavar="SECONDS", help="Search for this long. Default: a fixed amount of work.")
+@click.option("--weights", type=PATH, help="The GGUF file or converted folder that the engine loads.")
+@click.option("--weight-format", metavar="FORMAT", help="The engine rounds its weights itself, as to int8:64 or q4_k.")
+@click.option("--activation-format", metavar="FORMAT", help="The engine rounds the inputs of its products.")
 @model_options_without("dtype", "policy", "bank_policy", "restore")
 @criteria_options
 @read_options
@@ -28,6 +31,9 @@ def command(
     native: Path | None,
     generated: str | None,
     budget: float | None,
+    weights: Path | None,
+    weight_format: str | None,
+    activation_format: str | None,
     settings: Settings,
     reading: ReadOptions,
     html: Path | None,
@@ -60,7 +66,9 @@ def command(
     has_prompt = any(click.get_current_context().params[name] is not None for name in ("prompt", "tokens"))
     keep_freed_memory()
     try:
-        options = CheckOptions(criteria, reading, budget, has_prompt, on_located)
+        options = CheckOptions(
+            criteria, reading, budget, weights, weight_format, activation_format, has_prompt, on_located
+        )
         result = check(open_native(native, generated, reading), settings, options)
     except CheckInterrupted as interrupted:
         write_reports(interrupted.result, None, None, markdown, as_json)

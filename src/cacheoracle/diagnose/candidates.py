@@ -58,6 +58,7 @@ def leads(fit: Fit, templates: Sequence[Mistake], screened: Screened, scopes: Sc
                 seen.add(key)
                 rank = -math.log(prior / places[family])
                 unlikely = prior <= thresholds.PRIOR_OTHER_VALUE or (template, None) in screened
+                unlikely |= fit.needs_every_rival and mistake is not template
                 yield Lead(rank - score.evidence, template, mistake, rank, unlikely and not score.evidence)
 
 

@@ -11,6 +11,7 @@ from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.compare.context import StateComparison, compare_tokens
 from cacheoracle.diagnose import inputs, prompts, suspects
+from cacheoracle.diagnose.approximation import Approximation, declared
 from cacheoracle.diagnose.budget import Budget
 from cacheoracle.diagnose.coverage import coverage_of, require_a_layer
 from cacheoracle.diagnose.inputs import EngineOutput
@@ -21,6 +22,7 @@ from cacheoracle.diagnose.routes import find_route, route_cause
 from cacheoracle.diagnose.tensor_fit import plain_fit
 from cacheoracle.diagnose.tensors import TensorCheck
 from cacheoracle.diagnose.tokens import check_generated, check_next_tokens
+from cacheoracle.errors import CacheOracleError
 from cacheoracle.judge.result import Criteria
 from cacheoracle.judge.verdict import judge
 from cacheoracle.pin.plan import Plan
@@ -34,6 +36,7 @@ from cacheoracle.reference.session import Reference
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT32, DType, dtype_named, find_dtype
 from cacheoracle.tensors.dump import Dump
 from cacheoracle.text import percent
+from cacheoracle.weights.result import WeightAudit
 
 
 @dataclass(frozen=True)
@@ -41,28 +44,64 @@ class CheckOptions:
     criteria: Criteria
     reading: ReadOptions
     seconds: float | None = None  # the budget; by default it is counted in work
+    weights: Path | None = None  # the converted file or folder that the engine loads
+    weight_format: str | None = None
+    activation_format: str | None = None
     prompt_is_given: bool = False  # the settings' prompt is an option, and so must be the engine's
     on_located: Callable[[CheckResult], None] = lambda result: None  # it gets the first fault before the search
 
 
 def check(engine: EngineOutput, settings: Settings, options: CheckOptions) -> CheckResult:
-    native, budget = engine.dump, Budget(options.seconds)
-    inputs.require_tokens(native, settings)
+    """A converted file is audited first, since a reference that ran a broken conversion would pass it."""
+    budget = Budget(options.seconds)
+    inputs.require_tokens(engine.dump, settings)
+    if options.weights and options.weight_format:
+        raise CacheOracleError("--weights gives the engine's own numbers, so --weight-format does not apply. Drop one.")
+    declared(options.weight_format, options.activation_format, None)  # a wrong name is refused before any work
+    if options.weights is None:
+        return _check(engine, settings, options, budget, None, None)
+    from cacheoracle.reference.conversion import audit_conversion, converted_model
+
+    audit = audit_conversion(options.weights, settings, accept_noise=True)
+    if audit.faults:
+        result = _without_tensors(engine.dump, Dump(str(audit.original.path), [], "model"), options.criteria)
+        note = f"The fault is in {options.weights}, so the engine was not checked. `cacheoracle weights` says more."
+        places = [suspects.of_weight(cause.tensor) for cause in audit.causes][: suspects.MOST_SUSPECTS]
+        return replace(result, explanation=Explanation(audit.causes, notes=[note]), suspects=places)
+    with converted_model(audit, settings) as folder:
+        result = _check(engine, settings, options, budget, audit, folder)
+    note = f"{options.weights} is an honest conversion, and the reference ran its numbers."
+    return replace(result, notes=[note, *result.notes], warnings=[*result.warnings, *audit.warnings])
+
+
+def _check(
+    engine: EngineOutput,
+    settings: Settings,
+    options: CheckOptions,
+    budget: Budget,
+    audit: WeightAudit | None,
+    folder: Path | None,
+) -> CheckResult:
+    native = engine.dump
     tokens = settings.tokens if options.prompt_is_given else tuple(native.tokens or ()) or settings.tokens
     # The weights stay as they are stored, and each run casts one layer at a time.
-    reference = Reference(replace(settings, dtype=None, tokens=tokens))
-    result = _without_tensors(native, reference, options.criteria)
-    if options.prompt_is_given and (difference := compare_tokens(native, result.oracle)):
+    reference = Reference(replace(settings, dtype=None, tokens=tokens), converted=folder)
+    oracle = Dump("the reference", [], "model", {}, reference.tokens, reference.config, reference.provenance)
+    result = _without_tensors(native, oracle, options.criteria)
+    if options.prompt_is_given and (difference := compare_tokens(native, oracle)):
         cause = prompts.token_mismatch(native.tokens or (), reference.tokens, prompts.tokenizer_of(reference))
         return replace(result, tokens=difference, explanation=Explanation([cause]))
-    run = _Check(native, reference, dtype_named(settings.dtype) if settings.dtype else None, options, budget)
+    approximation = declared(options.weight_format, options.activation_format, audit)
+    run = _Check(
+        native, reference, dtype_named(settings.dtype) if settings.dtype else None, approximation, options, budget
+    )
     if native.tensors:
         result = run.tensors()
     harmless = all(kinds.KINDS[cause.id].changes == "noise" for cause in result.causes)
     if engine.generated is not None and (result.passed or not result.outcomes or (result.causes and harmless)):
         # Tokens do not show the engine's precision, and the coarsest usual one accuses the fewest correct engines.
         dtype = BFLOAT16 if run.dtype == FLOAT32 and not settings.dtype else run.dtype
-        result = check_generated(result, run.adapter, run.plan.tokens, engine.generated, dtype, budget)
+        result = check_generated(result, run.adapter, run.plan.tokens, engine.generated, dtype, approximation, budget)
     if result.passed and result.coverage:
         require_a_layer(result.coverage, native.label)
     odd = prompts.prompt_warnings(native.tokens, reference) if native.tokens and not options.prompt_is_given else []
@@ -71,7 +110,13 @@ def check(engine: EngineOutput, settings: Settings, options: CheckOptions) -> Ch
 
 class _Check:
     def __init__(
-        self, native: Dump, reference: Reference, declared: DType | None, options: CheckOptions, budget: Budget
+        self,
+        native: Dump,
+        reference: Reference,
+        stated: DType | None,
+        approximation: Approximation,
+        options: CheckOptions,
+        budget: Budget,
     ) -> None:
         self.reference, self.options, self.budget = reference, options, budget
         self.adapter, self.plan = adapter_for(reference), inputs.plan_of(native, reference)
@@ -84,9 +129,10 @@ class _Check:
         )
         # A cache in 8 bits hides the dtype of the computation, and so does a dump of hashes.
         recorded = None if any(each.source for each in native.tensors) else native.provenance.get("dtype")
-        self.dtype = declared or self.shown or find_dtype(recorded or "") or stored or BFLOAT16
+        self.approximation = approximation
+        self.dtype = stated or self.shown or find_dtype(recorded or "") or stored or BFLOAT16
         self._why_narrower = "as --dtype or the pin says"
-        if self.shown == FLOAT32 and not declared and stored and stored.size == 2:
+        if self.shown == FLOAT32 and not stated and stored and stored.size == 2:
             first = self.plan.tokens[:2]
             own = exact_dump(self.adapter, Plan(first, (len(first),)), replace(self.wanted.run, dtype=stored, rows=1))
             names = {tensor.name for tensor in self.native.tensors}
@@ -128,7 +174,7 @@ class _Check:
                     suspects.writer_of(first.tensor, editor.structure, None) if first and not compared.passed else []
                 )
                 return self._covered(replace(compared, suspects=places), editor.structure)
-            plain = plain_fit(editor, observations, self.dtype, self.wanted.run)
+            plain = plain_fit(editor, observations, self.dtype, self.wanted.run, self.approximation)
         if self.shown and self.shown.epsilon < self.dtype.epsilon:
             start = f"The dump's values look like {self.shown}"
             if not plain.looks_rounded:
@@ -153,7 +199,7 @@ class _Check:
         self._search = TensorCheck(compared, plain, self.budget, self._trace_command())
         result = self._search.run(self.options.on_located)
         if [cause.id for cause in result.causes] == [kinds.ROUNDING_NOISE] and result.searched:
-            result = check_next_tokens(result, editor, self.dtype)
+            result = check_next_tokens(result, editor, self.dtype, self.approximation)
         return self._covered(result, editor.structure)
 
     def _exact(self, plan: Plan, run: Run) -> Dump:
@@ -194,9 +240,8 @@ class _Check:
         return shlex.join([*words, "--dtype", self.dtype.name, "--tokens", file])
 
 
-def _without_tensors(native: Dump, reference: Reference, criteria: Criteria) -> CheckResult:
-    facts = {"tokens": reference.tokens, "config": reference.config, "provenance": reference.provenance}
-    oracle, state = Dump("the reference", [], "model", **facts), StateComparison(0, [], [], [])  # type: ignore[arg-type]
+def _without_tensors(native: Dump, oracle: Dump, criteria: Criteria) -> CheckResult:
+    state = StateComparison(0, [], [], [])
     return CheckResult("different", native, oracle, criteria, [], [], None, state, {}, Explanation(), [], searched=True)
 
 

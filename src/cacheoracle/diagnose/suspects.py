@@ -1,5 +1,6 @@
 """The modules that can have caused the first bad tensor: those that it depends on, less what clean tensors clear."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
@@ -92,6 +93,12 @@ def writer_of(tensor: str | None, structure: Structure, position: int | None) ->
     writers = [each.module.path for each in structure.branches if each.module.layer == layer and each.label != "MLP"]
     module = writers[0] if writers else structure.head.path if tensor == "logits" and structure.head else None
     return [Suspect(module, [] if layer is None else [layer], position or None)] if tensor else []
+
+
+def of_weight(name: str | None) -> Suspect:
+    """Return the module of a checkpoint's weight."""
+    match = re.search(r"(?:layers|h|blk)\.([0-9]+)\.(.+?)(\.weight|\.bias)?$", name or "")
+    return Suspect(match[2], [int(match[1])], code=name) if match else Suspect(None, [], code=name)
 
 
 def _innermost(fit: TensorFit) -> list[list[Site]]:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from cacheoracle.diagnose import thresholds
+from cacheoracle.diagnose.approximation import Approximation
 from cacheoracle.diagnose.estimate import (
     Errors,
     Estimate,
@@ -47,6 +48,7 @@ class FitSetup:
     observations: list[Observation]
     dtype: DType
     run: Run  # what every run has in common
+    approximation: Approximation
     floor: Array | None = None  # by position: a relative error that an unexplained fault adds to the noise
 
 
@@ -81,10 +83,10 @@ class TensorFit(Fit):
             return None
         return Trial(mistake, loss(errors), errors)
 
-    def estimate(self, trial: Trial, against: Trial | None = None, **options: object) -> Estimate:
+    def estimate(self, trial: Trial, against: Trial | None = None, **options: Any) -> Estimate:
         # An engine that is noisier than the reference projects more by chance. Another fault is no such noise.
         before, most_level = against.errors if against else self.errors, 1 if self.failed else math.inf
-        found = project(before, trial.errors, self.noise, most_level, **options)  # type: ignore[arg-type]
+        found = project(before, trial.errors, self.noise, most_level, **options)
         return found if self._has_effect(found) else Estimate()
 
     def score(self, trial: Trial, extrapolate: bool = False) -> Score:
@@ -242,11 +244,15 @@ class TensorFit(Fit):
     def _beyond_noise(self, estimate: Estimate, share: float) -> Score:
         return Score(estimate, -_EVIDENCE * math.log(max(1 - share, 1e-30)) if share > _LEAST_SHARE else 0, share)
 
-    def _run(self, edit: Edit, *more: Mistake, noisy: bool = False, **changes: object) -> Run:
+    def _run(self, edit: Edit, *more: Mistake, seed: int | None = None, **changes: Any) -> Run:
         run = self.setup.run
         for mistake in (*self.mistakes, *more):
-            run = mistake.made_in(run, noisy)
-        return replace(run, edits=[*run.edits, edit], **{"stop": self.end} | changes)  # type: ignore[arg-type]
+            run = mistake.made_in(run, seed is not None)
+        return replace(
+            run,
+            edits=[*run.edits, *self.setup.approximation.edits(self.editor, seed), edit],
+            **{"stop": self.end} | changes,
+        )
 
     def _errors(self, recording: Recording, observations: Sequence[Observation]) -> Errors:
         gaps = {each: (each.native - each.rows(recording.arrays)) * self.noise[each].weights for each in observations}
@@ -278,7 +284,7 @@ class TensorFit(Fit):
 
     def _noisy_rows(self, seed: int, deviations: dict[Site, list[Array]], stop: Moment) -> dict[Observation, Array]:
         """Run the reference at the engine's precision, and return its tensors as the engine would store them."""
-        run = self._run(self.routing.holding(deviations), noisy=True, dtype=self.dtype, stop=stop)
+        run = self._run(self.routing.holding(deviations), seed=seed, dtype=self.dtype, stop=stop)
         edits = noise_edits(self.editor.structure, self.observations, self.dtype, seed)
         arrays, noisy = self.editor.run(replace(run, edits=[*run.edits, *edits])).arrays, {}
         for each in (each for each in self.observations if each.moment <= stop):
@@ -319,25 +325,36 @@ class TensorFit(Fit):
             self.errors = self._errors(self.baseline, self.observations)
 
 
-def plain_fit(editor: Editor, observations: list[Observation], dtype: DType, run: Run) -> TensorFit:
-    """Where the dump has each layer's input, that layer runs on it, so that the noise cannot pile up."""
+def plain_fit(
+    editor: Editor, observations: list[Observation], dtype: DType, run: Run, approximation: Approximation
+) -> TensorFit:
+    """Return the fit with no mistake. Where the dump has each layer's input, that layer runs on it."""
     whole = (each for each in observations if each.axis is not None and len(each.native) == len(editor.plan.tokens))
-    given = {
-        each.moment.depth: each.as_dumped for each in whole if each.place == (0, f"layers.{each.moment.depth}.input")
-    }
+    inputs = (each for each in whole if each.place == (0, f"layers.{each.moment.depth}.input"))
     columns = next((each.columns for each in observations if each.name == "logits"), np.zeros(1, int))
-    run = replace(run, inputs=given, columns=columns, rounding=None)
+    run = replace(run, inputs={each.moment.depth: each.as_dumped for each in inputs}, columns=columns, rounding=None)
+
+    def distance(run: Run, approximation: Approximation, layers: float) -> float:
+        stage, depth, _ = observations[0].moment
+        first = [each for each in observations if each.moment[:2] <= (stage, depth + layers)]
+        arrays = editor.run(
+            replace(run, edits=approximation.edits(editor), stop=max(each.moment for each in first))
+        ).arrays
+        return float(
+            sum(abs(each.native - each.rows(arrays)).mean() / (abs(each.native).mean() or 1) for each in first)
+        )
+
     if dtype != FLOAT32 and dtype.name != editor.adapter.reference.provenance.get("dtype"):
         # An engine that computes in a narrow dtype may have cast the weights to it. That is noise, and known.
-        stage, depth, _ = observations[0].moment
-        first = [each for each in observations if each.moment[:2] <= (stage, depth + 1)]
-
-        def distance(run: Run) -> float:
-            arrays = editor.run(replace(run, stop=max(each.moment for each in first))).arrays
-            return sum(abs(each.native - each.rows(arrays)).mean() / (abs(each.native).mean() or 1) for each in first)
-
-        run = min((replace(run, rounding=dtype), run), key=distance)
-    return TensorFit(FitSetup(editor, observations, dtype, run))
+        run = min((replace(run, rounding=dtype), run), key=lambda each: distance(each, approximation, 1))
+    if variants := list(approximation.variants(editor.structure)):
+        # The first layer shows whether the format is replayed, even if a later one has a fault.
+        best = min(
+            variants,
+            key=lambda each: (round(math.log(distance(run, each, 0) + 1e-30), 1), distance(run, each, math.inf)),
+        )
+        approximation = min(best, approximation, key=lambda each: distance(run, each, 0))
+    return TensorFit(FitSetup(editor, observations, dtype, run, approximation))
 
 
 def _worst_at(positions: Array, errors: Errors, window: Sequence[Observation]) -> Array:

@@ -45,15 +45,18 @@ class TensorCheck:
         )
         self.search = Search(plain, self._catalogue, budget, 1 if self.misplaced else thresholds.MOST_MISTAKES)
         self.further: Search[TensorFit] | None = None  # above the floor of a fault that nothing names
+        self.quantized: Cause | None = None  # that fault, if it looks like quantized weights
         self._data_flow = cache(suspects.data_flow)
 
     def run(self, on_located: Callable[[CheckResult], None]) -> CheckResult:
         if self.plain.failed:
             on_located(self.result(finished=False))
         self.search.run()
-        if self.search.fit.failed and not self.misplaced and (raised := self.search.fit.above_floor()):
-            self.further = Search(raised, self._catalogue, self.budget, 1)
-            self.further.run()
+        if self.search.fit.failed and not self.misplaced:
+            self.quantized, raised = unknown.as_quantized(self.search.fit) or (None, self.search.fit.above_floor())
+            if raised:
+                self.further = Search(raised, self._catalogue, self.budget, 1)
+                self.further.run()
         return self.result()
 
     def result(self, finished: bool = True) -> CheckResult:
@@ -91,7 +94,7 @@ class TensorCheck:
             errors=errors,
             precision=fit.dtype.name,
             searched=True,
-            evidence={cause.id: evidence for cause, evidence in explained},
+            evidence={cause.id: evidence for cause, evidence in explained if evidence},
             suspects=places[: suspects.MOST_SUSPECTS],
         )
 
@@ -104,6 +107,8 @@ class TensorCheck:
         config = adapter.reference.runtime.config
         facts = fit.editor.with_config, tokens, fit.dtype, position, guesses, shows_keys, shows_rows
         mistakes = catalogue(Model(self.structure, ModelConfig(config), config, *facts))
+        if fit.setup.approximation.weights:  # their rounding is noise by now
+            mistakes = [each for each in mistakes if each.id != kinds.WEIGHT_PRECISION]
         if self.misplaced:
             mistakes = [each for each in mistakes if not each.parameter]
         stages = range((fit.clean_stage or 0) + 1, fit.horizon.stage + 1) if fit.failed else ()
@@ -127,13 +132,22 @@ class TensorCheck:
             standard_error=estimate.error,
         )
         cause = replace(
-            cause, stage=first.stage, tensor=first.name, proof="fit" if fit.setup.floor is None else "pattern"
+            cause, stage=first.stage, tensor=first.name, proof="fit" if fit is self.search.fit else "pattern"
         )
         return replace(cause, residual=max(fit.relative_errors[each] for each in covered)), evidence
 
     def _unexplained(self, finished: bool) -> tuple[list[wording.Explained], list[Suspect]]:
         """Return the fault that remains, and the larger one after it if there is one."""
-        search, further, places = self.search, self.further, self._suspects(self.search, finished)
+        search, further = self.search, self.further
+        if self.quantized and (not further or further.findings or not further.fit.failed):
+            found = further.findings if further else []
+            places = [*(suspects.place_of(each.mistake, self.structure) for each in found), Suspect(None, [])]
+            return [(self.quantized, None), *(self._named(each, further.fit) for each in found if further)], places
+        if self.quantized and further:
+            places, hints = self._suspects(further, finished), unknown.near_miss_hints(further)
+            left = unknown.unknown_cause(further.fit, "A fault lies above that. ", places, hints, self.trace_command)
+            return [(self.quantized, None), left], places
+        places = self._suspects(search, finished)
         start, hints = "A further fault remains. ", unknown.near_miss_hints(search)
         if not search.findings:
             start = "No mistake in the catalogue fits. "

@@ -13,6 +13,7 @@ import numpy as np
 
 from cacheoracle.causes import kinds
 from cacheoracle.diagnose import thresholds
+from cacheoracle.diagnose.approximation import Approximation
 from cacheoracle.diagnose.fit import Fit, Score, Trial
 from cacheoracle.diagnose.noise import noise_edits
 from cacheoracle.diagnose.parameters import best_whole_number, round_value
@@ -41,6 +42,7 @@ class TokenSetup:
     editor: Editor
     chosen: Mapping[int, Sequence[int]]  # by stage
     dtype: DType
+    approximation: Approximation = field(default_factory=Approximation)
     decode: Callable[[list[int]], str] | None = None  # given where the tokens were cut from text
 
 
@@ -157,7 +159,13 @@ class TokenFit(Fit):
             run = replace(run, edits=[*run.edits, Edit(structure.find(Attention), self._without_later_tokens)])
         if noise_seed is not None:
             run = replace(
-                run, edits=[*run.edits, *noise_edits(structure, [], self.dtype, noise_seed)], dtype=self.dtype
+                run,
+                edits=[
+                    *run.edits,
+                    *self.setup.approximation.edits(self.editor, noise_seed),
+                    *noise_edits(structure, [], self.dtype, noise_seed),
+                ],
+                dtype=self.dtype,
             )
         elif mistake:
             run = replace(run, resume=self._baseline, start=mistake.start(structure))

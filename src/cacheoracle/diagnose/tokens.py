@@ -10,6 +10,7 @@ import numpy as np
 from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.diagnose import suspects, wording
+from cacheoracle.diagnose.approximation import Approximation
 from cacheoracle.diagnose.budget import Budget
 from cacheoracle.diagnose.candidates import Scopes
 from cacheoracle.diagnose.prompts import tokenizer_of
@@ -36,7 +37,13 @@ _ASK = "Dump the engine's logits for the prompt, or its KV cache, and check thos
 
 
 def check_generated(
-    result: CheckResult, adapter: Adapter, prompt: Ids, given: Ids | str, dtype: DType, budget: Budget
+    result: CheckResult,
+    adapter: Adapter,
+    prompt: Ids,
+    given: Ids | str,
+    dtype: DType,
+    approximation: Approximation,
+    budget: Budget,
 ) -> CheckResult:
     """Add the verdict on the text to `result`, in which the tensors, if there are any, have shown no fault."""
     reference, alone = adapter.reference, not result.outcomes
@@ -45,7 +52,11 @@ def check_generated(
     reference.check_tokens(generated)
     with progress("Running the reference"):
         editor = Editor(adapter, Plan(tokens := (*prompt, *generated[:-1]), (len(tokens),)))
-        fit = TokenFit(TokenSetup(editor, {0: generated}, dtype, tokenizer.decode if isinstance(given, str) else None))
+        fit = TokenFit(
+            TokenSetup(
+                editor, {0: generated}, dtype, approximation, tokenizer.decode if isinstance(given, str) else None
+            )
+        )
     if not alone and not fit.failed:
         if fit.refusals():
             raise CacheOracleError(
@@ -78,14 +89,14 @@ def check_generated(
     return _refused(result, fit, _sampler(result, {0: generated[:1]}))
 
 
-def check_next_tokens(result: CheckResult, editor: Editor, dtype: DType) -> CheckResult:
+def check_next_tokens(result: CheckResult, editor: Editor, dtype: DType, approximation: Approximation) -> CheckResult:
     """Judge each stage's `next_tokens`, where they are not the reference's. A near tie may go either way."""
     pairs = [outcome.comparison.pair for outcome in result.outcomes if outcome.comparison.pair.name == "next_tokens"]
     if not any(outcome.comparison.pair in pairs for outcome in result.unequal):
         return result
     chosen = {STAGES.index(pair.stage or STAGES[0]): pair.a.values().ravel().astype(int).tolist() for pair in pairs}
     editor.adapter.reference.check_tokens([token for tokens in chosen.values() for token in tokens])
-    fit = TokenFit(TokenSetup(editor, chosen, dtype))
+    fit = TokenFit(TokenSetup(editor, chosen, dtype, approximation))
     return _refused(result, fit, _sampler(result, chosen)) if fit.failed else result
 
 

@@ -1,19 +1,27 @@
 """What can be said of a fault that no mistake accounts for."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause
 from cacheoracle.diagnose import thresholds
-from cacheoracle.diagnose.estimate import ratio
+from cacheoracle.diagnose.approximation import Approximation
+from cacheoracle.diagnose.estimate import ratio, row_squares
 from cacheoracle.diagnose.result import Suspect, Whereabouts
 from cacheoracle.diagnose.search import Search
 from cacheoracle.diagnose.tensor_fit import TensorFit, plain_fit
 from cacheoracle.diagnose.wording import Explained, sentence
+from cacheoracle.mistakes.formats import of_size
 from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
+from cacheoracle.tensors.names import TensorKey
 from cacheoracle.text import percent, ranges
 
 _NOT_FINITE = 1e6  # a NaN counts as a huge number, so a larger relative error is no measure
+_COARSEST_FORMAT = 0.4  # the relative error of 2 bits
+_SPREAD = 4  # how many times the error of one row or channel may be that of another
 _ROUNDING_RANGE = 16  # rounding gives an error within this factor of the dtype's epsilon
 
 
@@ -57,13 +65,39 @@ def precision_hints(plain: TensorFit) -> list[str]:
     largest = max(plain.relative_errors.values())
     for dtype in (FLOAT16, BFLOAT16):
         if dtype.epsilon > plain.dtype.epsilon and 1 / _ROUNDING_RANGE < largest / dtype.epsilon < _ROUNDING_RANGE:
-            other = plain_fit(plain.editor, plain.observations, dtype, plain.setup.run)
+            other = plain_fit(plain.editor, plain.observations, dtype, plain.setup.run, plain.setup.approximation)
             if not other.failed and other.looks_rounded:
                 return [
                     f"The dump's values look like {plain.dtype}, but each row's error is that of {dtype}'s rounding. "
                     f"If the engine computes in {dtype}, pass --dtype {dtype}."
                 ]
     return []
+
+
+def as_quantized(fit: TensorFit) -> tuple[Cause, TensorFit] | None:
+    """Return the cause and a fit with that noise, if the first layer's error is that of quantized weights.
+
+    Such an error is in each of its tensors, and about as large in each row. A fault has more shape.
+    """
+    first = [each for each in fit.observations if each.moment[:2] == (0, 0) and TensorKey.of(each.name).role]
+    if fit.first_bad not in first or not first[1:] or fit.setup.approximation.weights:
+        return None
+    size = max(fit.relative_errors[each] for each in first)
+    if size > _COARSEST_FORMAT:
+        return None
+    noisy = TensorFit(replace(fit.setup, approximation=Approximation(of_size(size))), fit.mistakes)
+    for each in first:
+        error, plain = fit.errors[each] / fit.noise[each].weights, each.rows(fit.baseline.arrays)
+        rows = row_squares(error) / row_squares(plain)
+        along = np.square((error * plain).mean(1)) / row_squares(plain) / row_squares(error)
+        channels = np.quantile(np.square(error).mean(0), [0.05, 0.5])
+        is_even = rows.max() < _SPREAD**2 * rows.min() and channels[1] < _SPREAD**2 * channels[0]
+        if not is_even or along.mean() > 0.25 or ratio(noisy.errors[each]) < 1 / _SPREAD**1.5:
+            return None
+    summary = f"The engine seems to run quantized weights, about {percent(size)} off."
+    advice = "If it should, declare them with --weights FILE or --weight-format, and check again."
+    cause = Cause(kinds.WEIGHT_PRECISION, "pattern", {}, first[0].stage, first[0].name, summary, advice, size)
+    return None if noisy.first_bad in first else (cause, noisy)
 
 
 def _label(suspect: Suspect) -> str:

@@ -20,7 +20,7 @@ from cacheoracle.reference.editing.structure import Structure
 from cacheoracle.tensors.dtypes import FLOAT32
 from cacheoracle.text import clipped, ranges, some
 
-Explained = tuple[Cause, Evidence]
+Explained = tuple[Cause, Evidence | None]
 
 
 def sentence(mistake: Mistake, structure: Structure) -> str:
@@ -70,8 +70,8 @@ def described(finding: Finding, config: Mapping[str, Any], tell_apart: str) -> t
     return Cause(mistake.id, "fit", params, summary=f"The engine {text}.", advice=advice), evidence
 
 
-def with_details(cause: Cause, evidence: Evidence) -> Explained:
-    return replace(cause, details=asdict(evidence)), evidence
+def with_details(cause: Cause, evidence: Evidence | None) -> Explained:
+    return replace(cause, details=asdict(evidence) if evidence else {}), evidence
 
 
 def merged(explained: Sequence[Explained]) -> list[Explained]:

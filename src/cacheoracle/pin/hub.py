@@ -27,6 +27,11 @@ def model_folder(settings: Settings) -> tuple[Path | None, str | None]:
                 f"The revision {revision} cannot apply to {name or 'the built-in model'}, which is not on the hub. "
                 "Leave it out: the digest pins the weights."
             )
+        if name is not None and name.endswith(".gguf"):
+            raise CacheOracleError(
+                f"{name} is a GGUF file, and --model takes the original: a folder or a hub id. "
+                "To check an engine that runs this file, give it to `check` as --weights."
+            )
         if name is not None and not Path(name).is_dir():
             raise CacheOracleError(
                 f"The model folder {name} {'is a file' if Path(name).exists() else 'does not exist'}. "

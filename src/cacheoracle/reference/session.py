@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,9 +50,12 @@ class Output:
 
 
 class Reference:
-    """Check the pin and load the model. Without `evaluate`, the weights stay on disk until the first forward."""
+    """Check the pin and load the model. Without `evaluate`, the weights stay on disk until the first forward.
 
-    def __init__(self, settings: Settings, evaluate: bool = True) -> None:
+    With `converted`, the model is loaded from that folder in place of its own.
+    """
+
+    def __init__(self, settings: Settings, evaluate: bool = True, converted: Path | None = None) -> None:
         self.settings = settings
         facts = checked_facts(settings)
         apply_switches(facts["switches"])
@@ -60,7 +64,7 @@ class Reference:
         self._choose_tf32(settings.dtype)  # MLX may read it just once, at the first product
         folder, _ = model_folder(settings)
         with progress("Loading the model"), self.guard("load", "Check its files, and that the runtime supports it."):
-            self.runtime = load_runtime(folder, settings)
+            self.runtime = load_runtime(converted or folder, settings)
             dtype = self._weights_dtype()
             if settings.dtype not in (None, dtype):
                 if not self._has_modules:

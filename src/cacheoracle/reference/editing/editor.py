@@ -59,8 +59,9 @@ class Editor:
         self.structure = Structure.of(adapter)
         weights = [*self.structure.linears.values(), *self.structure.embeddings.values()]
         self.parameters = sum(math.prod(weight.shape) for weight in weights)
-        self._widened: dict[tuple[int, DType | None, Any], Matrix] = {}
+        self._widened: dict[tuple[Weight, DType | None, Any], Matrix] = {}
         self._room = 8 * self.parameters if self.parameters <= _SMALL_MODEL else _LAYER_BYTES
+        self._stored = set[Weight]()
         self._configs: dict[str, Change | None] = {}
         self._weights = cache(self._weight)
         self.work = 0.0  # a measure of the time spent that is the same on every machine; a tiny layer's run is 1
@@ -93,6 +94,14 @@ class Editor:
 
         with _failing_as_cannot_run():
             yield from self.adapter.gradients(compute, cotangents)
+
+    def is_stored(self, weight: Weight) -> bool:
+        """Return whether it is one of the model's own weights, and not one that an edit has changed."""
+        return weight in self._stored
+
+    def kept(self, weight: Weight) -> Weight:
+        """Return a weight whose blocks are kept between runs, as far as there is room."""
+        return self._weight(weight, None)
 
     def with_config(self, changes: Mapping[str, Any]) -> Change | None:
         """Each round of a search asks for the same configs, and building a model takes long."""
@@ -182,7 +191,7 @@ class Editor:
             rounding = None
 
         def read(rows: Rows) -> Matrix:
-            key = id(stored), rounding, (rows.start, rows.stop) if isinstance(rows, slice) else rows.tobytes()
+            key = stored, rounding, (rows.start, rows.stop) if isinstance(rows, slice) else rows.tobytes()
             if (block := self._widened.get(key)) is None:
                 block = stored.read(rows)
                 block = self._widened[key] = stored.library.rounded(block, rounding) if rounding else block
@@ -191,7 +200,9 @@ class Editor:
                     self._room += self._widened.pop(next(iter(self._widened))).nbytes
             return block
 
-        return replace(stored, read=read, unrounded=stored if rounding else None)
+        weight = replace(stored, read=read, unrounded=stored if rounding else None)
+        self._stored |= {stored, weight}
+        return weight
 
 
 @contextmanager

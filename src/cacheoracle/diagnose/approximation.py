@@ -1,0 +1,81 @@
+"""What an engine rounds on purpose: its weights, and the inputs of its products. What was declared is noise."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from cacheoracle.mistakes.formats import BlockFormat, format_named
+from cacheoracle.mistakes.weights import with_rows_changed
+from cacheoracle.reference.editing.editor import Editor
+from cacheoracle.reference.editing.operations import Embedding, Linear, Site
+from cacheoracle.reference.editing.run import Edit
+from cacheoracle.reference.editing.structure import Structure
+from cacheoracle.reference.editing.weight import Matrix, Weight
+from cacheoracle.weights.result import WeightAudit
+
+_DITHER = 0.1  # a weight is stretched by up to this before it is rounded, so that each noise run rounds it afresh
+
+
+@dataclass(frozen=True, eq=False)
+class Approximation:
+    weights: BlockFormat | None = None
+    activations: BlockFormat | None = None
+    replayed: frozenset[Site] | None = None  # every run rounds these weights; with None, the rounding of all is noise
+    _rounded: dict[Weight, Weight] = field(default_factory=dict, init=False)
+
+    def variants(self, structure: Structure) -> Iterator["Approximation"]:
+        """Yield the sets of weights that the engine may round exactly as the format says."""
+        if self.weights and self.weights.is_exact:
+            inner = frozenset(site for site in structure.find(Linear) if site != structure.head)
+            heads = frozenset(structure.find(Linear)) - inner
+            for more in (
+                frozenset(),
+                heads,
+                frozenset(structure.find(Embedding)),
+                heads | set(structure.find(Embedding)),
+            ):
+                yield replace(self, replayed=inner | more)
+
+    def edits(self, editor: Editor, noise_seed: int | None = None) -> list[Edit]:
+        """Return the edits of one run. They follow a mistake's, since the engine rounds the weights that it loaded."""
+        edits, linears = [], editor.structure.find(Linear)
+        if self.replayed is not None:
+            edits.append(Edit(self.replayed, partial(self._replay, editor)))
+        if noise_seed is not None and self.weights and self.replayed is None:
+            stretch = 1 + np.random.default_rng(noise_seed).uniform(_DITHER / 10, _DITHER)
+            edits.append(Edit([*linears, *editor.structure.find(Embedding)], partial(self._dithered, float(stretch))))
+        if noise_seed is not None and (inputs := self.activations):
+            edits.append(Edit(linears, lambda linear: replace(linear, x=inputs.apply(linear.x))))
+        return edits
+
+    def _rounding(self, weight: Weight) -> Callable[[Matrix], Matrix]:
+        assert self.weights
+        return partial(self.weights.apply, library=weight.library)
+
+    def _replay(self, editor: Editor, each: Linear | Embedding) -> Linear | Embedding:
+        stored = each.weight.unrounded or each.weight
+        if isinstance(each, Embedding) or not editor.is_stored(stored):
+            return with_rows_changed(each, self._rounding(stored))
+        if stored not in self._rounded:
+            self._rounded[stored] = editor.kept(stored.by_rows(self._rounding(stored)))
+        return replace(each, weight=self._rounded[stored])
+
+    def _dithered(self, stretch: float, each: Linear | Embedding) -> Linear | Embedding:
+        """A format's scale follows a stretch of the whole block, so only every other weight is stretched."""
+        library, rounding = each.weight.library, self._rounding(each.weight)
+        factors = library.put(np.where(np.arange(each.weight.shape[-1]) % 2, stretch, 1 / stretch).astype(np.float32))
+        return with_rows_changed(each, lambda rows: rounding(rows * factors) / factors)
+
+
+def declared(weights: str | None, activations: str | None, audit: WeightAudit | None) -> Approximation:
+    """On the CPU, llama.cpp rounds a quantized product's input to int8, in blocks as long as its weight's."""
+    formats = [each.format for each in audit.converted.weights.values()] if audit else []
+    blocks = [each.block for each in formats if each.quantized]
+    if audit and audit.converted.kind == "gguf" and blocks and not activations:
+        activations = f"int8:{max(blocks)}"
+    return Approximation(
+        format_named(weights, "--weight-format") if weights else None,
+        format_named(activations, "--activation-format") if activations else None,
+    )

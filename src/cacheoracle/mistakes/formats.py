@@ -1,0 +1,113 @@
+"""Formats to which an engine may round its weights, or the inputs of its products."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from cacheoracle.errors import CacheOracleError
+from cacheoracle.reference.editing.weight import NUMPY, ArrayLibrary, Matrix
+from cacheoracle.tensors.dtypes import FLOAT8_E4M3, FLOAT16, FLOAT32, DType
+from cacheoracle.weights.precision import ggml_format, microscaling_format
+
+Quantize = Callable[[Matrix, ArrayLibrary], Matrix]  # takes blocks of numbers to their codes and back
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    name: str
+    block: int  # 1 stands for whole rows
+    quantize: Quantize
+    is_exact: bool = True  # if not, `quantize` only leaves an error of the format's size
+
+    def apply(self, rows: Matrix, library: ArrayLibrary = NUMPY) -> Matrix:
+        """Return the rows as the format holds them. A row that its blocks do not divide is one block."""
+        return in_blocks(self.quantize, 1 if rows.shape[-1] % self.block else self.block, rows, library)
+
+
+def format_named(text: str, flag: str) -> BlockFormat:
+    if match := re.fullmatch(r"int([2-8]):(row|[1-9][0-9]{0,5})", name := text.lower()):
+        return BlockFormat(name, 1 if match[2] == "row" else int(match[2]), partial(_integers, int(match[1])))
+    if name.upper() in FORMATS:
+        return BlockFormat(name, *FORMATS[name.upper()])
+    known = microscaling_format(name) if name in ("mxfp4", "mxfp8", "nvfp4") else ggml_format(name.upper(), 32)
+    if known or name == "fp8":
+        return of_size(known.error if known else 0.21 * FLOAT8_E4M3.epsilon, name)
+    raise CacheOracleError(
+        f"{flag} {text} is no known format. Give one such as int8:64, int4:32, int8:row, q8_0, q4_k, mxfp4 or fp8."
+    )
+
+
+def of_size(error: float, name: str = "") -> BlockFormat:
+    """Return a format that leaves this relative error."""
+
+    def quantize(blocks: Matrix, library: ArrayLibrary) -> Matrix:
+        spacing = (12 * (blocks * blocks).mean(-1)[:, None]) ** 0.5 * error
+        return library.functions.round(blocks * _inverse(spacing, library)) * spacing
+
+    return BlockFormat(name, 32, quantize, is_exact=False)
+
+
+def _integers(bits: int, blocks: Matrix, library: ArrayLibrary) -> Matrix:
+    scale = library.largest(abs(blocks)) / ((1 << bits - 1) - 1)
+    return library.functions.round(blocks / library.functions.where(scale == 0, 1, scale)) * scale
+
+
+def in_blocks(quantize: Quantize, block: int, rows: Matrix, library: ArrayLibrary = NUMPY) -> Matrix:
+    """Return the rows after quantizing them in blocks of this size, and back. A size of 1 stands for whole rows."""
+    return quantize(rows.reshape(-1, block if block > 1 else rows.shape[-1]), library).reshape(rows.shape)
+
+
+def _inverse(scale: Matrix, library: ArrayLibrary) -> Matrix:
+    return 1 / library.functions.where(scale == 0, math.inf, scale)
+
+
+def _q8_0(blocks: Matrix, library: ArrayLibrary, stored: DType = FLOAT16) -> Matrix:
+    xp, scale = library.functions, library.largest(abs(blocks)) / 127
+    codes = xp.floor(abs(blocks) * _inverse(scale, library) + 0.5)
+    return xp.where(blocks < 0, -codes, codes) * library.rounded(scale, stored)
+
+
+def _symmetric(bits: int, blocks: Matrix, library: ArrayLibrary) -> Matrix:
+    """In ggml's Q4_0 and Q5_0, the first element of the largest size gets the lowest code."""
+    xp, middle, sizes = library.functions, 1 << (bits - 1), abs(blocks)
+    ranks = xp.where(
+        sizes == library.largest(sizes), library.put(np.arange(blocks.shape[-1], 0, -1, dtype=np.float32)), 0
+    )
+    scale = library.largest(xp.where(ranks == library.largest(ranks), blocks, -math.inf)) / -middle
+    codes = xp.clip(xp.floor(blocks * _inverse(scale, library) + (middle + 0.5)), 0, 2 * middle - 1)
+    return (codes - middle) * library.rounded(scale, FLOAT16)
+
+
+def _from_minimum(bits: int, blocks: Matrix, library: ArrayLibrary) -> Matrix:
+    """In ggml's Q4_1 and Q5_1, the codes count up from the smallest element."""
+    low = -library.largest(-blocks)
+    scale = (library.largest(blocks) - low) / ((1 << bits) - 1)
+    codes = library.functions.floor((blocks - low) * _inverse(scale, library) + 0.5)
+    return codes * library.rounded(scale, FLOAT16) + library.rounded(low, FLOAT16)
+
+
+def _affine(bits: int, blocks: Matrix, library: ArrayLibrary) -> Matrix:
+    """MLX's affine mode gives an exact code to the end of the range that is farther from zero, and to zero."""
+    xp, low, high, top = library.functions, -library.largest(-blocks), library.largest(blocks), (1 << bits) - 1
+    from_low, size = abs(low) > abs(high), xp.clip((high - low) / top, 1e-7, None)
+    edge, scale = xp.where(from_low, low, high), xp.where(from_low, size, -size)
+    code = xp.round(edge / scale)
+    scale, bias = xp.where(code != 0, edge * _inverse(code, library), scale), xp.where(code != 0, edge, 0)
+    return xp.clip(xp.round((blocks - bias) / scale), 0, top) * scale + bias
+
+
+FORMATS: dict[str, tuple[int, Quantize]] = {
+    "Q8_0": (32, _q8_0),
+    "Q5_0": (32, partial(_symmetric, 5)),
+    "Q4_0": (32, partial(_symmetric, 4)),
+    "Q5_1": (32, partial(_from_minimum, 5)),
+    "Q4_1": (32, partial(_from_minimum, 4)),
+    "8 bits in affine groups of 64": (64, partial(_affine, 8)),
+    "4 bits in affine groups of 64": (64, partial(_affine, 4)),
+    "4 bits in affine groups of 32": (32, partial(_affine, 4)),
+    "int8 with a scale for each row": (1, partial(_q8_0, stored=FLOAT32)),
+}
