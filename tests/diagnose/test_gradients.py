@@ -25,7 +25,7 @@ def test_a_faint_mistakes_estimate_is_that_of_its_replay(tmp_path, monkeypatch, 
     faint = [
         each for each in searches[0].catalogue(fit)[0] if each.id in ("scale-factor", "score-scale") and each.parameter
     ]
-    monkeypatch.setattr(gradients, "_RANDOM_ERRORS", 12)
+    monkeypatch.setattr(gradients, "_RANDOM_ERRORS", 40)
     monkeypatch.setattr(gradients, "_GRADIENT_BYTES", most_bytes)  # with no room, it takes a few sites at a time
 
     replays = {(each, layer): fit.trial(each.in_layers([layer])) for each in faint for layer in each.layers}
@@ -34,5 +34,5 @@ def test_a_faint_mistakes_estimate_is_that_of_its_replay(tmp_path, monkeypatch, 
     screened = fit.screen(faint)
     best = max(replays, key=lambda key: screened[key].estimate.from_absent)
     assert best[1] == layer
-    assert screened[template, layer].estimate.value == pytest.approx(1, rel=0.7)
+    assert screened[template, layer].estimate.value == pytest.approx(1, rel=0.5)
     assert screened[template, layer].evidence > 10 * screened[template, 0].evidence

@@ -1,5 +1,7 @@
 """`check` on real llama.cpp, which runs SmolLM2 from GGUF files that were converted rightly and wrongly."""
 
+import subprocess
+
 import pytest
 from real_engines import FLOAT32_CACHE, PROMPT, llamacpp_state, llamacpp_text, story_tokens, write_gguf
 
@@ -54,3 +56,17 @@ def test_swapped_gate_and_up_weights_are_named_from_the_text_alone(convert, cli,
 
 def test_q8_0_weights_are_named(convert, check_state):
     assert sole_cause(check_state(convert(quantize="Q8_0")))["id"] == "weight-precision"
+
+
+def test_a_declared_q4_k_m_file_passes_and_a_wrong_base_on_top_of_it_is_named(convert, cli, smollm2, tmp_path):
+    subprocess.run(
+        ["llama-quantize", convert(), small := tmp_path / "small.gguf", "Q4_K_M"], check=True, capture_output=True
+    )
+
+    def check(name, *options):
+        native = llamacpp_state(small, story_tokens(smollm2), tmp_path / name, *options)
+        return cli("check", native, "--model", smollm2, "--weights", small, "--tolerance", "noise", "--json")
+
+    assert (ran := check("right")).status == 0, ran.out + ran.err
+    cause = sole_cause(check("wrong", "--rope-freq-base", "50000"))
+    assert (cause["id"], cause["params"]["base"]) == ("rope-frequency", pytest.approx(5e4, rel=0.02))

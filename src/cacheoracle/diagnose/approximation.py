@@ -25,6 +25,10 @@ class Approximation:
     replayed: frozenset[Site] | None = None  # every run rounds these weights; with None, the rounding of all is noise
     _rounded: dict[Weight, Weight] = field(default_factory=dict, init=False)
 
+    @property
+    def is_noisy(self) -> bool:
+        return bool(self.activations or (self.weights and self.replayed is None))
+
     def variants(self, structure: Structure) -> Iterator["Approximation"]:
         """Yield the sets of weights that the engine may round exactly as the format says."""
         if self.weights and self.weights.is_exact:

@@ -38,7 +38,7 @@ class Round:
         self.tried: list[tuple[Mistake, Score]] = []  # each replay that accounts for a part of the error
         self.closest: Finding | None = None  # the best of those
         self._finalists: dict[Trial, Mistake] = {}
-        self._most_evidence = 0.0
+        self._most_evidence, self._worst_loss = 0.0, math.inf
 
     def findings(self) -> Iterator[Finding]:
         """Yield the likeliest mistake once its rivals have had their turn. Asked again, it goes on."""
@@ -59,7 +59,8 @@ class Round:
                 yield finding
                 if self.fit.needs_every_rival:  # a later finalist would have the same rivals
                     return
-            self._finalists = {}
+            # None was confirmed, so the next must fit better than these did.
+            self._finalists, self._worst_loss = {}, min([self._worst_loss, *(each.loss for each in self._finalists)])
 
     def _is_sibling(self, lead: Lead) -> bool:
         """Return whether it is a plain mistake with a finalist's cause, which may say the same more simply."""
@@ -96,7 +97,9 @@ class Round:
         is_ahead = score.evidence >= self._most_evidence / 2 and not 0 < score.share < _SOME_LAYERS
         if is_ahead or fit.accounts_for(trial):
             variants = (trial, *self._in_other_layers(lead.template, trial))
-            self._finalists |= {each: lead.template for each in variants if fit.accounts_for(each)}
+            self._finalists |= {
+                each: lead.template for each in variants if each.loss < self._worst_loss and fit.accounts_for(each)
+            }
 
     def _from_first_bad_position(self, lead: Lead, score: Score) -> Lead | None:
         """Where the first rows are clean, a mistake that shows in part may be one that only the later tokens have."""

@@ -145,11 +145,9 @@ class TensorFit(Fit):
             return False
         if self.first_bad is None:
             return estimate.is_whole and estimate.from_absent >= _needed(mistake)
-        before, after = (side[self.first_bad] for side in (self.errors, trial.errors))
-        # The noise itself changes with a large mistake, so what is left is judged only when it is confirmed.
-        return ratio(after) < max(ratio(before) / thresholds.CLEAR_DROP, thresholds.CONFIRMED_TENSOR) or (
-            bool(self.routing.sites) and typical_ratio(after) < typical_ratio(before) / thresholds.CLEAR_DROP
-        )
+        # The noise and the near ties change with a large mistake, so what is left is judged when it is confirmed.
+        is_clean = ratio(trial.errors[self.first_bad]) < thresholds.CONFIRMED_TENSOR
+        return is_clean or self.score(trial).share > thresholds.HINT_SHARE
 
     def log_odds(self, trial: Trial, against: Trial) -> float:
         return self.estimate(trial, against).log_odds
@@ -234,7 +232,9 @@ class TensorFit(Fit):
 
     def _has_effect(self, estimate: Estimate) -> bool:
         """An edited operation is rounded otherwise than the framework does it, and so may the engine. That is none."""
-        return estimate.size > (thresholds.LEAST_FLOAT32_EFFECT if self.dtype == FLOAT32 else thresholds.LEAST_EFFECT)
+        approximates = self.setup.approximation.is_noisy or self.setup.floor is not None
+        is_float32 = self.dtype == FLOAT32 and not approximates
+        return estimate.size > (thresholds.LEAST_FLOAT32_EFFECT if is_float32 else thresholds.LEAST_EFFECT)
 
     def _within_noise(self, estimate: Estimate, scales: bool) -> Score:
         distance = abs(estimate.from_absent) if scales else estimate.from_absent
@@ -248,11 +248,8 @@ class TensorFit(Fit):
         run = self.setup.run
         for mistake in (*self.mistakes, *more):
             run = mistake.made_in(run, seed is not None)
-        return replace(
-            run,
-            edits=[*run.edits, *self.setup.approximation.edits(self.editor, seed), edit],
-            **{"stop": self.end} | changes,
-        )
+        edits = [*run.edits, *self.setup.approximation.edits(self.editor, seed), edit]
+        return replace(replace(run, edits=edits, stop=self.end), **changes)
 
     def _errors(self, recording: Recording, observations: Sequence[Observation]) -> Errors:
         gaps = {each: (each.native - each.rows(recording.arrays)) * self.noise[each].weights for each in observations}

@@ -17,6 +17,7 @@ from cacheoracle.gate.code import is_current
 from cacheoracle.gate.config import ParityGate
 from cacheoracle.gate.receipts import Record, seal_of
 from cacheoracle.gate.worker import delegate
+from cacheoracle.pin.digests import converted_digest
 from cacheoracle.tensors.dump import Dump, measure_all
 
 
@@ -27,11 +28,17 @@ def judgement_of(gate: ParityGate, attempt: Attempt, out: Path, oracle: Dump, ke
     _require_pinned_plan(engine.dump, oracle)
     file = kept / f"{blake3(gate.name.encode()).hexdigest()[:16]}.json"
     place = f"{run_id}/{attempt.folder.name}"  # the only part of the dump's path that changes between runs
-    key = blake3(repr([gate.check, _content(engine)]).replace(place, "").encode()).hexdigest()
+    weights = attempt.root / gate.check["weights"] if gate.check["weights"] else None
+    if weights and weights.exists():
+        attempt.facts["weights"] = converted_digest(weights)
+    key = blake3(
+        repr([gate.check, attempt.facts.get("weights"), _content(engine)]).replace(place, "").encode()
+    ).hexdigest()
     if (record := _current_record(file, oracle)) and record["key"] == key:
         return json.loads(json.dumps(record["judgement"]).replace(record["place"], place)), "cached"
 
     task = {"native": str(out), "tokens": oracle.tokens, "plan": oracle.plan, **gate.check}
+    task["weights"] = weights and str(weights)
     judgement = delegate(attempt, "check", gate.settings, None, started_ns=time.time_ns(), **task)
     record = {
         "oracle": oracle.run_id,

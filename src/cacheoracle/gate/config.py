@@ -19,6 +19,11 @@ DEFAULT_SECONDS = 600
 _SECONDS = Rule(
     "a number of seconds above 0, and at most a week", lambda value: type(value) in (int, float) and 0 < value <= 604800
 )
+_APPROXIMATIONS = {
+    "weights": "the path of the converted model",
+    "weight_format": "int8:64",
+    "activation_format": "int8:64",
+}
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,8 @@ def _gate(name: str, table: Table, pin: Pin, reading: ReadOptions) -> Gate:
     stages = _texts(table, "stages", STAGES[0])
     if oracle is None and not set(stages) <= set(STAGES):
         raise table.wrong("stages", f"some of: {', '.join(STAGES)}")
+    if (keys := [key for key in _APPROXIMATIONS if key in table]) and not table.get("check", FLAG, False):
+        raise table.error(f"has {keys[0]}, which only `check` reads. Add check = true.")
     return ParityGate(
         *shared,
         engine=_command(table, "engine"),
@@ -138,6 +145,7 @@ def _check(table: Table, pin: Pin, tolerance: DeclaredTolerance | None) -> dict[
     return {
         "criteria": (tolerance.arguments if tolerance else {}) | {"native_policy": policies},
         "reading": [pin.tables.get("native", {}), table.get("native", TABLE, {})],
+        **{key: text_of(table, key, example) if key in table else None for key, example in _APPROXIMATIONS.items()},
     }
 
 
@@ -189,7 +197,7 @@ _KEYS = {
     "engine": (
         *("reference", "plan", "oracle"),
         *("stages", "tensors", "state"),
-        *("native", "native_policy", "tolerance", "accept", "check"),
+        *("native", "native_policy", "tolerance", "accept", "check", *_APPROXIMATIONS),
     ),
     "invariance": ("reference", "tolerance"),
 }

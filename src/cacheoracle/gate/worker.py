@@ -64,6 +64,8 @@ def _check(
     criteria: dict[str, Any],
     reading: list[dict[str, Any]],
     started_ns: int,
+    weights: str | None,
+    **formats: Any,
 ) -> dict[str, Any]:
     from cacheoracle.align.options import parse_options
     from cacheoracle.diagnose.inputs import open_native
@@ -78,7 +80,11 @@ def _check(
     settings = replace(settings, tokens=tuple(tokens), dtype=settings.dtype or declared)
     engine = open_native(Path(native), None, options)
     engine = replace(engine, dump=replace(engine.dump, plan=engine.dump.plan or plan))
-    result = check(engine, settings, CheckOptions(make_criteria(**criteria), options))
+    result = check(
+        engine,
+        settings,
+        CheckOptions(make_criteria(**criteria), options, weights=Path(weights) if weights else None, **formats),
+    )
     return {
         "document": json.loads(to_json(check_document(result))),
         "headline": result.causes[0].summary if result.searched and result.causes else sentences.headline(result),

@@ -24,8 +24,9 @@ class BlockFormat:
     is_exact: bool = True  # if not, `quantize` only leaves an error of the format's size
 
     def apply(self, rows: Matrix, library: ArrayLibrary = NUMPY) -> Matrix:
-        """Return the rows as the format holds them. A row that its blocks do not divide is one block."""
-        return in_blocks(self.quantize, 1 if rows.shape[-1] % self.block else self.block, rows, library)
+        """Return the rows as the format holds them. Blocks that do not divide a row shrink, or else span it."""
+        block = math.gcd(self.block, rows.shape[-1])
+        return in_blocks(self.quantize, block if block >= min(self.block, 32) else 1, rows, library)
 
 
 def format_named(text: str, flag: str) -> BlockFormat:

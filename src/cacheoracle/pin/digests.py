@@ -1,5 +1,6 @@
 """Digests of a model's files. Each file is hashed once, and again only when the file system says it changed."""
 
+import glob
 import os
 import re
 import time
@@ -36,6 +37,13 @@ def model_digest(folder: Path, adapter: Path | None = None, weights: Iterable[st
             )
         files |= {f"adapter:{name}": path for name, path in found.items()}
     return digest_of(files)
+
+
+def converted_digest(path: Path) -> str:
+    """Return the digest of a converted folder, or of a GGUF file with the other parts of its split."""
+    if path.is_dir():
+        return digest_of(_matching(path, ("*",)))
+    return digest_of(_matching(path.parent, [re.sub(r"-[0-9]+-of-", "-*-of-", glob.escape(path.name))]))
 
 
 def tokenizer_digest(folder: Path) -> str | None:
