@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from port.engine import Engine, Style
 from port.model import Model
-from port_dumps import LAYERS, TOKENS, check, computed, dumped, gate, plant, report, saved, small_model
+from port_dumps import LAYERS, NOISE, TOKENS, check, computed, dumped, gate, plant, report, saved, small_model
 
 slow = pytest.mark.slow
 
@@ -153,3 +153,12 @@ def test_a_trace_that_cacheoracle_wrote_passes(cli):
     model = small_model()
     assert cli("trace", "--model", model, "--tokens", ",".join(map(str, TOKENS)), "--dump", "native").status == 0
     assert check(cli, "native", model).status == 0
+
+
+@pytest.mark.slow
+def test_one_wrong_logit_of_a_large_vocabulary_fails(cli):
+    model = small_model(vocab_size=9000)
+    logits = computed(model, dtype="bfloat16", rows=40, keep=("logits",))["logits"]
+    assert cli("check", saved({"logits": logits}, "bfloat16"), "--model", model, *NOISE).status == 0
+    logits[:, 4321] += 1
+    assert cli("check", saved({"logits": logits}, "bfloat16"), "--model", model, *NOISE, "--budget", "3").status == 1

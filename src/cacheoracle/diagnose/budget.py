@@ -13,7 +13,7 @@ IsSpent = Callable[[], bool]
 
 
 @dataclass(frozen=True)
-class Budget:
+class SearchBudget:
     """Without `seconds` it is counted in work, so that a verdict does not depend on the machine's load."""
 
     seconds: float | None = None

@@ -12,6 +12,7 @@ from cacheoracle.diagnose.observations import Observation
 from cacheoracle.tensors.dtypes import Array
 
 Errors = dict[Observation, Array]  # the engine minus a run of the reference, in units of the noise
+_MANY_ROWS = 16  # with fewer, a channel is judged only by its elements
 _FREE_CHANNELS = 512  # a wider row holds no more independent values
 
 
@@ -105,6 +106,8 @@ def is_bad(error: Array, limit: float = thresholds.BAD_TENSOR) -> bool:
     rows = row_squares(error)
     spare = (thresholds.BAD_ROW**2 / 2 - limit**2) / len(rows)
     worst = float(np.abs(error).max())
+    if len(rows) >= _MANY_ROWS and row_squares(error.T).max() > thresholds.BAD_CHANNEL**2:
+        return True
     return bool(rows.mean() > limit**2 + spare or rows.max() > thresholds.BAD_ROW**2 or worst > thresholds.BAD_ELEMENT)
 
 

@@ -55,7 +55,7 @@ class Coverage:
 
 
 @dataclass(frozen=True)
-class Alternative:
+class Rival:
     id: str
     mistake: str
 
@@ -65,7 +65,7 @@ class MistakeEvidence:
     layers: list[int]
     module: str | None
     config_keys: list[str]
-    alternatives: list[Alternative]  # they fit equally
+    alternatives: list[Rival]  # they fit equally
     tell_apart: str | None
 
 

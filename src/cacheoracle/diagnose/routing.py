@@ -9,10 +9,10 @@ import numpy as np
 from cacheoracle.diagnose import thresholds
 from cacheoracle.reference.editing.operations import Selection, Site
 from cacheoracle.reference.editing.run import Edit
-from cacheoracle.reference.executor import Step
+from cacheoracle.reference.executor import PlanStep
 from cacheoracle.tensors.dtypes import Array
 
-Choice = tuple[Step, Site]
+Choice = tuple[PlanStep, Site]
 Flip = tuple[Choice, int, int, int]  # in this row, these two candidates change sides
 _RANKS = 4  # so many candidates on each side of the cut may be tied
 

@@ -12,7 +12,7 @@ from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.compare.context import StateComparison, compare_tokens
 from cacheoracle.diagnose import inputs, prompts, suspects
 from cacheoracle.diagnose.approximation import Approximation, declared
-from cacheoracle.diagnose.budget import Budget
+from cacheoracle.diagnose.budget import SearchBudget
 from cacheoracle.diagnose.coverage import coverage_of, require_a_layer
 from cacheoracle.diagnose.inputs import EngineOutput
 from cacheoracle.diagnose.observations import observe
@@ -53,7 +53,7 @@ class CheckOptions:
 
 def check(engine: EngineOutput, settings: Settings, options: CheckOptions) -> CheckResult:
     """A converted file is audited first, since a reference that ran a broken conversion would pass it."""
-    budget = Budget(options.seconds)
+    budget = SearchBudget(options.seconds)
     inputs.require_tokens(engine.dump, settings)
     if options.weights and options.weight_format:
         raise CacheOracleError("--weights gives the engine's own numbers, so --weight-format does not apply. Drop one.")
@@ -78,7 +78,7 @@ def _check(
     engine: EngineOutput,
     settings: Settings,
     options: CheckOptions,
-    budget: Budget,
+    budget: SearchBudget,
     audit: WeightAudit | None,
     folder: Path | None,
 ) -> CheckResult:
@@ -116,7 +116,7 @@ class _Check:
         stated: DType | None,
         approximation: Approximation,
         options: CheckOptions,
-        budget: Budget,
+        budget: SearchBudget,
     ) -> None:
         self.reference, self.options, self.budget = reference, options, budget
         self.adapter, self.plan = adapter_for(reference), inputs.plan_of(native, reference)
@@ -203,9 +203,10 @@ class _Check:
         return self._covered(result, editor.structure)
 
     def _exact(self, plan: Plan, run: Run) -> Dump:
-        oracle = exact_dump(self.adapter, plan, replace(run, dtype=self.dtype), self.wanted.rows)
-        if not any(tensor.name == "next_tokens" for tensor in self.native.tensors) and len(plan.stages) == 1:
-            oracle = replace(oracle, tensors=[each for each in oracle.tensors if each.name != "next_tokens"])
+        has_tokens = any(tensor.name == "next_tokens" for tensor in self.native.tensors)
+        oracle = exact_dump(
+            self.adapter, plan, replace(run, dtype=self.dtype, with_choices=has_tokens), self.wanted.rows
+        )
         return inputs.as_log_probabilities(oracle) if self.wanted.normalized else oracle
 
     def _judge(self, oracle: Dump, criteria: Criteria) -> CheckResult:

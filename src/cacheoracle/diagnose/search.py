@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Generic, TypeVar
 
 from cacheoracle.diagnose import thresholds
-from cacheoracle.diagnose.budget import Budget
+from cacheoracle.diagnose.budget import SearchBudget
 from cacheoracle.diagnose.candidates import Scopes
 from cacheoracle.diagnose.fit import Fit, Score
 from cacheoracle.diagnose.queue import Finding, Round
@@ -24,7 +24,7 @@ class Search(Generic[SomeFit]):
 
     plain: SomeFit
     catalogue: Callable[[SomeFit], tuple[Sequence[Mistake], Scopes]]
-    budget: Budget
+    budget: SearchBudget
     most: int = thresholds.MOST_MISTAKES
     fit: SomeFit = field(init=False)  # with the confirmed mistakes
     findings: list[Finding] = field(default_factory=list)

@@ -9,7 +9,7 @@ import numpy as np
 from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.diagnose import suspects, thresholds, unknown, wording
-from cacheoracle.diagnose.budget import Budget
+from cacheoracle.diagnose.budget import SearchBudget
 from cacheoracle.diagnose.candidates import Scopes
 from cacheoracle.diagnose.estimate import is_bad, ratio
 from cacheoracle.diagnose.queue import Finding
@@ -29,7 +29,7 @@ _VISIBLE = 0.01  # the ratio of an effect from which a tensor counts as showing 
 
 
 class TensorCheck:
-    def __init__(self, compared: CheckResult, plain: TensorFit, budget: Budget, trace_command: str) -> None:
+    def __init__(self, compared: CheckResult, plain: TensorFit, budget: SearchBudget, trace_command: str) -> None:
         """`compared` is what the two dumps show alone."""
         self.compared, self.plain, self.budget, self.trace_command = compared, plain, budget, trace_command
         self.structure = plain.editor.structure

@@ -3,6 +3,7 @@
 # Correct engines stay under these ratios, and what exceeds one is a defect.
 BAD_TENSOR = 2.5
 BAD_ROW = 7.0  # a token on the brink of becoming an attention sink multiplies its noise
+BAD_CHANNEL = 15.0
 BAD_ELEMENT = 40.0
 CHAOTIC = 0.05  # a relative noise beyond this grows by leaps in single rows
 LEAST_ROUNDING = 0.05  # an engine that really computes in a dtype has at least this ratio everywhere

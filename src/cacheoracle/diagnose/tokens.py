@@ -11,7 +11,7 @@ from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.diagnose import suspects, wording
 from cacheoracle.diagnose.approximation import Approximation
-from cacheoracle.diagnose.budget import Budget
+from cacheoracle.diagnose.budget import SearchBudget
 from cacheoracle.diagnose.candidates import Scopes
 from cacheoracle.diagnose.prompts import tokenizer_of
 from cacheoracle.diagnose.result import Candidate, CheckResult, Suspect, TokenEvidence
@@ -43,7 +43,7 @@ def check_generated(
     given: Ids | str,
     dtype: DType,
     approximation: Approximation,
-    budget: Budget,
+    budget: SearchBudget,
 ) -> CheckResult:
     """Add the verdict on the text to `result`, in which the tensors, if there are any, have shown no fault."""
     reference, alone = adapter.reference, not result.outcomes
@@ -145,7 +145,7 @@ def _refused(result: CheckResult, fit: TokenFit, sampler: Cause | None) -> Check
         "its decode steps: dump the cache and the logits after them."
     )
     cause = sampler or Cause(kinds.UNKNOWN, "pattern", {}, stage, None, summary, advice)
-    places = [Suspect(None, [])]
+    places, result = [Suspect(None, [])], replace(result, coverage=None)
     return replace(result, verdict="different", explanation=Explanation([cause]), searched=True, suspects=places)
 
 

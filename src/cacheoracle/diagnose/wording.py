@@ -12,7 +12,7 @@ from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause
 from cacheoracle.diagnose import thresholds
 from cacheoracle.diagnose.queue import Finding, Round
-from cacheoracle.diagnose.result import Alternative, Candidate, Evidence, MistakeEvidence
+from cacheoracle.diagnose.result import Candidate, Evidence, MistakeEvidence, Rival
 from cacheoracle.mistakes.config import cause_of, keys_of
 from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.reference.editing.operations import Activation, Attention, Operation, Site
@@ -56,9 +56,7 @@ def described(finding: Finding, config: Mapping[str, Any], tell_apart: str) -> t
     stated = "; ".join(f"{key} is {clipped(json.dumps(settings[key]), 60)}" for key in keys[:3])
     advice = f"Check {kinds.KINDS[mistake.id].advice}." + (f" In config.json, {stated}." if stated else "")
     others = [
-        Alternative(each.mistake.id, sentence(each.mistake, structure))
-        for each in finding.rivals
-        if each.mistake not in same
+        Rival(each.mistake.id, sentence(each.mistake, structure)) for each in finding.rivals if each.mistake not in same
     ]
     evidence = MistakeEvidence(
         mistake.layers,

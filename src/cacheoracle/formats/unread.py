@@ -31,7 +31,7 @@ def looks_like_data(path: Path, has_tensor_name: bool) -> bool:
     is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = head.decode("utf-16" if is_wide else "utf-8", errors="replace").lower()
     if text.count("\0") + text.count("\ufffd") > _BINARY_SHARE * len(text):
-        return not head.startswith(_PROGRAMS)
+        return not head.startswith(_PROGRAMS) and (has_tensor_name or path.suffix.lower() != ".json")
     if has_tensor_name:
         words = set(re.findall("[a-z]+", text)) - {"e", "nan", "inf", "infinity"}
         return not words or len(re.findall(_DECIMAL, text)) >= MANY_NUMBERS

@@ -13,7 +13,7 @@ from cacheoracle.reference.editing.adapter import Change
 from cacheoracle.reference.editing.operations import Attention, ExpertWeights, Operation, Rope, Site
 from cacheoracle.reference.editing.run import Edit, Run
 from cacheoracle.reference.editing.structure import Moment, Structure
-from cacheoracle.reference.executor import Step
+from cacheoracle.reference.executor import PlanStep
 from cacheoracle.tensors.config import ModelConfig
 from cacheoracle.tensors.dtypes import Array, DType
 
@@ -44,7 +44,7 @@ class StepGroup:
     first_stage: int
     kind: str | None = None  # None stands for every kind
 
-    def __call__(self, step: Step) -> bool:
+    def __call__(self, step: PlanStep) -> bool:
         return step.stage >= self.first_stage and self.kind in (None, step.kind)
 
 

@@ -15,7 +15,7 @@ DEFAULT_TURN = "Now count backwards."
 _TURN_TOKENS = 8
 
 
-class Step(NamedTuple):
+class PlanStep(NamedTuple):
     stage: int  # its index in STAGES
     number: int  # within the stage
     kind: str  # "prefill", "verify" or "decode"
@@ -24,7 +24,7 @@ class Step(NamedTuple):
     rows: int  # the logits of the last so many tokens are wanted
 
 
-StepRunner = Callable[[Step, Sequence[int], list[Any]], Output]  # it takes the ids and the cache
+StepRunner = Callable[[PlanStep, Sequence[int], list[Any]], Output]  # it takes the ids and the cache
 
 
 class Executor:
@@ -78,7 +78,7 @@ class Executor:
             yield stage, outputs
 
     def forward(self, kind: str, ids: Sequence[int], rows: int = 1) -> Output:
-        step = Step(self._stage, self._number, kind, self.position, len(ids), rows)
+        step = PlanStep(self._stage, self._number, kind, self.position, len(ids), rows)
         self._number, self.position = self._number + 1, self.position + len(ids)
         if self._runner:
             return self._runner(step, ids, self.cache)

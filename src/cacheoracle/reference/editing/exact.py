@@ -22,7 +22,8 @@ def exact_dump(
 ) -> Dump:
     """Return each stage of the plan. `rows` says how many rows of each output the prefill keeps, if not `run.rows`.
 
-    A run that stops gives only what the layers have written by then.
+    With `run.with_choices`, a stage has its `next_tokens` too. A run that stops gives only what the layers have
+    written by then.
     """
     reference, structure = adapter.reference, Structure.of(adapter, flat)
     layers = LayerRun(adapter, structure, run)
@@ -38,11 +39,13 @@ def exact_dump(
             end = (
                 layers.step.start + layers.step.length if stage != "verify" else len(plan.tokens + (plan.drafts or ()))
             )
-            for name, array in layers.take(outputs).items():
+            arrays = layers.take(outputs)
+            has_choices = arrays.pop("choices", None) is not None
+            for name, array in arrays.items():
                 array = array[:, -rows[name] :] if rows and name in rows and not layers.step.stage else array
                 axes = _ROWS if array.ndim == 3 and name != "logits" else None
                 taken.add(name, Part(array, axes, Positions.starting_at(end - array.shape[1])), copy=False)
-            if outputs[-1].logits is not None:
+            if has_choices:
                 chosen = [token for each in outputs for token in each.greedy][0 if layers.step.stage else -1 :]
                 taken.add("next_tokens", Part(reference.token_array(chosen), ("batch", "step")))
             if run.with_probes:

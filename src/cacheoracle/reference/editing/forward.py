@@ -27,7 +27,7 @@ from cacheoracle.reference.editing.operations import (
 from cacheoracle.reference.editing.run import Edit, LayerRun, Recording, Run, first_array
 from cacheoracle.reference.editing.structure import AT_ATTENTION, LOGITS, Structure
 from cacheoracle.reference.editing.weight import Weight
-from cacheoracle.reference.executor import Step
+from cacheoracle.reference.executor import PlanStep
 from cacheoracle.reference.logical import DeviceArray
 from cacheoracle.reference.session import Output
 from cacheoracle.tensors.dtypes import FLOAT32, Array
@@ -41,8 +41,8 @@ class Taps:
     """The sites at whose results a gradient is taken."""
 
     sites: Collection[Site]
-    add: Callable[[tuple[Step, Site], DeviceArray], DeviceArray]
-    products: dict[tuple[Step, Site], Array]  # a framework may repeat the run for each gradient
+    add: Callable[[tuple[PlanStep, Site], DeviceArray], DeviceArray]
+    products: dict[tuple[PlanStep, Site], Array]  # a framework may repeat the run for each gradient
 
 
 class EditedRun(LayerRun):

@@ -10,7 +10,7 @@ import numpy as np
 
 from cacheoracle.reference.editing.activations import ACTIVATIONS, sigmoid, softmax
 from cacheoracle.reference.editing.weight import Rows, Weight
-from cacheoracle.reference.executor import Step
+from cacheoracle.reference.executor import PlanStep
 from cacheoracle.tensors.dtypes import Array
 
 FLOAT16_MAX = 65504.0
@@ -42,7 +42,7 @@ class Site(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Operation(ABC):
     site: Site = field(kw_only=True, default=None)  # type: ignore[assignment]  # the editor sets it
-    step: Step = field(kw_only=True, default=None)  # type: ignore[assignment]  # and this
+    step: PlanStep = field(kw_only=True, default=None)  # type: ignore[assignment]  # and this
     finish: tuple[Callable[[Array], Array], ...] = field(kw_only=True, default=())
     # This gives the input and the output of a module that has already run in the same layer.
     earlier: Callable[[Site], tuple[Array, Array]] = field(kw_only=True, default=None)  # type: ignore[assignment]

@@ -9,7 +9,7 @@ from cacheoracle.reference.calls import Call, Listener
 from cacheoracle.reference.editing.adapter import Adapter, Change
 from cacheoracle.reference.editing.operations import Operation, Site
 from cacheoracle.reference.editing.structure import ENTERING, FINISHED, START, Moment, Structure
-from cacheoracle.reference.executor import Step
+from cacheoracle.reference.executor import PlanStep
 from cacheoracle.reference.logical import DeviceArray
 from cacheoracle.reference.session import Output
 from cacheoracle.tensors.dtypes import FLOAT32, Array, DType
@@ -21,7 +21,7 @@ Place = tuple[int, str]  # the index of a stage, and a name in a dump
 class Edit:
     sites: Collection[Site]
     change: Callable[[Any], Operation]
-    in_step: Callable[[Step], bool] = lambda step: True
+    in_step: Callable[[PlanStep], bool] = lambda step: True
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class LayerRun(Listener):
         self.probes: Any = Listener()
         self._inputs: dict[str, list[DeviceArray]] = {}
 
-    def __call__(self, step: Step, ids: Sequence[int], cache: list[Any]) -> Output:
+    def __call__(self, step: PlanStep, ids: Sequence[int], cache: list[Any]) -> Output:
         self.step, self.depth, self.layer = step, -1, None
         if step.stage:  # of a later stage, only the last step's inputs are kept
             self._inputs = {}
