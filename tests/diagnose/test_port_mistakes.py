@@ -2,7 +2,7 @@
 
 import pytest
 from port.cases import LOCATED, NAMED, run_check
-from port.trials import SeededModels, draw_trial
+from port.trials import SeededModels, draw_pair, draw_trial
 
 NAMEABLE = (
     "gain-off-by-one mean-subtracted qk-norms-skipped biases-dropped silu-or-gelu embedding-root "
@@ -34,3 +34,11 @@ def test_a_planted_mistake_is_named_and_one_that_the_catalogue_lacks_is_not(tmp_
     trial = draw_trial(SeededModels(tmp_path / "models"), (name,), seed)
     grade = run_check(trial.write(tmp_path / "case"), trial.location, trial.answers)
     assert grade.outcome == outcome, f"{trial.describe()}: {grade.said}"
+
+
+@pytest.mark.slow
+def test_a_scaled_embedding_is_not_taken_for_an_epsilon_and_scaled_branches(tmp_path):
+    """The keys are normed, so they hold only rounding, which must not steer the fit of the factor."""
+    trial = draw_pair(SeededModels(tmp_path / "models"), 21, 4)
+    grade = run_check(trial.write(tmp_path / "case"), trial.location, trial.answers)
+    assert grade.outcome == NAMED, f"{trial.describe()}: {grade.said}"

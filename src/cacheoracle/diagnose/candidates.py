@@ -17,17 +17,21 @@ _NEAR_LAYERS = 4  # within the noise and with no gradient, one layer is tried on
 _SERIAL = count()
 
 
-@dataclass(order=True)
+@dataclass(frozen=True, eq=False)
 class Lead:
     """An entry of the queue. Without a trial it waits for a replay, and with one for the fit of its parameter."""
 
-    rank: float  # its log odds, negated, so that the best comes first
-    template: Mistake = field(compare=False)  # as the catalogue has it
-    mistake: Mistake = field(compare=False)
-    prior: float = field(compare=False)  # its rank before any evidence
-    unlikely: bool = field(default=False, compare=False)  # it is tried only if nothing else fits
-    trial: Trial | None = field(default=None, compare=False)
+    template: Mistake  # as the catalogue has it
+    mistake: Mistake
+    prior: float  # the log odds for it before any evidence
+    evidence: float
+    unlikely: bool = False  # it is tried only if nothing else fits
+    trial: Trial | None = None
     serial: int = field(default_factory=_SERIAL.__next__)
+
+    def __lt__(self, other: "Lead") -> bool:
+        """The likelier one comes first, and among equals the older."""
+        return (-self.prior - self.evidence, self.serial) < (-other.prior - other.evidence, other.serial)
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,11 @@ def leads(fit: Fit, templates: Sequence[Mistake], screened: Screened, scopes: Sc
             key = template, mistake.value, mistake.position, mistake.steps, sites
             if key not in seen and (sites or not mistake.sites):
                 seen.add(key)
-                rank = -math.log(prior / places[family])
                 unlikely = prior <= thresholds.PRIOR_OTHER_VALUE or (template, None) in screened
                 unlikely |= fit.needs_every_rival and mistake is not template
-                yield Lead(rank - score.evidence, template, mistake, rank, unlikely and not score.evidence)
+                yield Lead(
+                    template, mistake, math.log(prior / places[family]), score.evidence, unlikely and not score.evidence
+                )
 
 
 def _within_noise(fit: Fit, template: Mistake, screened: Screened) -> Iterator[Variant]:

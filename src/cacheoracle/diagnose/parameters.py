@@ -14,6 +14,7 @@ from cacheoracle.reference.editing.structure import Moment
 
 _MOST_SECANTS, _MOST_MOVES = 6, 24
 _GRID = 9
+_FAINT = 0.01  # of the largest effect
 _NEARLY_ROUND = 0.003
 
 
@@ -103,8 +104,12 @@ def round_value(parameter: Parameter, value: float, spread: float, epsilon: floa
 def _share(best: Errors, other: Errors) -> float:
     """Return how far towards the other trial the engine lies. Rows that neither explains get less weight."""
     along = total = 0.0
-    for each, error in best.items():
-        effect = (error - other[each]).astype(np.float64)
+    effects = {each: (error - other[each]).astype(np.float64) for each, error in best.items()}
+    largest = max(map(ratio, effects.values()))
+    for each, effect in effects.items():
+        if ratio(effect) < _FAINT * largest:  # its own rounding would outweigh the tensors that are far off
+            continue
+        error = best[each]
         squares = np.square(error, dtype=np.float64).mean(1)
         weights = 1 / np.maximum(squares, 4 * max(float(np.median(squares)), 0.25))
         along += float(weights @ (error * effect).sum(1))

@@ -3,30 +3,20 @@
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from cacheoracle.diagnose import thresholds
 from cacheoracle.diagnose.budget import IsSpent, after_work
 from cacheoracle.diagnose.candidates import Lead, Scopes, leads
+from cacheoracle.diagnose.finalists import Finding, in_other_scopes, likeliest
 from cacheoracle.diagnose.fit import Fit, Score, Trial
 from cacheoracle.diagnose.parameters import fitted
-from cacheoracle.mistakes.mistake import Mistake, kinds_of_layers
+from cacheoracle.mistakes.mistake import Mistake
 
 _COST_OF_A_FIT = math.log(8)  # it takes about so many replays
+_SHARP = 0.005  # a standard error under which even a small part of a guess would show
 _BEHIND_THE_BEST = 4  # a parameter is not fitted if its mistake has this many times less evidence than another
 _SOME_LAYERS = 0.3  # a mistake that accounts for this share of the error may account for all in other layers
-
-
-@dataclass(frozen=True, eq=False)
-class Finding:
-    template: Mistake
-    trial: Trial  # to the last tensor
-    rivals: list[Trial]  # they fit as well
-    fit: Fit  # against which it was found
-
-    @property
-    def mistake(self) -> Mistake:
-        return self.trial.mistake
 
 
 class Round:
@@ -55,7 +45,7 @@ class Round:
                     self._work_on(lead)
             unfinished = self.fit.needs_every_rival and self.queue
             self.queue = sorted(self.queue + waiting)
-            if self._finalists and not unfinished and (finding := self._likeliest()):
+            if self._finalists and not unfinished and (finding := likeliest(self.fit, self._finalists, self.templates)):
                 yield finding
                 if self.fit.needs_every_rival:  # a later finalist would have the same rivals
                     return
@@ -68,38 +58,36 @@ class Round:
         return is_plain and any(each.id == lead.mistake.id for each in self._finalists.values())
 
     def _work_on(self, lead: Lead) -> None:
-        """Replay a candidate, or fit one that has been replayed."""
-        fit, mistake, trial = self.fit, lead.mistake, lead.trial
-        if trial is None:
-            trial, score = self._replay(mistake)
-            if mistake is lead.template:
-                self.scores[mistake] = score
-            if trial and (late := self._from_first_bad_position(lead, score)):
-                heapq.heappush(self.queue, late)
-            if trial is None or not score.evidence:
-                return
-            if mistake.parameter or mistake.position != lead.template.position:
-                self._most_evidence = max(self._most_evidence, score.evidence)
-                heapq.heappush(
-                    self.queue,
-                    Lead(lead.prior + _COST_OF_A_FIT - score.evidence, lead.template, mistake, lead.prior, trial=trial),
-                )
-                return
-        elif lead.prior + _COST_OF_A_FIT - lead.rank < self._most_evidence / _BEHIND_THE_BEST:
+        """Replay a candidate. One with something to fit then waits in the queue for that."""
+        if lead.trial:
+            is_large = self.fit.score(lead.trial, extrapolate=True).share > _SOME_LAYERS
+            if is_large or lead.evidence >= self._most_evidence / _BEHIND_THE_BEST:
+                self._consider(lead.template, fitted(self.fit, lead.trial, self.fit.horizon))
             return
-        else:
-            trial = fitted(fit, trial, fit.horizon)
-        score = fit.score(trial)
+        mistake, (trial, score) = lead.mistake, self._replay(lead.mistake)
+        if mistake is lead.template:
+            self.scores[mistake] = score
+        if trial and (late := self._from_first_bad_position(lead, score)):
+            heapq.heappush(self.queue, late)
+        if trial and score.evidence and (mistake.parameter or mistake.position != lead.template.position):
+            self._most_evidence = max(self._most_evidence, score.evidence)
+            heapq.heappush(
+                self.queue, Lead(lead.template, mistake, lead.prior - _COST_OF_A_FIT, score.evidence, trial=trial)
+            )
+        elif trial and score.evidence:
+            self._consider(lead.template, trial)
+
+    def _consider(self, template: Mistake, trial: Trial) -> None:
+        """Make it a finalist, in each scope in which it accounts for the error."""
+        fit, score = self.fit, self.fit.score(trial)
         self._most_evidence = max(self._most_evidence, score.evidence)
         self.tried.append((trial.mistake, score))
         if fit.failed and score.evidence and (self.closest is None or trial.loss < self.closest.trial.loss):
-            self.closest = Finding(lead.template, trial, [], fit)
+            self.closest = Finding(template, trial, [], fit)
         is_ahead = score.evidence >= self._most_evidence / 2 and not 0 < score.share < _SOME_LAYERS
         if is_ahead or fit.accounts_for(trial):
-            variants = (trial, *self._in_other_layers(lead.template, trial))
-            self._finalists |= {
-                each: lead.template for each in variants if each.loss < self._worst_loss and fit.accounts_for(each)
-            }
+            better = (each for each in (trial, *in_other_scopes(fit, template, trial)) if each.loss < self._worst_loss)
+            self._finalists |= dict.fromkeys(filter(fit.accounts_for, better), template)
 
     def _from_first_bad_position(self, lead: Lead, score: Score) -> Lead | None:
         """Where the first rows are clean, a mistake that shows in part may be one that only the later tokens have."""
@@ -107,8 +95,9 @@ class Round:
         has_its_own = mistake.position or (mistake.parameter and mistake.parameter.name in ("position", "prefill"))
         if not position or has_its_own or not mistake.change or abs(score.estimate.from_absent) < 1:
             return None
-        rank = -math.log(thresholds.PRIOR_OTHER_VALUE) - min(abs(score.estimate.from_absent), thresholds.SHOWS) ** 0.5
-        return Lead(rank, lead.template, replace(mistake, position=position), rank, unlikely=True)
+        evidence = min(abs(score.estimate.from_absent), thresholds.SHOWS) ** 0.5
+        late = replace(mistake, position=position)
+        return Lead(lead.template, late, math.log(thresholds.PRIOR_OTHER_VALUE), evidence, unlikely=True)
 
     def _replay(self, mistake: Mistake) -> tuple[Trial | None, Score]:
         """Stop at the first tensors that the mistake reaches, if they already rule it out."""
@@ -122,75 +111,10 @@ class Round:
                 return None, score
         return trial, score
 
-    def _in_other_layers(self, template: Mistake, trial: Trial) -> Iterator[Trial]:
-        """Yield the same mistake in all steps, in all layers, in each kind of layer, and in a first layer alone."""
-        fit, own = self.fit, trial.mistake
-        if (
-            (own.steps or own.position)
-            and not template.position
-            and (everywhere := fit.trial(replace(own, steps=None, position=None), fit.horizon))
-        ):
-            yield everywhere
-        if not template.by_layer or len(template.layers) < 2:
-            return
-        sets = [layers for layers in kinds_of_layers(fit.editor.structure) if set(layers) & set(own.layers)]
-        if own.layers == template.layers and fit.accounts_for(trial):
-            sets += [[layer] for layer in template.layers[:2]]
-        whole = replace(own, sites=template.sites)
-        for layers, mistake in {tuple(each.layers): each for each in (*map(whole.in_layers, sets), whole)}.items():
-            if list(layers) != own.layers and (other := fit.trial(mistake, fit.horizon)):
-                refit = template.parameter and not template.parameter.bounds and other.loss != trial.loss
-                yield fitted(fit, other, fit.horizon) if refit and fit.score(other, True).evidence else other
-
-    def _likeliest(self) -> Finding | None:
-        """Run the finalists further, and drop those that fall behind. The simplest of the best wins."""
-        fit, later = self.fit, self.fit.stops(self.fit.horizon)
-        worst_first = sorted(self._finalists.items(), key=lambda each: -each[0].loss)
-        distinct = {
-            (template, *trial.mistake.layers, trial.mistake.steps, bool(trial.mistake.position)): (trial, template)
-            for trial, template in worst_first
-        }
-        templates = dict(distinct.values())
-        for stop in dict.fromkeys([*later[1:2], *later[-1:]]):
-            best = min(templates, key=lambda trial: trial.loss)
-            close = (
-                each
-                for each in templates
-                if fit.log_odds(each, best) > -thresholds.FAR_BEHIND or _is_as_good(fit, each, best)
-            )
-            templates = {further: templates[each] for each in close if (further := fit.trial(each.mistake, stop))}
-            if not templates:
-                return None
-        best = min(templates, key=lambda trial: trial.loss)
-
-        def rank(trial: Trial) -> tuple[float, int]:
-            mistake = trial.mistake
-            confined = (mistake.layers != templates[trial].layers) * (1 + (len(mistake.layers) == 1) / 2)
-            freedoms = bool(mistake.parameter) + confined + bool(mistake.steps) + bool(mistake.position)
-            return -round(fit.log_odds(trial, best) - thresholds.SIMPLER * freedoms, 1), self.templates.index(
-                templates[trial]
-            )
-
-        chosen, *others = sorted(templates, key=rank)
-        rivals = [each for each in others if fit.log_odds(each, chosen) > -(thresholds.TOLD_APART**2) / 2]
-        template = templates[chosen]
-        if later and chosen.mistake.parameter and fit.score(chosen).share > thresholds.HINT_SHARE:
-            sharper = fitted(
-                fit, chosen, fit.end
-            )  # later tensors sharpen the parameter, unless a later fault biases it
-            before, after = (fit.trial(each.mistake, fit.horizon) for each in (chosen, sharper))
-            chosen = sharper if before and after and fit.log_odds(after, before) > -thresholds.FAR_BEHIND else chosen
-        return Finding(template, chosen, rivals, fit)
-
-
-def _is_as_good(fit: Fit, trial: Trial, best: Trial) -> bool:
-    """A parameter that was fitted to the first tensors alone may be off by many of the later ones' standard errors."""
-    return trial.mistake.parameter is not None and fit.score(trial).evidence > 0.9 * fit.score(best).evidence > 0
-
 
 def _is_absent(mistake: Mistake, score: Score) -> bool:
     """A parameter may also lie nearer to the model's than its guess does."""
     estimate, parameter = score.estimate, mistake.parameter
     if parameter and not parameter.bounds and mistake.value == parameter.guesses[0]:
-        return estimate.error < 0.005 and abs(estimate.from_absent) < thresholds.PROMISING
+        return estimate.error < _SHARP and abs(estimate.from_absent) < thresholds.PROMISING
     return estimate.value < thresholds.IN_SOME_LAYERS and estimate.from_present > 2 * thresholds.RULED_OUT

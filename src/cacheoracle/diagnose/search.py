@@ -8,8 +8,9 @@ from typing import Generic, TypeVar
 from cacheoracle.diagnose import thresholds
 from cacheoracle.diagnose.budget import SearchBudget
 from cacheoracle.diagnose.candidates import Scopes
+from cacheoracle.diagnose.finalists import Finding
 from cacheoracle.diagnose.fit import Fit, Score
-from cacheoracle.diagnose.queue import Finding, Round
+from cacheoracle.diagnose.queue import Round
 from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.progress import progress
 
@@ -57,6 +58,8 @@ class Search(Generic[SomeFit]):
         for finding in self.round.findings():
             if not fit.holds_up(finding.trial, finding.rivals):
                 self.ambiguous = self.ambiguous or finding
+                if not fit.failed and fit.score(finding.trial).estimate.from_absent > thresholds.BEYOND_CHANCE:
+                    self.doubtful = self.doubtful or finding  # it is no proof, and too clear for a pass
             elif (after := self._with(finding)).explains(fit):
                 return [finding], after
             else:

@@ -12,7 +12,7 @@ from cacheoracle.diagnose import suspects, thresholds, unknown, wording
 from cacheoracle.diagnose.budget import SearchBudget
 from cacheoracle.diagnose.candidates import Scopes
 from cacheoracle.diagnose.estimate import is_bad, ratio
-from cacheoracle.diagnose.queue import Finding
+from cacheoracle.diagnose.finalists import Finding
 from cacheoracle.diagnose.result import CheckResult, Suspect, TensorError, TensorEvidence
 from cacheoracle.diagnose.search import Search
 from cacheoracle.diagnose.tensor_fit import TensorFit

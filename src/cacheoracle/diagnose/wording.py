@@ -11,7 +11,8 @@ import numpy as np
 from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Cause
 from cacheoracle.diagnose import thresholds
-from cacheoracle.diagnose.queue import Finding, Round
+from cacheoracle.diagnose.finalists import Finding
+from cacheoracle.diagnose.queue import Round
 from cacheoracle.diagnose.result import Candidate, Evidence, MistakeEvidence, Rival
 from cacheoracle.mistakes.config import cause_of, keys_of
 from cacheoracle.mistakes.mistake import Mistake
