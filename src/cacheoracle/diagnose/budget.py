@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 from cacheoracle.diagnose import thresholds
 from cacheoracle.errors import CacheOracleError
@@ -17,11 +18,15 @@ class SearchBudget:
     """Without `seconds` it is counted in work, so that a verdict does not depend on the machine's load."""
 
     seconds: float | None = None
-    started: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         if self.seconds is not None and not 0 < self.seconds < math.inf:
             raise CacheOracleError(f"--budget is {self.seconds}. Give a number of seconds above 0.")
+
+    @cached_property
+    def started(self) -> float:
+        """The clock starts with the search, and not with loading the model."""
+        return time.monotonic()
 
     def limit(self, editor: Editor, part: float = 1) -> IsSpent:
         """Return what tells when this part of the rest of the budget is spent."""

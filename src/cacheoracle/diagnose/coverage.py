@@ -50,6 +50,7 @@ def coverage_of(
         unseen.append("the head" if "hidden" in names else "the final norm and the head")
     if positions == 1:
         unseen.append("RoPE, the attention scores and the mask, which need more than one token")
+    unseen += [f"the stage {stage} of its plan" for stage in plan.stages[plan.stages.index(stages[-1]) + 1 :]]
     unseen += _beyond(config, positions)
     unknown = [] if structure is None else _unrecognised(structure, config)
     return Coverage(list(range(seen)), depth, positions, stages, unseen, unknown)

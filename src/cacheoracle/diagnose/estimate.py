@@ -104,7 +104,7 @@ def typical_ratio(error: Array) -> float:
 def is_bad(error: Array, limit: float = thresholds.BAD_TENSOR) -> bool:
     """A tensor of few rows, such as the last logits, may be as far off as any one row."""
     rows = row_squares(error)
-    spare = (thresholds.BAD_ROW**2 / 2 - limit**2) / len(rows)
+    spare = limit**2 * ((thresholds.BAD_ROW / thresholds.BAD_TENSOR) ** 2 / 2 - 1) / len(rows)
     worst = float(np.abs(error).max())
     if len(rows) >= _MANY_ROWS and row_squares(error.T).max() > thresholds.BAD_CHANNEL**2:
         return True

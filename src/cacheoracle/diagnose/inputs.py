@@ -9,7 +9,9 @@ import numpy as np
 from cacheoracle.align.load import read
 from cacheoracle.align.modules import as_probes
 from cacheoracle.align.options import ReadOptions
+from cacheoracle.diagnose.precision import narrowest_dtype
 from cacheoracle.errors import CacheOracleError
+from cacheoracle.formats.readers import is_ignored
 from cacheoracle.pin.plan import Plan, plan_from
 from cacheoracle.pin.settings import Settings
 from cacheoracle.pin.tokens import read_tokens
@@ -17,14 +19,14 @@ from cacheoracle.reference.editing.run import Run
 from cacheoracle.reference.session import Reference
 from cacheoracle.tensors.bits import from_numpy, values
 from cacheoracle.tensors.config import ModelConfig
-from cacheoracle.tensors.dtypes import FLOAT32, Array
+from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT32, Array
 from cacheoracle.tensors.dump import Dump, Tensor
 from cacheoracle.tensors.names import STAGES
 from cacheoracle.tensors.views import RowMapped
 
 GENERATED, _TOKENS = "generated.json", "tokens.json"
 _RESIDUAL = re.compile(r"layers\.[0-9]+\.input")
-_NORMALIZED = 0.1  # the probabilities of a row add up to 1 within this, even from log-probabilities in bfloat16
+_NORMALIZED, _LEAST_SLACK = 12, 1e-4  # the probabilities of a row add up to 1 within so many epsilons, or within this
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ def open_native(native: Dump | Path | None, generated: str | None, options: Read
     if isinstance(native, Dump):
         return EngineOutput(native, generated)
     folder = native.parent if native.name == GENERATED else native
-    ids = read_tokens(folder / GENERATED, options.sequence) if (folder / GENERATED).is_file() else None
+    has_ids = (folder / GENERATED).is_file() and not is_ignored(options.ignore, GENERATED, str(folder / GENERATED))
+    ids = read_tokens(folder / GENERATED, options.sequence) if has_ids else None
     if ids and generated is not None:
         raise CacheOracleError(f"{folder / GENERATED} and --generated both give the generated tokens. Drop one.")
     if (ids or generated) and folder != native:
@@ -71,8 +74,8 @@ def require_tokens(native: Dump, settings: Settings) -> None:
         )
 
 
-def plan_of(native: Dump, reference: Reference) -> Plan:
-    """Return the plan that the engine followed, as far as its dump goes."""
+def plan_of(native: Dump, reference: Reference, whole: bool) -> Plan:
+    """Return the plan that the engine followed: the whole of it, or as far as its dump goes."""
     tokens = tuple(native.tokens or reference.tokens)
     plan = (
         plan_from(native.plan, Path(native.label, "plan.json"))
@@ -87,7 +90,7 @@ def plan_of(native: Dump, reference: Reference) -> Plan:
             f"{native.label} has the stage {unknown[0]}, and no plan.json that says which tokens led to it. Put the "
             f"plan that the engine followed beside its tensors, or check the prefill alone with --stage {STAGES[0]}."
         )
-    plan = plan.until(str(stages[-1]))
+    plan = plan if whole else plan.until(str(stages[-1]))
     try:
         for ids in (plan.tokens, plan.drafts, plan.decoded, plan.turn, plan.warm_decoded, plan.reopen_decoded):
             reference.check_tokens(ids or ())
@@ -125,7 +128,7 @@ def wanted_by(native: Dump, reference: Reference, tokens: int) -> Wanted:
     probe = re.compile(rf"(^|\.)(layers|h|blocks)\.[0-9]+($|\.({inside})(\.|$))")
     others = [tensor.name for tensor in native.tensors if not tensor.role]
     with_probes = any(probe.search(name) and not re.search(r"\.0\.state\.", name) for name in others)
-    with_inputs = not with_probes and any(_RESIDUAL.fullmatch(name) or "hidden_state" in name for name in others)
+    with_inputs = any(_RESIDUAL.fullmatch(name) or "hidden_state" in name for name in others)
     normalized = bool(logits) and all(_holds_log_probabilities(tensor, reference.vocabulary) for tensor in logits)
     return Wanted(Run(rows=max(rows.values()), with_inputs=with_inputs, with_probes=with_probes), rows, normalized)
 
@@ -145,8 +148,10 @@ def _holds_log_probabilities(tensor: Tensor, vocabulary: int | None) -> bool:
     if tensor.source is None or not tensor.dtype.is_float or not tensor.shape or tensor.shape[-1] != vocabulary:
         return False
     totals = RowMapped(tensor.data, lambda bits: _log_total(values(bits, tensor.dtype)), FLOAT32, 1)
+    dtype = narrowest_dtype(values(next(tensor.data.chunks()), tensor.dtype)) or tensor.dtype
+    slack = max(_NORMALIZED * min(dtype.epsilon, BFLOAT16.epsilon), _LEAST_SLACK)
     rows = np.ndindex(*tensor.shape[:-1])
-    return all(abs(totals.read((*(slice(at, at + 1) for at in row), slice(0, 1))).item()) < _NORMALIZED for row in rows)
+    return all(abs(totals.read((*(slice(at, at + 1) for at in row), slice(0, 1))).item()) < slack for row in rows)
 
 
 def _log_total(rows: Array) -> Array:

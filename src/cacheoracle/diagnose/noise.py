@@ -15,6 +15,7 @@ from cacheoracle.tensors.dtypes import FLOAT32, Array, DType
 from cacheoracle.tensors.names import TensorKey
 
 _FLOAT32_SUMS = 6.0  # epsilons that a long sum loses when it is added up in order
+_FLOAT32_ULPS = 2.0  # that any operation may be off, also before the first product
 _NUDGE = 0.15  # epsilons, which is enough to make a fresh choice of each rounding and adds little noise
 _POOL = 1 << 20
 _FLOOR_GROWTH = 1.5  # an error grows on its way through the next layers
@@ -50,7 +51,9 @@ class Noise:
         by_channel = ((squares / by_row).sum(0) + _PRIOR_ROWS / len(noisy)) / (len(squares) + _PRIOR_ROWS / len(noisy))
         by_row = (squares / by_channel).mean(1, keepdims=True)
         by_row = np.maximum(by_row, np.median(by_row) / 2) + least
-        rounding = (min(observation.precision.epsilon, 2**-7) * numbers) ** 2 / 48
+        rounding = (min(observation.precision.epsilon, 2**-7) * numbers) ** 2 / 48 + (
+            _FLOAT32_ULPS * FLOAT32.epsilon * numbers
+        ) ** 2
         variance = by_row * by_channel + rounding + (_spacing(errors) / 4) ** 2
         if floor is not None:
             variance += (_FLOOR_GROWTH * floor[observation.positions, None]) ** 2 * np.mean(

@@ -60,14 +60,19 @@ def shown_dtype(dump: Dump, normalized: bool = False) -> DType | None:
 def coarser_than_peers(pairs: Sequence[Pair]) -> Cause | None:
     """Return the first tensor that keeps fewer bits than the others of its kind, and than the reference's."""
     bits = {pair: found for pair in pairs if pair.has_bytes and (found := _mantissa_bits(pair.native)) is not None}
-    most: dict[str, int] = dict.fromkeys(OUTPUTS, BFLOAT16.mantissa)  # they have no peers, and no 8-bit format
+    # Only a cache is ever kept in 8 bits.
+    most = {kind_of(pair.name): BFLOAT16.mantissa for pair in bits if pair.oracle.group is None}
     for pair, count in bits.items():
         if pair.name not in OUTPUTS:
             most[kind_of(pair.name)] = max(most.get(kind_of(pair.name), 0), count)
     for pair, count in bits.items():
         usual = most[kind_of(pair.name)]
         if count < usual and pair.name != _EMBEDDING and count < (_mantissa_bits(pair.oracle) or 0):
-            peers = "any 16-bit format keeps" if pair.name in OUTPUTS else "others of its kind keep"
+            peers = (
+                "any 16-bit format keeps"
+                if usual == BFLOAT16.mantissa and not pair.oracle.group
+                else "others of its kind keep"
+            )
             return Cause(
                 kinds.NARROWED,
                 "pattern",

@@ -99,8 +99,8 @@ def _check(
         result = run.tensors()
     harmless = all(kinds.KINDS[cause.id].changes == "noise" for cause in result.causes)
     if engine.generated is not None and (result.passed or not result.outcomes or (result.causes and harmless)):
-        # Tokens do not show the engine's precision, and the coarsest usual one accuses the fewest correct engines.
-        dtype = BFLOAT16 if run.dtype == FLOAT32 and not settings.dtype else run.dtype
+        # Tokens alone show no precision, and the coarsest usual one accuses the fewest correct engines.
+        dtype = BFLOAT16 if run.dtype == FLOAT32 and not (settings.dtype or native.tensors) else run.dtype
         result = check_generated(result, run.adapter, run.plan.tokens, engine.generated, dtype, approximation, budget)
     if result.passed and result.coverage:
         require_a_layer(result.coverage, native.label)
@@ -119,7 +119,8 @@ class _Check:
         budget: SearchBudget,
     ) -> None:
         self.reference, self.options, self.budget = reference, options, budget
-        self.adapter, self.plan = adapter_for(reference), inputs.plan_of(native, reference)
+        whole = options.criteria.complete and options.reading.stage is None
+        self.adapter, self.plan = adapter_for(reference), inputs.plan_of(native, reference, whole)
         self.native = inputs.with_known_names(native, reference)
         self.wanted = inputs.wanted_by(self.native, reference, len(self.plan.tokens))
         self.warnings: list[str] = []
@@ -169,6 +170,7 @@ class _Check:
                 else observe(pairs, editor, self.wanted.normalized, self.wanted.run.with_probes)
             )
             if not observations:
+                compared = replace(compared, verdict="different") if _is_only_layout(compared) else compared
                 first = next(iter(compared.causes), None)
                 places = (
                     suspects.writer_of(first.tensor, editor.structure, None) if first and not compared.passed else []
@@ -223,7 +225,8 @@ class _Check:
         """Add the coverage. A bound on what could hide is true only where there is no gap."""
         pairs = [outcome.comparison.pair for outcome in result.outcomes]
         depth = len(structure.layers if structure and structure.layers else self.reference.runtime.layers)
-        coverage = coverage_of(pairs, self.plan, depth, self.reference.runtime.config, structure)
+        planned = inputs.plan_of(self.native, self.reference, whole=True)
+        coverage = coverage_of(pairs, planned, depth, self.reference.runtime.config, structure)
         noise: list[Cause] = [each for each in result.causes if each.id == kinds.ROUNDING_NOISE and result.searched]
         if noise and not coverage.not_reached and not coverage.not_recognised:
             coverage = replace(coverage, bound=noise[0].details["sensitivity"])

@@ -82,7 +82,7 @@ class Search(Generic[SomeFit]):
             return None
         with_first = self._with(first)
         trial = with_first.trial(second.mistake)
-        if not trial or not with_first.holds_up(trial, []):
+        if not (trial and with_first.accounts_for(trial) and with_first.holds_up(trial, [])):
             return None
         both = self._with(first, second)
         return ([first, replace(second, trial=trial, fit=with_first)], both) if both.explains(self.fit) else None

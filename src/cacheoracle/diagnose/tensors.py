@@ -178,6 +178,8 @@ class TensorCheck:
         causes = [each for each in compared.causes if each in self.stored or (each.stage, each.tensor) not in clean]
         if causes and causes != compared.causes:
             compared = replace(compared, explanation=replace(compared.explanation, causes=causes, notes=[]))
+        if any(each.id not in kinds.SLIGHT for each in self.stored):  # no tolerance excuses it
+            compared = replace(compared, verdict="different")
         first = next(iter(self.stored or compared.causes), None)
         if first is None or (self.plain.failed and first.id == kinds.NON_FINITE):
             return replace(compared, suspects=self._suspects(self.search, True)[: suspects.MOST_SUSPECTS])
