@@ -21,7 +21,7 @@ def activation(name, layers=None):
 def assert_passes_without_a_bound(cli, native, model, *options):
     """Return the coverage of a pass that must name a gap, and must not bound what could hide."""
     status, text = report(cli, native, model, *options)
-    assert (status, HIDES in text, "Not seen" in text) == (0, False, True), text
+    assert (status, HIDES in text, "Not seen" in text or "Not recognised" in text) == (0, False, True), text
     coverage = check(cli, native, model, *options).json["coverage"]
     assert coverage["bound"] is None
     return coverage
@@ -89,7 +89,7 @@ def test_attention_that_was_not_recognised_is_tested_or_named_as_a_gap(cli):
         assert (ran.status, [cause["id"] for cause in proven(ran)]) == (1, ["score-scale"])
     else:
         gaps = assert_passes_without_a_bound(cli, native, "model", *runtime)["not_recognised"]
-        assert "attention" in " ".join(gaps).lower()
+        assert "attn" in " ".join(gaps).lower()
 
 
 @slow

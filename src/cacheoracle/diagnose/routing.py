@@ -1,6 +1,6 @@
 """Near ties in a top-k, such as a router's or an indexer's. Every run must decide them as the engine did."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 
@@ -80,6 +80,11 @@ class Routing:
         }
         near = (pair for pair, gap in gaps.items() if gap <= self.margins.get(choice[1], -1))
         return ((choice, row, *pair) for pair in sorted(near, key=gaps.__getitem__))
+
+    def next_ties(self, choice: Choice, rows: Sequence[int], tried: set[Flip]) -> list[Flip]:
+        """Return the closest untried flip of each row that has one."""
+        firsts = (next((each for each in self.near_ties(choice, row) if each not in tried), None) for row in rows)
+        return [flip for flip in firsts if flip]
 
     def _order_for(self, selection: Selection) -> Array | None:
         decided, order = self.baseline.get((selection.step, selection.site), (None, None))

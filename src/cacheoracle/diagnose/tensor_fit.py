@@ -26,7 +26,7 @@ from cacheoracle.diagnose.gradients import projections
 from cacheoracle.diagnose.noise import Noise, noise_edits
 from cacheoracle.diagnose.observations import NOT_FINITE, Observation
 from cacheoracle.diagnose.parameters import by_secants
-from cacheoracle.diagnose.routing import Choice, Routing
+from cacheoracle.diagnose.routing import Choice, Flip, Routing
 from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.reference.editing.editor import CannotRun, Editor
 from cacheoracle.reference.editing.operations import Selection, Site
@@ -38,6 +38,7 @@ _LARGEST_ERROR = 1e12  # its square, summed over a row, still fits float32
 _LEAST_SHARE = 0.1  # of a large error; a mistake that accounts for less is not followed up
 _EVIDENCE = 3.0  # the log odds for a mistake each time that it cuts a large squared error by a factor of e
 _TRIES_A_TIE = 8
+_CLOSER = 0.7  # a flip is kept if it leaves less than this share of its row's squared error
 _SATURATED, _FEW_LAYERS = 0.7, 4  # a relative error, and the layers through which a gradient still follows it
 _GROSS = 20  # the ratio of a tensor after whose layer one noise run is enough
 
@@ -72,12 +73,13 @@ class TensorFit(Fit):
         alike = 2 if self.failed else 1
         self.horizon = max(each.moment for each in self.observations if each.moment[:alike] == last[:alike])
 
-    def trial(self, mistake: Mistake, stop: Moment | None = None) -> Trial | None:
+    def trial(self, mistake: Mistake, stop: Moment | None = None, routes: Edit | None = None) -> Trial | None:
         stop, start = min(stop or self.end, self.end), mistake.start(self.editor.structure)
         errors = {each: error for each, error in self.errors.items() if each.moment <= stop}
         try:
             if later := [each for each in errors if each.moment >= start]:
-                run = self._run(self.routing.following(), mistake, resume=self.baseline, start=start, stop=stop)
+                routes = routes or self.routing.following()
+                run = self._run(routes, mistake, resume=self.baseline, start=start, stop=stop)
                 errors |= self._errors(self.editor.run(run), later)
         except (CannotRun, LookupError, ValueError):  # a changed config may also give other tensors or shapes
             return None
@@ -166,6 +168,8 @@ class TensorFit(Fit):
             halves = [self.estimate(own, more_samples=more, part=partial(_half, axis, parity)) for parity in (0, 1)]
             if max(each.error for each in halves) < thresholds.CLEAR_DROP * min(each.error for each in halves):
                 break
+        if axis and self.routing.sites and self._only_tips_a_router(own):
+            return False
         return all(each.from_absent >= thresholds.PROMISING and each.is_whole for each in halves)
 
     def with_mistakes(self, mistakes: Sequence[Mistake]) -> Self:
@@ -223,6 +227,13 @@ class TensorFit(Fit):
         """Return whether the error has the shape of rounding in this dtype, which leaves no tensor and no row exact."""
         noisy = (error for each, error in self.errors.items() if self.noise[each].size > self.dtype.epsilon / 16)
         return all(np.quantile(row_squares(error), 0.02) > thresholds.LEAST_ROUNDING**2 for error in noisy)
+
+    def _only_tips_a_router(self, trial: Trial) -> bool:
+        """One other decision of a router moves every channel of its row, and any small change may tip it."""
+        held = self.trial(trial.mistake, self.horizon, self.routing.holding({}))
+        if not held or self.score(held).share < self.score(trial).share / thresholds.CLEAR_DROP:
+            return True
+        return self.estimate(trial, more_samples=list(self._more_samples())).from_absent < _needed(trial.mistake)
 
     def _is_bad(self, observation: Observation, limit: float = thresholds.BAD_TENSOR) -> bool:
         """A large mistake makes the later layers chaotic. Single rows there say nothing of a further fault."""
@@ -301,19 +312,25 @@ class TensorFit(Fit):
         stop = next(iter(self.stops(by_rows[0])), by_rows[0]) if by_rows[0][:2] == moment[:2] else by_rows[0]
         window, rows = [each for each in later if each.moment <= stop], len(self.routing.baseline[choice][1])
         positions = step.start + np.arange(rows) * step.length // rows
-        worst, kept, tried = _worst_at(positions, self.errors, window), self.routing.flips, set()
-        for _ in range(_TRIES_A_TIE):
-            off = np.flatnonzero(worst > 2).tolist()
-            firsts = (
-                next((each for each in self.routing.near_ties(choice, row) if each not in tried), None) for row in off
-            )
-            if not (flips := [flip for flip in firsts if flip]):
-                break
-            tried |= set(flips)
+        worst, kept, tried = _worst_at(positions, self.errors, window), self.routing.flips, set[Flip]()
+
+        def with_flips(flips: Sequence[Flip]) -> tuple[Routing, Array]:
             other = Routing(self.routing.sites, (*self.routing.flips, *flips), self.routing.margins)
             recording = self.editor.run(self._run(other.deciding(), stop=stop))
-            after = _worst_at(positions, self._errors(recording, window), window)
-            for flip in (flip for flip in flips if after[flip[1]] < 0.7 * worst[flip[1]]):
+            return other, _worst_at(positions, self._errors(recording, window), window)
+
+        def helping(flips: Sequence[Flip], after: Array) -> list[Flip]:
+            return [flip for flip in flips if after[flip[1]] < _CLOSER * worst[flip[1]]]
+
+        for _ in range(_TRIES_A_TIE):
+            if not (flips := self.routing.next_ties(choice, np.flatnonzero(worst > 2).tolist(), tried)):
+                break
+            tried |= set(flips)
+            other, after = with_flips(flips)
+            good = helping(flips, after)
+            if len(flips) > 1 and any(each.axis is None for each in window):  # a recurrence hands one row's gain on
+                good = [flip for flip in good if helping([flip], with_flips([flip])[1])]
+            for flip in good:
                 self.routing.flips += (flip,)
                 self.routing.baseline[choice][1][flip[1]] = other.baseline[choice][1][flip[1]]
                 worst[flip[1]] = after[flip[1]]

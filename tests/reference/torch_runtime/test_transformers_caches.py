@@ -55,7 +55,7 @@ def test_every_forward_has_the_bits_of_transformers_called_by_hand(saved, name, 
         with torch.no_grad():
             expected = model(torch.tensor([ids]), cache=theirs, use_cache=True)
         theirs = expected.cache
-        assert torch.equal(reference.forward(ids, ours, ids.shape[1]).logits, expected.logits)
+        assert torch.equal(reference.forward(ids, ours, len(ids)).logits, expected.logits)
 
 
 @pytest.mark.parametrize("name", ["mamba", "falcon_mamba", "jamba", "mamba2", "lfm2"])
