@@ -89,3 +89,23 @@ def test_more_noise_runs_correct_a_standard_error_that_one_run_rules(fit):
     few, many = fit.estimate(trial), fit.estimate(trial, more_samples=fit._more_samples())
     assert many.value == few.value
     assert few.error / 3 < many.error < 0.95 * few.error
+
+
+@pytest.mark.slow
+def test_one_row_that_went_to_another_expert_proves_no_mistake(tmp_path, monkeypatch):
+    model, tokens = tiny_model(tmp_path / "model", "qwen3_moe"), list(range(3, 40))
+    plain, calls = mx.argpartition, []
+
+    def tipped(scores, kth, axis=-1):
+        order = np.array(mx.argsort(scores, axis=axis))
+        if not calls:
+            order[..., -1, [kth - 1, kth]] = order[..., -1, [kth, kth - 1]]
+        calls.append(kth)
+        return mx.array(order)
+
+    monkeypatch.setattr(mx, "argpartition", tipped)
+    dump(load(model, mx.bfloat16), tokens, tmp_path / "native")
+    monkeypatch.setattr(mx, "argpartition", plain)
+    result = cacheoracle.check(tmp_path / "native", model=model, tolerance="noise", budget=10)
+    assert calls
+    assert [cause.id for cause in result.causes if cause.proof != "pattern"] == []

@@ -44,7 +44,7 @@ class Search(Generic[SomeFit]):
                 new, fit = confirmed
                 for first, second in combinations([*self.findings, *new], 2):
                     if second in new and _patches(second, first.mistake, fit):
-                        return self._withdraw(first)
+                        return self._withdraw(first, second)
                 self.findings, self.fit, self.round, self.doubtful = [*self.findings, *new], fit, None, None
         return None
 
@@ -94,12 +94,18 @@ class Search(Generic[SomeFit]):
         turn.queue = [lead for lead in turn.queue if not lead.unlikely or lead.mistake.sites == lead.template.sites]
         return turn
 
-    def _withdraw(self, finding: Finding) -> None:
-        """A second mistake that only patches the first is evidence against both."""
+    def _withdraw(self, finding: Finding, patch: Finding) -> None:
+        """A second mistake that only patches the first is evidence against both, unless it is a proof by itself."""
         if finding in self.findings:
             self.findings = self.findings[: self.findings.index(finding)]
             self.fit, self.round = self._with(), None
-        trial = self.fit.trial(finding.mistake)
+        fit, is_plain = self.fit, patch.mistake.id == finding.mistake.id and not patch.mistake.parameter
+        alone = fit.trial(patch.mistake) if is_plain else None
+        if alone and fit.accounts_for(alone) and fit.holds_up(alone, []) and (after := self._with(patch)).explains(fit):
+            self.findings = [*self.findings, replace(patch, trial=alone, fit=fit)]
+            self.fit, self.round, self.doubtful = after, None, None
+            return
+        trial = fit.trial(finding.mistake)
         self.doubtful = replace(finding, trial=trial, fit=self.fit) if trial else finding
 
     def _with(self, *new: Finding) -> SomeFit:
