@@ -109,3 +109,14 @@ def test_one_row_that_went_to_another_expert_proves_no_mistake(tmp_path, monkeyp
     result = cacheoracle.check(tmp_path / "native", model=model, tolerance="noise", budget=10)
     assert calls
     assert [cause.id for cause in result.causes if cause.proof != "pattern"] == []
+
+
+@pytest.mark.slow
+def test_a_mistake_is_named_in_a_model_that_runs_its_layers_twice(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "nanbeige", {"num_loops": 2, "num_hidden_layers": 2})
+    model = tiny_model(tmp_path / "model", "nanbeige")
+    with monkeypatch.context() as patch:
+        patch.setattr("mlx_lm.models.nanbeige.swiglu", lambda gate, up: mx.maximum(gate, 0) * up)
+        dump(load(model, mx.bfloat16), list(range(3, 40)), tmp_path / "native")
+    result = cacheoracle.check(tmp_path / "native", model=model, tolerance="noise")
+    assert [(cause.id, cause.proof) for cause in result.causes] == [("activation", "fit")]

@@ -105,7 +105,7 @@ class StructureSurvey(EditedRun):
     def after_module(self, site: Site, call: Call, result: Any) -> None:
         module, (given, output) = call.target, self.earlier(site)
         inner = self._inside.pop(site.path, [])
-        self.structure.module_moments[site] = self._moment
+        self.structure.module_moments.setdefault(site, self._moment)
         if (weight := self.structure.linears.get(id(module))) is not None:
             self._recognize_input(site, call, given)
             self._add_linear(site._replace(kind=Linear), call, weight, getattr(module, "bias", None))
@@ -143,7 +143,7 @@ class StructureSurvey(EditedRun):
 
     def _add(self, site: Site, operation: Operation, recipe: recognition.Recipe | None = None) -> None:
         self.structure.operations[site] = replace(operation.without_data(), site=site)
-        self.structure.site_moments[site] = self._moment
+        self.structure.site_moments.setdefault(site, self._moment)  # a layer may run again
         if self.depth < 0:
             self.structure.before_layers.add(site)
         self._inside.setdefault(site.parent, []).append(site)
