@@ -113,6 +113,7 @@ def test_one_row_that_went_to_another_expert_proves_no_mistake(tmp_path, monkeyp
 
 @pytest.mark.slow
 def test_a_mistake_is_named_in_a_model_that_runs_its_layers_twice(tmp_path, monkeypatch):
+    pytest.importorskip("mlx_lm.models.nanbeige")
     monkeypatch.setitem(FAMILIES, "nanbeige", {"num_loops": 2, "num_hidden_layers": 2})
     model = tiny_model(tmp_path / "model", "nanbeige")
     with monkeypatch.context() as patch:

@@ -111,5 +111,5 @@ def test_a_dtype_is_suggested_for_an_error_with_the_shape_of_its_rounding(cli):
     tensors = computed(model, dtype="bfloat16")
     native = saved({name: x * rng.normal(1, 1e-4, x.shape) for name, x in tensors.items()})
     status, text = report(cli, native, model)
-    assert (status, "--dtype bfloat16" in text) == (1, True)
+    assert (status, "--dtype bfloat16" in text) == (1, True), text
     assert check(cli, native, model, "--dtype", "bfloat16").status == 0

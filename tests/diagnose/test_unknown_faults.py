@@ -104,5 +104,7 @@ def test_a_small_unexplained_error_hides_no_large_fault_after_it(cli, large, cau
     ran = check(cli, dumped(model, jittered("linear-output", 0.02, 0, "v_proj"), large), model)
     found = [(each["id"], each["tensor"]) for each in ran.json["causes"]]
     assert (ran.status, found) == (1, [("unknown", "layers.0.values"), *([(cause, "layers.2.keys")] if cause else [])])
-    assert places(ran)[1] == ("mlp", [1])
-    assert cause or "layers.2.keys" in ran.json["causes"][0]["details"]["hints"][-1]
+    if cause:
+        assert places(ran)[1] == ("mlp", [1])
+    else:  # white noise in the residual stream does not show which module added it
+        assert "layers.2.keys" in ran.json["causes"][0]["details"]["hints"][-1]

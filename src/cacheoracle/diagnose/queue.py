@@ -61,7 +61,8 @@ class Round:
         """Replay a candidate. One with something to fit then waits in the queue for that."""
         if lead.trial:
             is_large = self.fit.score(lead.trial, extrapolate=True).share > _SOME_LAYERS
-            if is_large or lead.evidence >= self._most_evidence / _BEHIND_THE_BEST:
+            gives_a_value = any(each.config and each.id == lead.mistake.id for each in self._finalists.values())
+            if is_large or gives_a_value or lead.evidence >= self._most_evidence / _BEHIND_THE_BEST:
                 self._consider(lead.template, fitted(self.fit, lead.trial, self.fit.horizon))
             return
         mistake, (trial, score) = lead.mistake, self._replay(lead.mistake)

@@ -46,6 +46,7 @@ class TensorCheck:
         self.search = Search(plain, self._catalogue, budget, 1 if self.misplaced else thresholds.MOST_MISTAKES)
         self.further: Search[TensorFit] | None = None  # above the floor of a fault that nothing names
         self.quantized: Cause | None = None  # that fault, if it looks like quantized weights
+        self.narrower: list[str] = []  # the hint that the engine computes in a narrower dtype
         self._data_flow = cache(suspects.data_flow)
 
     def run(self, on_located: Callable[[CheckResult], None]) -> CheckResult:
@@ -53,7 +54,9 @@ class TensorCheck:
             on_located(self.result(finished=False))
         self.search.run()
         if self.search.fit.failed and not self.misplaced:
-            self.quantized, raised = unknown.as_quantized(self.search.fit) or (None, self.search.fit.above_floor())
+            self.narrower = [] if self.search.findings else unknown.precision_hints(self.plain)
+            quantized = None if self.narrower else unknown.as_quantized(self.search.fit)
+            self.quantized, raised = quantized or (None, self.search.fit.above_floor())
             if raised:
                 self.further = Search(raised, self._catalogue, self.budget, 1)
                 self.further.run()
@@ -152,7 +155,7 @@ class TensorCheck:
         if not search.findings:
             start = "No mistake in the catalogue fits. "
             hints += [cause.summary for cause in self.patterns[:1]]
-            hints += unknown.precision_hints(self.plain) if finished and search.fit.failed else []
+            hints += self.narrower
         named, later = [], []
         if further and further.findings:
             named = [self._named(each, further.fit) for each in further.findings]
