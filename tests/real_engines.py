@@ -33,7 +33,8 @@ def write_gguf(model, folder, *, swap=None, quantize=None, **settings):
     """Convert a model, with these config keys changed and two modules' weights swapped. Return the GGUF file."""
     model, source, gguf = Path(model), folder / "source", folder / "model.gguf"
     source.mkdir(parents=True)
-    shutil.copy(model / "tokenizer.json", source)
+    for path in model.glob("tokenizer*.json"):
+        shutil.copy(path, source)
     (source / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | settings))
     weights = load_file(model / "model.safetensors")
     if swap:
