@@ -64,8 +64,17 @@ def test_one_scale_for_a_whole_tensor_as_in_onnx_runtimes_dynamic_int8(cli):
     model, options = small_model(), ("--weight-format", "int8:tensor")
     status, _, document = checked(cli, model, plant("weight", weight), options=options)
     assert (status, document["coverage"]["bound"] < 1e-4) == (0, True)
-    options += "--activation-format", "uint8:tensor", "--max-hidden", "0.5"
-    assert checked(cli, model, plant("weight", weight), plant("linear-input", unsigned), options=options)[0] == 0
+    options += "--activation-format", "uint8:tensor"
+
+    def with_hidden_states(*more):
+        plants = plant("weight", weight), plant("linear-input", unsigned), *more
+        native = saved(computed(model, *plants, keep=("layers", "logits", "hidden_states")))
+        return cli("check", native, "--model", model, *NOISE, "--json", *options)
+
+    # Each layer starts from the engine's input, so correct runs round alike, and that rounding hides nothing.
+    ran = with_hidden_states()
+    assert (ran.status, ran.json["coverage"]["bound"] < ran.json["causes"][0]["residual"]) == (0, True)
+    assert with_hidden_states(times("mlp-branch", 1.05)).status == 1
 
 
 @slow

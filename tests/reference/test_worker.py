@@ -55,5 +55,5 @@ def test_a_run_that_dies_or_never_ends_costs_only_itself(editor, monkeypatch, co
 def test_a_model_that_does_not_fit_twice_starts_no_process(editor, monkeypatch):
     monkeypatch.setattr(worker, "has_room_for", lambda size: False)
     second = worker.Worker(editor)
-    assert not second.can_start()
+    assert not second.can_run()
     assert "more memory" in second.failure

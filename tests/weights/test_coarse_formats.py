@@ -1,9 +1,14 @@
 """A format of two bits is so far off that a lost block or a small factor adds little to its error."""
 
 import subprocess
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from conversions import CONFIG, UP, seeded_weights, write_folder, write_gguf, write_mlx
+
+from cacheoracle.weights.closeness import measure
+from cacheoracle.weights.precision import IMPORTANCE_WEIGHTED, ggml_format
 
 WIDE = CONFIG | {"hidden_size": 256, "intermediate_size": 256}
 
@@ -35,3 +40,18 @@ def test_a_lost_block_is_named_and_a_small_factor_is_no_pass(cli, tmp_path, writ
     for name, factor in ("larger", 1.1), ("smaller", 1 / 1.1):
         ran = audit(name, weights[UP] * factor)
         assert (ran.status, "too coarse" in ran.err) == (2, True)
+
+
+def test_weights_that_already_lie_on_the_grid_keep_their_gain():
+    weights = np.random.default_rng(0).integers(-1, 2, (64, 256)).astype(np.float32)
+    found = measure(weights * np.float32(1.002), weights, ggml_format("IQ1_S", 256))
+    assert (found.fits, found.odd_gain) == (True, None)
+
+
+def test_an_importance_matrix_may_give_a_block_up_and_not_zero_it():
+    weights, stored = np.random.default_rng(0).standard_normal((64, 256), np.float32), ggml_format("IQ1_S", 256)
+    weighted, given_up, zeroed = replace(stored, leeway=IMPORTANCE_WEIGHTED), weights.copy(), weights.copy()
+    given_up[3], zeroed[3] = -0.05 * weights[3], 0
+    assert measure(given_up, weights, weighted).fits
+    assert not measure(given_up, weights, stored).fits
+    assert not measure(zeroed, weights, weighted).fits

@@ -36,11 +36,12 @@ class SearchBudget:
         whole = max(thresholds.BUDGET, thresholds.BUDGET_FORWARDS * editor.forward_work)
         return after_work(editor, part * (whole - editor.work))
 
-    def for_a_fainter_mistake(self, editor: Editor) -> IsSpent:
-        """Once the engine has failed, the search goes on only if it is quick or the user has given the time."""
+    def for_a_fainter_mistake(self, editor: Editor, can_be_found: bool) -> IsSpent:
+        """Once the engine has failed, the search goes on if that is quick and of use, or the user gave the time."""
         if self.seconds is not None:
             return self.limit(editor)
-        return after_work(editor, thresholds.ALLOWANCE * (editor.forward_work < thresholds.QUICK_FORWARD))
+        is_quick = editor.forward_work < thresholds.QUICK_FORWARD
+        return after_work(editor, thresholds.ALLOWANCE if can_be_found and is_quick else 0)
 
 
 def after_work(editor: Editor, work: float, earlier: IsSpent = lambda: False) -> IsSpent:

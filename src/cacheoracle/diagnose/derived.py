@@ -1,7 +1,7 @@
 """The candidates that the suspect modules themselves give: damage to a part, a changed parameter, a changed line."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -19,7 +19,6 @@ from cacheoracle.diagnose.tensor_map import damaged_rows
 from cacheoracle.mistakes import damage, parameters, source
 from cacheoracle.mistakes.mistake import Mistake, StepGroup, by_path
 from cacheoracle.reference.editing import source_survey
-from cacheoracle.reference.editing.editor import CannotRun
 from cacheoracle.reference.editing.operations import Attention, Linear, ModuleCall, Site
 from cacheoracle.reference.editing.source import FunctionKey
 from cacheoracle.tensors.dtypes import Array
@@ -77,7 +76,7 @@ class Derived:
                     prior
                     * (1 if leads == self._damage and at < 3 else max(_NEXT_BLOCK**at * (share or 1), _LEAST_ODDS))
                 )
-                yield LeadBatch(odds, block.name, partial(_unless_it_fails, partial(leads, block, odds)))
+                yield LeadBatch(odds, block.name, partial(leads, block, odds))
 
     def _damage(self, block: _Block, prior: float, is_spent: IsSpent) -> Iterator[Lead]:
         """Heads come first, and then the later of two projections, since damage to the earlier can look the same."""
@@ -117,7 +116,7 @@ class Derived:
         fit, editor = self.fit, self.fit.editor
         functions = {key: sites for key, sites in self._callers.items() if any(map(block.holds, sites))}
         own = {site for sites in functions.values() for site in sites if block.holds(site)}
-        if not own or not fit.setup.worker.can_start():
+        if not own or not fit.setup.worker.can_run():
             return
         run = replace(fit.setup.run, stop=fit.horizon)
         for key, values in source_survey.values(editor, run, functions, own).items():
@@ -168,10 +167,3 @@ class Derived:
         return np.concatenate(
             [error.ravel() for each, error in errors.items() if each in self.fit.bad_tensors], dtype=np.float64
         )
-
-
-def _unless_it_fails(leads: Callable[[IsSpent], Iterable[Lead]], is_spent: IsSpent) -> list[Lead]:
-    try:
-        return list(leads(is_spent))
-    except CannotRun:  # the model does not run once its expressions are watched
-        return []

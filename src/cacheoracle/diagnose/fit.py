@@ -78,6 +78,10 @@ class Fit(ABC):
         """
         return None
 
+    def leaves_room_for_a_mistake(self) -> bool:
+        """Return whether enough error is left for the faintest mistake that could be confirmed."""
+        return True
+
     def clearly_improves(self, earlier: Self) -> bool:
         """Return whether it cuts the earlier fit's error to a small part."""
         return True

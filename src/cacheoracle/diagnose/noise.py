@@ -35,6 +35,17 @@ class Noise:
         """The sum of a sample's squares, on average."""
         return float(np.vdot(self.samples, self.samples)) / len(self.samples)
 
+    def hidden(self, error: Array, relative_error: float) -> float:
+        """Return the largest relative size of a fault, which adds up with the noise to the engine's error.
+
+        What all correct runs have in common is known, and hides nothing: a coarse format may round alike in each.
+        """
+        common, runs = self.samples.mean(0), len(self.samples)
+        parts = error - common, (self.samples - common) / math.sqrt(runs - 1), self.samples / math.sqrt(runs)
+        left, spread, whole = (float(np.linalg.norm(each / self.weights.astype(np.float64))) for each in parts)
+        beyond_common = (left + max(left, spread)) / whole * self.size if whole else math.inf
+        return min(relative_error + self.size, beyond_common)
+
     @classmethod
     def measure(
         cls, observation: Observation, plain: Array, noisy: Sequence[Array], floor: Array | None = None

@@ -12,6 +12,7 @@ from cacheoracle.diagnose.finalists import Finding, in_other_scopes, likeliest
 from cacheoracle.diagnose.fit import Fit, Score, Trial
 from cacheoracle.diagnose.parameters import fitted
 from cacheoracle.mistakes.mistake import Mistake
+from cacheoracle.reference.editing.editor import CannotRun
 
 _COST_OF_A_FIT = math.log(8)  # it takes about so many replays
 _SHARP = 0.005  # a standard error under which even a small part of a guess would show
@@ -32,6 +33,7 @@ class Round:
         self.closest: Finding | None = None  # the best of those
         self.near: list[Near] = []
         self.blocks: Collection[str] | None = None  # if given, changes are derived only in these
+        self.failure: str | None = None  # why some changes could not be derived
         self._batches: list[LeadBatch] | None = None
         self._finalists: dict[Trial, Mistake] = {}
         self._most_evidence, self._best_screened, self._worst_loss = 0.0, 0.0, math.inf
@@ -58,7 +60,10 @@ class Round:
                 self._batches = sorted(batches, key=lambda each: -each.prior)
             if not self._batches or self._batches[0].prior < best:
                 return bool(self.queue)
-            self.queue = sorted([*self.queue, *self._batches.pop(0).leads(self.is_spent)])
+            try:
+                self.queue = sorted([*self.queue, *self._batches.pop(0).leads(self.is_spent)])
+            except CannotRun as error:  # the model may not run once its expressions are watched
+                self.failure = str(error)
         return False
 
     def _try_rivals(self) -> bool:

@@ -62,7 +62,7 @@ class Search(Generic[SomeFit]):
         fit, editor = self.fit, self.fit.editor
         is_spent = self.budget.limit(editor, _FIRST_PART if fit.failed and self.most > 1 else 1)
         if self.findings and not fit.failed:  # the verdict is settled, and a fainter mistake can wait
-            is_spent = self.budget.for_a_fainter_mistake(editor)
+            is_spent = self.budget.for_a_fainter_mistake(editor, fit.leaves_room_for_a_mistake())
         templates, scopes = self.catalogue(fit)
         self.round = Round(fit, templates if with_catalogue else (), scopes, is_spent)
         self.first_scores = self.first_scores or self.round.scores
@@ -80,7 +80,7 @@ class Search(Generic[SomeFit]):
 
     def _two_if_they_run(self) -> tuple[list[Finding], SomeFit] | None:
         """A near miss was run only as far as the first bad tensor, and changed code may fail after that."""
-        with suppress(CannotRun, LookupError, ValueError):
+        with suppress(CannotRun):
             return self._two()
         return None
 

@@ -108,7 +108,7 @@ class TensorFit(Fit):
             return Estimate()
         found = project(before, trial.errors, self.noise, most_level, **options)
         is_declared = self.setup.approximation.excuses(trial.mistake, self.editor.structure)
-        return found if self._has_effect(found) and not is_declared else Estimate()
+        return found if found.size > self._least_effect and not is_declared else Estimate()
 
     def score(self, trial: Trial, extrapolate: bool = False) -> Score:
         estimate, parameter = self.estimate(trial), trial.mistake.parameter
@@ -145,7 +145,7 @@ class TensorFit(Fit):
             return {}
         scores = {}
         for (template, layer), (estimate, share) in found.items():
-            estimate = estimate if self._has_effect(estimate) else Estimate()
+            estimate = estimate if estimate.size > self._least_effect else Estimate()
             scales = template.parameter is not None and not template.parameter.bounds
             share = min(share, 0.9) if scales or estimate.value > 0 else 0
             score = self._beyond_noise(estimate, share) if self.failed else self._within_noise(estimate, scales)
@@ -195,7 +195,13 @@ class TensorFit(Fit):
         return all(each.from_absent >= thresholds.PROMISING and each.is_whole for each in halves)
 
     def with_mistakes(self, mistakes: Sequence[Mistake]) -> Self:
-        return type(self)(self.setup, mistakes)
+        try:
+            return type(self)(self.setup, mistakes)
+        except (LookupError, ValueError) as error:
+            raise CannotRun(f"The changed model gives other tensors or shapes: {error}") from error
+
+    def leaves_room_for_a_mistake(self) -> bool:
+        return max(map(ratio, self.errors.values())) > (1 - thresholds.NEAR_ONE) * math.sqrt(self._least_effect)
 
     def explains(self, earlier: Self) -> bool:
         """A later fault may remain, if the first bad layer is now clean and its error has clearly dropped."""
@@ -297,6 +303,12 @@ class TensorFit(Fit):
         return found
 
     @property
+    def hidden_error(self) -> float:
+        """The largest relative error that a fault can have in any tensor."""
+        noise = self.noise.items()
+        return max(one.hidden(self.errors[each], self.relative_errors[each]) for each, one in noise)
+
+    @property
     def noise_runs(self) -> int:
         few = sum(len(each.native) for each in self.observations) < thresholds.FEW_ROWS
         return thresholds.NOISE_RUNS_OF_FEW_ROWS if few else thresholds.NOISE_RUNS
@@ -324,11 +336,12 @@ class TensorFit(Fit):
             return typical_ratio(self.errors[observation]) > thresholds.BAD_TENSOR
         return is_bad(self.errors[observation], limit)
 
-    def _has_effect(self, estimate: Estimate) -> bool:
+    @property
+    def _least_effect(self) -> float:
         """An edited operation is rounded otherwise than the framework does it, and so may the engine. That is none."""
         approximates = self.setup.approximation.is_noisy or self.setup.floor is not None
         is_float32 = self.dtype == FLOAT32 and not approximates
-        return estimate.size > (thresholds.LEAST_FLOAT32_EFFECT if is_float32 else thresholds.LEAST_EFFECT)
+        return thresholds.LEAST_FLOAT32_EFFECT if is_float32 else thresholds.LEAST_EFFECT
 
     def _is_float32_rounding(self, before: Errors, after: Errors) -> bool:
         """The tensors before an approximate function have none of its noise, so even this small an effect shows."""

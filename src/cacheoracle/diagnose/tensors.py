@@ -143,6 +143,7 @@ class TensorCheck:
         """Changes are derived for a fault beyond the noise, which is neither one of storing nor quantized weights."""
         if not fit.failed or self.misplaced or fit.setup.floor is not None or self._as_quantized(fit):
             return ()
+        fit.setup.worker.start()
         return Derived(fit, self._data_flow(fit), groups).batches(self._blocks(fit, (), True))
 
     def _place(self, finding: Finding) -> Suspect:
@@ -244,8 +245,7 @@ class TensorCheck:
             f"The engine differs only by rounding. Its largest relative error is {percent(worst.plain)}, in "
             f"{worst.tensor}, and a correct {self.plain.dtype} run has {percent(worst.noise)}."
         )
-        # A fault and the noise add up to the error, so the fault is at most their sum.
-        details = {"sensitivity": max(each.plain + each.noise for each in errors), "floor": "measured"}
+        details = {"sensitivity": self.search.fit.hidden_error, "floor": "measured"}
         cause = Cause(kinds.ROUNDING_NOISE, "pattern", {}, worst.stage, worst.tensor, summary, details=details)
         return replace(cause, residual=worst.plain, flag="--tolerance noise")
 
@@ -276,6 +276,8 @@ class TensorCheck:
             notes.append("Check again after the fix: a mistake can hide a fainter one.")
         if failure := self.plain.setup.worker.failure:
             notes.append(f"No change of the model's source was tried. {failure}")
+        if search.fit.failed and search.round and search.round.failure:
+            notes.append(f"Some changes of the model's source could not be derived. {search.round.failure}")
         if search.fit.failed and search.round and (left := len(search.round.queue)):
             notes.append(
                 f"The budget ran out with {counted(left, 'candidate')} untested. A larger --budget tries them."

@@ -29,10 +29,13 @@ def run_child(function: Callable[..., Any], *arguments: Any, launch: Callable[[l
     return reply["result"]
 
 
+def child_environment() -> dict[str, str]:
+    """Return the user's environment with this process's import path. A child sets the pinned switches itself."""
+    return users_environment() | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 def _launch(command: list[str]) -> None:
-    """Run with this process's import path. The child sets the pinned switches itself."""
-    environment = users_environment() | {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}  # noqa: PTH100
-    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    done = subprocess.run(command, env=child_environment(), stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if done.returncode:
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         ending = f"was killed by signal {-done.returncode}" if done.returncode < 0 else "failed"

@@ -103,18 +103,18 @@ class ModelSource:
             for name in added:
                 del namespace[name]
 
-    def compiled(self, key: FunctionKey, definition: ast.FunctionDef) -> CodeType:
+    def compiled(self, key: FunctionKey, text: str, body_indent: str) -> CodeType:
         """The code must have the free variables of the old, such as the `__class__` behind `super()`."""
         free = "".join(f"{name}, " for name in self.functions(key)[0].__code__.co_freevars)
-        module: Any = ast.parse(f"def outer({free}): ({free})")
-        definition.body += module.body[0].body
-        definition.decorator_list, module.body[0].body = [], [definition]
-        code = compile(ast.fix_missing_locations(module), key.file, "exec")
-        for name in ("outer", key.name):
+        text += f"\n{body_indent}{free}" if free else ""
+        is_nested = text[0].isspace()
+        code = compile(f"def outer({free}):\n{text}" if is_nested else text, key.file, "exec")
+        for name in ("outer", key.name) if is_nested else (key.name,):
             code = next(each for each in code.co_consts if isinstance(each, CodeType) and each.co_name == name)
         return code.replace(co_firstlineno=key.line)
 
     def _compile_changed(self, key: FunctionKey, replacements: tuple[Replacement, ...]) -> CodeType:
-        text = self.file(key.file).lines(self.definition(key), replacements)
-        tree = ast.parse(f"if True:\n{text}" if text[0].isspace() else text)
-        return self.compiled(key, next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)))
+        file, definition = self.file(key.file), self.definition(key)
+        assert definition
+        first = definition.body[0]
+        return self.compiled(key, file.lines(definition, replacements), file.lines(first)[: first.col_offset])

@@ -3,6 +3,7 @@
 import ast
 import copy
 import sys
+import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,6 +21,7 @@ from cacheoracle.reference.editing.source import FunctionKey, SourceFile, Span
 from cacheoracle.reference.session import Output
 
 _NOTE = "__note__"
+_INDENT = 4 * " "  # as `ast.unparse` writes it
 _FRAMEWORKS = ("mlx", "torch", "cacheoracle")
 _PLUMBING = ("cache.py", "pipeline.py")  # `diff` judges how a cache is kept
 _NOTED = ast.Name, ast.Attribute, ast.Call, ast.BinOp, ast.UnaryOp, ast.Constant, ast.Compare, ast.Subscript, ast.IfExp
@@ -93,8 +95,9 @@ def values(
     with ExitStack() as stack:
         for number, key in enumerate(keys):
             definition: Any = copy.deepcopy(source.definition(key))
-            tree = _Noting(source.file(key.file), number).visit(definition)
-            stack.enter_context(source.with_code(key, source.compiled(key, tree), **{_NOTE: note}))
+            definition.decorator_list = []
+            text = textwrap.indent(ast.unparse(_Noting(source.file(key.file), number).visit(definition)), _INDENT)
+            stack.enter_context(source.with_code(key, source.compiled(key, text, 2 * _INDENT), **{_NOTE: note}))
         editor.run(replace(run, changes=[*run.changes, editor.adapter.plain_path]), watched)
     return found
 

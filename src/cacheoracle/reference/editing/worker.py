@@ -1,6 +1,6 @@
 """Run the reference in a second process. Changed code can crash or never end, and then only that process dies."""
 
-import os
+import gc
 import subprocess
 import sys
 import time
@@ -10,8 +10,8 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from cacheoracle.pin.environment import users_environment
 from cacheoracle.process import keep_freed_memory
+from cacheoracle.reference.child import child_environment
 from cacheoracle.reference.editing.editor import CannotRun, Editor, adapter_for
 from cacheoracle.reference.editing.overrides import SourceEdit
 from cacheoracle.reference.editing.run import Place, Run
@@ -25,7 +25,7 @@ Arrays = dict[Place, Array]
 
 
 class Worker:
-    """The process starts with the first run, and again after it has died."""
+    """The process starts by the first run at the latest, and again after it has died."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
@@ -34,24 +34,44 @@ class Worker:
         self.failure: str | None = None  # why no process could load the model
         self.safe: set[SourceEdit] = set()  # these have run there, and may now run here
 
-    def can_start(self) -> bool:
+    def start(self) -> bool:
+        """Let the process load the model while this one goes on. Return whether there is memory for it."""
         reference = self._editor.adapter.reference
-        size = sum(array.nbytes for array in reference.backend.parameters(reference.model).values())
-        if self._process is None and not has_room_for(2 * size):
+        if self._process is None and self.failure is None:
+            if not has_room_for(
+                2 * sum(each.nbytes for each in reference.backend.parameters(reference.model).values())
+            ):
+                return False
+            self._connection, theirs = Pipe()
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                    env=child_environment(),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                )
+            self._base = None
+            self._send("load", reference.settings, reference.converted, self._editor.plan)
+        return True
+
+    def can_run(self) -> bool:
+        if not self.start():
             self.failure = "A second process with the model needs more memory than is free."
         return self.failure is None
 
     def run(self, base: Run, changed: Run, places: Collection[Place]) -> tuple[Arrays, Arrays]:
         """Return these arrays of both runs, neither of which may have edits. `changed` resumes from `base`."""
         try:
-            if self.failure is None and (self._process is None or base is not self._base):
-                self._start_from(base)
+            if self.can_run() and base is not self._base:
+                self._run_base(base)
         except CannotRun as error:
             self.failure = str(error)
         if self.failure:
             raise CannotRun(self.failure)
-        bare = Run(overrides=changed.overrides, start=changed.start, stop=changed.stop)
-        return self._plain, self._ask(self._seconds, "changed", bare, places)
+        self._send("changed", Run(overrides=changed.overrides, start=changed.start, stop=changed.stop), places)
+        return self._plain, self._reply(self._seconds)
 
     def close(self) -> None:
         if self._process:
@@ -60,29 +80,22 @@ class Worker:
             self._connection.close()
             self._process = None
 
-    def _start_from(self, base: Run) -> None:
-        if self._process is None:
-            self._connection, theirs = Pipe()
-            path = os.pathsep.join(map(os.path.abspath, sys.path))
-            with theirs:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                    env=users_environment() | {"PYTHONPATH": path},
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                )
-            reference = self._editor.adapter.reference
-            self._ask(_LOADING_SECONDS, "load", reference.settings, reference.converted, self._editor.plan)
-        started, work = time.monotonic(), self._editor.work
-        self._plain, self._base = self._ask(_LOADING_SECONDS, "base", base), base
+    def _run_base(self, base: Run) -> None:
+        work = self._editor.work  # a verdict must not depend on how often the process died
+        if self._base is None:
+            self._reply(_LOADING_SECONDS)
+        started = time.monotonic()
+        self._send("base", base)
+        self._plain, self._base = self._reply(_LOADING_SECONDS), base
         self._seconds = max(_PATIENCE * (time.monotonic() - started), _LEAST_SECONDS)
-        self._editor.work = work  # a verdict must not depend on how often the process died
+        self._editor.work = work
 
-    def _ask(self, seconds: float, *request: Any) -> Arrays:
-        with suppress(EOFError, OSError):
+    def _send(self, *request: Any) -> None:
+        with suppress(OSError):  # the missing reply shows that the process has died
             self._connection.send(request)
+
+    def _reply(self, seconds: float) -> Arrays:
+        with suppress(EOFError, OSError):
             if self._connection.poll(seconds):
                 reply, work = self._connection.recv()
                 self._editor.work += work + 1
@@ -111,6 +124,7 @@ class _Server:
 
 
 def _serve(connection: Connection) -> None:
+    gc.set_threshold(100_000)  # as in the command line, before the framework is imported
     keep_freed_memory()
     server = _Server()
     while True:
