@@ -56,8 +56,8 @@ class ValueHash:
         return (self._wide if self._needs_wide else self._narrow).hexdigest()
 
 
-def raw_hash(chunks: Iterable[Array]) -> str:
-    state = RawHash()
+def raw_hash(chunks: Iterable[Array], on_every_core: bool = False) -> str:
+    state = RawHash(blake3(max_threads=blake3.AUTO if on_every_core else 1))
     for chunk in chunks:
         state.update(chunk)
     return state.hexdigest()

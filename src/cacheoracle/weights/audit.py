@@ -129,8 +129,8 @@ class _Run:
         a, b = (
             np.ascontiguousarray(each, common).reshape(-1).view(f"u{common.itemsize}") for each in (actual, expected)
         )
-        digest = raw_hash([a])
-        hashes = digest, raw_hash([b]) if found.differing else digest
+        digest = raw_hash([a], on_every_core=True)
+        hashes = digest, raw_hash([b], on_every_core=True) if found.differing else digest
         first = _first_difference(a, b, expected.shape) if found.differing else None
         self.audited[pair.name] = AuditedWeight(
             pair, found.fits, expected.shape, found.differing, found.error, found.limit, first, hashes
