@@ -141,3 +141,12 @@ def test_a_wrong_declaration_is_refused(cli, converted, options, words):
     write_gguf(Path("model.gguf"), seeded_weights())
     ran = cli("check", mlx_dump("converted"), *options)
     assert (ran.status, words in " ".join(ran.err.split())) == (2, True)
+
+
+@slow
+def test_an_even_error_that_all_rows_share_is_not_quantized_weights(cli):
+    def shifted(x, at):
+        return x + 0.15 * x.std() * np.random.default_rng(0).standard_normal(x.shape[-1], np.float32)
+
+    status, causes, _ = checked(cli, small_model(), plant("embedding", shifted), options=("--budget", "2"))
+    assert (status, causes) == (1, [("unknown", "pattern")])

@@ -19,12 +19,13 @@ from cacheoracle.diagnose.tensor_fit import TensorFit
 from cacheoracle.diagnose.tensor_map import damaged_rows, simple_map
 from cacheoracle.diagnose.wording import Explained, sentence
 from cacheoracle.mistakes.formats import of_size
-from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16
+from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT16, Array
 from cacheoracle.tensors.names import TensorKey
 from cacheoracle.text import percent, ranges, some
 
 _NOT_FINITE = 1e6  # a NaN counts as a huge number, so a larger relative error is no measure
 _COARSEST_FORMAT = 0.4  # the relative error of 2 bits
+_MORE_ALIKE, _MOST_ROWS = 2, 256  # its rows may be this many times as alike as the noise's, judged on so many
 _SPREAD = 4  # how many times the error of one row or channel may be that of another
 _ROUNDING_RANGE = 16  # rounding gives an error within this factor of the dtype's epsilon
 
@@ -166,7 +167,8 @@ def precision_hints(plain: TensorFit) -> list[str]:
 def as_quantized(fit: TensorFit) -> tuple[Cause, TensorFit] | None:
     """Return the cause and a fit with that noise, if the first layer's error is that of quantized weights.
 
-    Such an error is in each of its tensors, and about as large in each row. A fault has more shape.
+    Such an error is in each of its tensors, about as large in each row, and its rows are no more alike than that
+    rounding makes them. A fault has more shape.
     """
     first = [each for each in fit.observations if each.moment[:2] == (0, 0) and TensorKey.of(each.name).role]
     if fit.first_bad not in first or not first[1:] or fit.setup.approximation.weights:
@@ -181,12 +183,20 @@ def as_quantized(fit: TensorFit) -> tuple[Cause, TensorFit] | None:
         along = np.square((error * plain).mean(1)) / row_squares(plain) / row_squares(error)
         channels = np.quantile(np.square(error).mean(0), [0.05, 0.5])
         is_even = rows.max() < _SPREAD**2 * rows.min() and channels[1] < _SPREAD**2 * channels[0]
+        is_even &= _likeness(noisy.errors[each]) < _MORE_ALIKE * _likeness(noisy.noise[each].samples[0])
         if not is_even or along.mean() > 0.25 or ratio(noisy.errors[each]) < 1 / _SPREAD**1.5:
             return None
     summary = f"The engine seems to run quantized weights, about {percent(size)} off."
     advice = "If it should, declare them with --weights FILE or --weight-format, and check again."
     cause = Cause(kinds.WEIGHT_PRECISION, "pattern", {}, first[0].stage, first[0].name, summary, advice, size)
     return None if noisy.first_bad in first else (cause, noisy)
+
+
+def _likeness(rows: Array) -> float:
+    """Return the mean squared cosine between two rows."""
+    some_rows = rows[:: len(rows) // _MOST_ROWS + 1].astype(np.float64)
+    units = some_rows / (np.linalg.norm(some_rows, axis=1, keepdims=True) + 1e-30)
+    return float(np.mean(np.square(units @ units.T)))
 
 
 def _label(suspect: Suspect) -> str:
