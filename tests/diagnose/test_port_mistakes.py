@@ -26,6 +26,7 @@ NAMEABLE = (
         ("scores-overflow", 11, NAMED),  # the later layers run on inputs that are NaN
         ("sum-overflows", 12, NAMED),  # the noise of its one row of logits lies along one direction
         ("rope-base", 12, NAMED),  # the wrong base is also the default of the config's key
+        ("window-pattern-shifted", 1230, NAMED),  # the last layers are no whole period of the pattern
         ("tail-dropped", 0, LOCATED),
         ("projections-clipped", 0, NAMED),  # by a change of the source
     ],

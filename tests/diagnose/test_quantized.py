@@ -144,9 +144,11 @@ def test_a_wrong_declaration_is_refused(cli, converted, options, words):
 
 
 @slow
-def test_an_even_error_that_all_rows_share_is_not_quantized_weights(cli):
+def test_an_even_error_in_few_directions_is_not_quantized_weights(cli):
     def shifted(x, at):
-        return x + 0.15 * x.std() * np.random.default_rng(0).standard_normal(x.shape[-1], np.float32)
+        random = np.random.default_rng(0)
+        signs, directions = random.choice([-1, 1], (len(x), 4)), random.standard_normal((4, x.shape[-1]))
+        return x + (0.08 * x.std() * signs @ directions).astype(np.float32)
 
     status, causes, _ = checked(cli, small_model(), plant("embedding", shifted), options=("--budget", "2"))
     assert (status, causes) == (1, [("unknown", "pattern")])

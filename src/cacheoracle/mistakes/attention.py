@@ -159,9 +159,10 @@ def _masks(model: Model, found: dict[Site, Attention]) -> Iterator[Mistake]:
         yield mask(f"applies the window of {size} tokens where the model has none", full, partial(window, size=size))
         layers = {site.layer: site in sites for site in square if site.layer is not None}
         patterns = {"in just the layers that should have none": {layer: not has for layer, has in layers.items()}}
+        has_window = list(layers.values())
+        period = next(n for n in range(1, len(layers) + 2) if has_window[n:] == has_window[:-n])
         for shift, text in ((-1, "one layer late"), (1, "one layer early")):
-            order = list(layers)
-            patterns[text] = {layer: layers[order[(at + shift) % len(order)]] for at, layer in enumerate(order)}
+            patterns[text] = {layer: has_window[(at + shift) % period] for at, layer in enumerate(layers)}
         for text, pattern in patterns.items() if layers else ():
             wrong = mask(
                 f"applies the window {text}",
