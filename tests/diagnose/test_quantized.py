@@ -65,6 +65,8 @@ def test_one_scale_for_a_whole_tensor_as_in_onnx_runtimes_dynamic_int8(cli):
     status, _, document = checked(cli, model, plant("weight", weight), options=options)
     assert (status, document["coverage"]["bound"] < 1e-4) == (0, True)
     options += "--activation-format", "uint8:tensor"
+    weak = *options, "--max-hidden", "0.5"
+    assert checked(cli, model, plant("weight", weight), plant("linear-input", unsigned), options=weak)[0] == 0
 
     def with_hidden_states(*more):
         plants = plant("weight", weight), plant("linear-input", unsigned), *more
