@@ -154,3 +154,16 @@ def test_a_faint_slip_deep_in_the_model_shows_on_the_engines_own_input(cli):
     ran = check(cli, saved(with_probes(model, fault), "bfloat16"), model, "--budget", "0.01")
     assert (ran.status, first_suspect(ran)[:2]) == (1, ("mlp.down_proj", [2]))
     assert check(cli, saved(with_probes(model), "bfloat16"), model).status == 0
+
+
+@slow
+def test_a_fault_is_not_said_to_lie_in_its_worst_rows_alone(cli):
+    def shrunk(x):
+        x[9:] *= 1 + 0.05 * np.random.default_rng(0).standard_normal(x[9:].shape, np.float32)
+        x[20:24] *= 0.3
+        return x
+
+    model = small_model()
+    ran = check(cli, dumped(model, in_module("down_proj", shrunk)), model)
+    assert ran.json["suspects"][0]["position"] == 9
+    assert all((each["part"] or {}).get("positions", [9])[0] == 9 for each in ran.json["suspects"])

@@ -1,6 +1,6 @@
 """The engine's tensors as plain rows of numbers, each with the moment at which a run completes it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -94,6 +94,12 @@ class Observation:
             spacing = np.maximum((high - low) / (2**self.quantization.bits - 1), 1e-30)
             return np.asarray(np.rint((groups - low) / spacing) * spacing + low).reshape(array.shape)
         return values(round_to(array, self.precision), self.precision)
+
+
+def layer_ends(observations: Iterable[Observation], after: Moment) -> list[Moment]:
+    """Return the moment of each layer's last tensor, where that is after this one."""
+    ends = {each.moment[:2]: each.moment for each in sorted(observations, key=lambda each: each.moment)}
+    return [end for end in ends.values() if end > after]
 
 
 def observe(pairs: Sequence[Pair], editor: Editor, normalized: bool, with_probes: bool) -> list[Observation]:

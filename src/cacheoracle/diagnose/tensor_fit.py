@@ -25,10 +25,11 @@ from cacheoracle.diagnose.estimate import (
 from cacheoracle.diagnose.fit import Fit, Score, Trial
 from cacheoracle.diagnose.gradients import projections
 from cacheoracle.diagnose.noise import Noise, noise_edits
-from cacheoracle.diagnose.observations import NOT_FINITE, Observation
+from cacheoracle.diagnose.observations import NOT_FINITE, Observation, layer_ends
 from cacheoracle.diagnose.parameters import by_secants
 from cacheoracle.diagnose.precision import kind_of
-from cacheoracle.diagnose.routing import Choice, Flip, Routing
+from cacheoracle.diagnose.routing import Routing
+from cacheoracle.diagnose.ties import flip_ties
 from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.reference.editing.editor import CannotRun, Editor
 from cacheoracle.reference.editing.operations import Selection, Site
@@ -46,8 +47,6 @@ _FLOAT32_EFFECT = 5e-6  # the relative change that computing an operation in ano
 _SAFE_SHARE = 0.5  # of the error; changed code that accounts for so much is sound enough to run in this process
 _UNRELATED = 0.1, 0.85  # the share of the squared error that the best size of the bad tensors leaves
 _NEARLY_ALL = 0.995  # of the squared error; what is left may be the larger noise of a change that makes values larger
-_TRIES_A_TIE = 8
-_CLOSER = 0.7  # a flip is kept if it leaves less than this share of its row's squared error
 _SATURATED, _FEW_LAYERS = 0.7, 4  # a relative error, and the layers through which a gradient still follows it
 _GROSS = 20  # the ratio of a tensor after whose layer one noise run is enough
 
@@ -72,8 +71,7 @@ class TensorFit(Fit):
         self.baseline = self.editor.run(self._run(self.routing.deciding()))
         self.noise = self._measure_noise()
         self.errors = self._errors(self.baseline, self.observations)
-        for choice in list(self.routing.baseline):
-            self._resolve_ties(choice)
+        self._follow_near_ties()
         self.first_bad = next(filter(self._is_bad, self.observations), None)
         self.failed = self.first_bad is not None
         last = (self.first_bad or self.observations[0]).moment
@@ -153,8 +151,7 @@ class TensorFit(Fit):
         return scores
 
     def stops(self, after: Moment) -> list[Moment]:
-        ends = {each.moment[:2]: each.moment for each in sorted(self.observations, key=lambda each: each.moment)}
-        return [end for end in ends.values() if end > after]
+        return layer_ends(self.observations, after)
 
     def refined(self, trial: Trial, stop: Moment) -> Trial:
         plain = {each: self.errors[each] for each in trial.errors}
@@ -286,11 +283,14 @@ class TensorFit(Fit):
     @cached_property
     def first_bad_position(self) -> int | None:
         """Return the earliest position that is clearly wrong in the first bad layer, if the positions show one."""
-        if self.first_bad is None:
-            return None
+        return None if self.first_bad is None else min(self.bad_positions, default=0)
+
+    @cached_property
+    def bad_positions(self) -> set[int]:
+        """Those that are clearly wrong in the first bad layer, in its tensors that have several rows."""
         alike = [each for each in self.observations if each.moment[:2] == self.horizon[:2] and len(each.native) > 1]
         bad = [each.positions[row_squares(self.errors[each]) > thresholds.BAD_TENSOR**2] for each in alike]
-        return int(min((rows.min() for rows in bad if rows.size and rows.min() >= 0), default=0))
+        return {int(position) for rows in bad if rows.size and rows.min() >= 0 for position in rows}
 
     @cached_property
     def relative_errors(self) -> dict[Observation, float]:
@@ -415,52 +415,15 @@ class TensorFit(Fit):
             noisy[each] = np.where((rows < NOT_FINITE) & (plain < NOT_FINITE), rows, plain)
         return noisy
 
-    def _resolve_ties(self, choice: Choice) -> None:
-        """Flip the near ties of one top-k in the rows that are off, and keep each flip that brings its token closer."""
-        step, site = choice
-        moment = self.editor.structure.site_moments[site]._replace(stage=step.stage)
-        later = [each for each in self.observations if each.moment > moment and each.moment[1:] > moment[1:]]
-        by_rows = [each.moment for each in later if each.axis is not None] or [each.moment for each in later]
-        if not later:
-            return
-        stop = next(iter(self.stops(by_rows[0])), by_rows[0]) if by_rows[0][:2] == moment[:2] else by_rows[0]
-        window, rows = [each for each in later if each.moment <= stop], len(self.routing.baseline[choice][1])
-        positions = step.start + np.arange(rows) * step.length // rows
-        worst, kept, tried = _worst_at(positions, self.errors, window), self.routing.flips, set[Flip]()
+    def _follow_near_ties(self) -> None:
+        def replay(routing: Routing, window: Sequence[Observation], stop: Moment) -> Errors:
+            return self._errors(self.editor.run(self._run(routing.deciding(), stop=stop)), window)
 
-        def with_flips(flips: Sequence[Flip]) -> tuple[Routing, Array]:
-            other = Routing(self.routing.sites, (*self.routing.flips, *flips), self.routing.margins)
-            recording = self.editor.run(self._run(other.deciding(), stop=stop))
-            return other, _worst_at(positions, self._errors(recording, window), window)
-
-        def helping(flips: Sequence[Flip], after: Array) -> list[Flip]:
-            return [flip for flip in flips if after[flip[1]] < _CLOSER * worst[flip[1]]]
-
-        for _ in range(_TRIES_A_TIE):
-            if not (flips := self.routing.next_ties(choice, np.flatnonzero(worst > 2).tolist(), tried)):
-                break
-            tried |= set(flips)
-            other, after = with_flips(flips)
-            good = helping(flips, after)
-            if len(flips) > 1 and any(each.axis is None for each in window):  # a recurrence hands one row's gain on
-                good = [flip for flip in good if helping([flip], with_flips([flip])[1])]
-            for flip in good:
-                self.routing.flips += (flip,)
-                self.routing.baseline[choice][1][flip[1]] = other.baseline[choice][1][flip[1]]
-                worst[flip[1]] = after[flip[1]]
-        if self.routing.flips != kept:
-            self.baseline = self.editor.run(self._run(self.routing.deciding()))
-            self.errors = self._errors(self.baseline, self.observations)
-
-
-def _worst_at(positions: Array, errors: Errors, window: Sequence[Observation]) -> Array:
-    """Return the largest mean square at each position. A tensor without positions speaks for all of them."""
-    worst = np.zeros(len(positions))
-    for each in window:
-        rows = row_squares(errors[each])
-        here = rows.mean() if each.axis is None else ((positions[:, None] == each.positions) * rows).max(1)
-        worst = np.maximum(worst, here)
-    return worst
+        for step, site in list(self.routing.baseline):
+            moment = self.editor.structure.site_moments[site]._replace(stage=step.stage)
+            if flip_ties(self.routing, (step, site), moment, self.errors, replay):
+                self.baseline = self.editor.run(self._run(self.routing.deciding()))
+                self.errors = self._errors(self.baseline, self.observations)
 
 
 def _half(axis: int, parity: int, observation: Observation) -> Array:

@@ -1,5 +1,6 @@
 """What can be said of a fault that no mistake accounts for."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -92,7 +93,10 @@ def with_shape(fit: TensorFit, suspects: Sequence[Suspect]) -> list[Suspect]:
     for each in suspects:
         name = fit.first_bad.name if fit.first_bad else ""
         is_own = name in (f"layers.{layer}.{each.module}" for layer in each.layers) or TensorKey.of(name).is_kv
-        part = (each.part or {}) | (shape.part if shape and is_own else {}) | (rows.part if rows else {})
+        part = dict(each.part or {})
+        if "positions" in part and min(fit.bad_positions, default=math.inf) < part["positions"][0]:
+            del part["positions"]  # the fault is not confined to them, since an earlier token is wrong
+        part |= (shape.part if shape and is_own else {}) | (rows.part if rows else {})
         found.append(replace(each, part=part or None))
     return found
 
