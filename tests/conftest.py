@@ -39,7 +39,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Choose each test's device before its fixtures run. One that is marked `cpu` runs there, with its children."""
+    """Set MLX's switches, which belong to the process, before each test's fixtures run.
+
+    A test that is marked `cpu` runs there, with its children.
+    """
     with pytest.MonkeyPatch.context() as patch:
         if item.get_closest_marker("cpu"):
             patch.setenv("CACHEORACLE_DEVICE", "cpu")
@@ -47,6 +50,7 @@ def pytest_runtest_protocol(item):
             from cacheoracle.reference.mlx.arrays import choose_device
 
             choose_device(None)
+            sys.modules["mlx.core"].enable_compile()
         return (yield)
 
 

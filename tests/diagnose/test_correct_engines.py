@@ -17,12 +17,6 @@ from cacheoracle.reference.editing.structure import Moment
 from cacheoracle.tensors.dtypes import FLOAT32
 
 
-@pytest.fixture(autouse=True)
-def compiling_again():
-    yield
-    mx.enable_compile()
-
-
 def checked(model, native, seed=0):
     dump(load(model, mx.bfloat16), np.random.default_rng(seed).integers(0, 128, 37).tolist(), native)
     return cacheoracle.check(native, model=model, tolerance="noise")

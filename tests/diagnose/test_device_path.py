@@ -27,8 +27,7 @@ def crossed(monkeypatch):
 
     monkeypatch.setattr(MlxAdapter, "__init__", on_a_gpu)
     monkeypatch.setattr(MlxAdapter, "to_numpy", counted)
-    yield sizes
-    mx.enable_compile()
+    return sizes
 
 
 def checked(folder, width, change=lambda engine: None):

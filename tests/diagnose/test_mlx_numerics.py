@@ -78,7 +78,6 @@ def test_a_route_inside_a_compiled_function_is_found(cli, monkeypatch, swiglu, w
     with monkeypatch.context() as patch:
         patch.setattr("mlx_lm.models.llama.swiglu", swiglu)
         native = logits_dump(load_model(model)[0], "bfloat16")
-    mx.enable_compile()
     [cause] = check(cli, native, model).json["causes"]
     assert (cause["id"], words in cause["summary"]) == ("route", True)
 

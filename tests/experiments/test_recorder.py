@@ -107,7 +107,6 @@ def test_bad_input_records_nothing(name, array, axes, message):
 
 
 def test_a_compiled_function_has_no_values_to_record():
-    mx.enable_compile()  # the switch belongs to the process, and an earlier test may have turned it off
     with pytest.raises(CacheOracleError, match="compile"):
         mx.compile(lambda x: Recorder().forward("x", x + 1))(mx.ones(2))
 

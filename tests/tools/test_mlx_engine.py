@@ -11,12 +11,6 @@ from port.seeded import write_model
 TOKENS = list(range(3, 40, 3))
 
 
-@pytest.fixture(autouse=True)
-def compiling_again():
-    yield
-    mx.enable_compile()
-
-
 def logits(model):
     return np.array(forward(model, TOKENS)[1].astype(mx.float32))
 
