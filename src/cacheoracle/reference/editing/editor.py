@@ -86,7 +86,7 @@ class Editor:
         self, run: Run, sites: Collection[Site], places: Sequence[Place], cotangents: Iterable[list[Array]]
     ) -> Iterator[dict[Any, Array]]:
         """For each list of gradients of the arrays at `places`, yield those of the sites' results, by step and site."""
-        products: dict[Any, Array] = {}
+        products: dict[Any, Any] = {}
 
         def compute(tap: Tap) -> list[DeviceArray]:
             with self._editing(run, Taps(sites, tap, products)) as forward:

@@ -45,7 +45,8 @@ class Taps:
 
     sites: Collection[Site]
     add: Callable[[tuple[PlanStep, Site], DeviceArray], DeviceArray]
-    products: dict[tuple[PlanStep, Site], Array]  # a framework may repeat the run for each gradient
+    # Each product's result and its pull-back, since a framework may repeat the run for each gradient.
+    products: dict[tuple[PlanStep, Site], tuple[Array, Callable[[Array], Array]]]
 
 
 class EditedRun(LayerRun):
@@ -277,14 +278,14 @@ class EditedRun(LayerRun):
         is_slow = self.adapter.slow_products and math.prod((*x.shape[:-1], *weight.shape)) > _QUICK_PRODUCT
         if not (is_slow or self._taps or site in self._edits or columns is not None):
             return _with_array(call, 0, x)()
-        operation = self.edited(site, replace(self.linear(x, call.arrays[1:], weight, bias), columns=columns))
-        if self._taps is None:
-            return self.adapter.from_numpy(operation.run(), x)
-        assert isinstance(operation, Linear)
-        if (key := (self.step, site)) not in self._taps.products:
-            self._taps.products[key] = operation.run()
-        pull_back = partial(_pulled_back, operation.without_data(), tuple(x.shape))
-        return self._tapped(site, self.adapter.differentiable(x, self._taps.products[key], pull_back))
+        products = self._taps.products if self._taps else {}
+        if (key := (self.step, site)) not in products:
+            operation = self.edited(site, replace(self.linear(x, call.arrays[1:], weight, bias), columns=columns))
+            if self._taps is None:
+                return self.adapter.from_numpy(operation.run(), x)
+            assert isinstance(operation, Linear)
+            products[key] = operation.run(), partial(_pulled_back, operation.without_data(), tuple(x.shape))
+        return self._tapped(site, self.adapter.differentiable(x, *products[key]))
 
     def _tapped(self, site: Site, array: DeviceArray) -> DeviceArray:
         return self._taps.add((self.step, site), array) if self._taps and site in self._taps.sites else array
