@@ -12,6 +12,7 @@ from port_dumps import TOKENS, check, dumped, ids, plant, proven, proven_ids, re
 from tiny_models import tiny_model
 
 import cacheoracle
+from cacheoracle.reference.editing.editor import CannotRun
 
 slow = pytest.mark.slow
 NO_GATE = Edit(
@@ -126,3 +127,16 @@ def test_a_line_of_transformers_is_named_for_an_engine_on_mlx(cli):
     [cause], first = proven(ran), ran.json["suspects"][0]
     assert (cause["id"], first["module"], first["file"]) == ("source-change", "mlp", "modeling_llama.py")
     assert "self.act_fn(self.gate_proj(x)) + self.up_proj(x)" in cause["details"]["diff"][-1]
+
+
+@slow
+def test_a_model_that_cannot_run_while_its_expressions_are_watched_gets_a_note_and_its_place(cli, monkeypatch):
+    def failing(*_):
+        raise CannotRun("It fails when watched.")
+
+    monkeypatch.setattr("cacheoracle.reference.editing.source_survey.values", failing)
+    model = tiny_model("model", "llama")
+    ran = check(cli, edited_dump(NO_GATE, model), model)
+    assert (ran.status, ids(ran)) == (1, ["unknown"])
+    assert ran.json["suspects"][0]["module"].startswith("mlp")
+    assert "Some changes of the model's source could not be derived. It fails when watched." in ran.json["notes"]

@@ -27,6 +27,8 @@ _NUDGE = 0.9
 _NEXT_BLOCK = 0.5  # the odds of a block against those of the one before it, if both account for as much
 _EACH_HEAD = 0.2  # the odds of damage to a head that halving has not found
 _LEAST_ODDS = 0.05
+_DAMAGED_BLOCKS = 3  # so many blocks are searched for damage before anything else is derived
+_OWN_CODE_RANK = 2  # a layer's own code, such as its residual sums, comes after so many of its blocks
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class _Block:
         return site.layer in self.layers and (site.layer is None or suspects.block_of(site) == self.name)
 
 
+_OUTSIDE = _Block("", [None])  # the code around the layers
+
+
+def _block_name(suspect: Suspect) -> str:
+    return (suspect.module or "").partition(".")[0]
+
+
 @dataclass(eq=False)
 class Derived:
     fit: TensorFit
@@ -48,35 +57,30 @@ class Derived:
 
     def batches(self, ranked: Sequence[Suspect]) -> Iterator[LeadBatch]:
         """Yield a batch of each kind for each suspect block, then for the layers' own code and that around them."""
-        blocks = [
-            _Block((each.module or "").partition(".")[0], each.layers) if each.layers else _Block("", [None])
-            for each in ranked
-        ]
-        layers = sorted({layer for each in ranked for layer in each.layers})
-        if self.fit.first_bad and self.fit.first_bad.name in OUTPUTS:  # it sees every suspect layer whole
-            blocks = [
-                _Block(
-                    one.name,
-                    sorted({layer for each in blocks if each.name == one.name for layer in each.layers}, key=str),
-                )
-                for one in blocks
-            ]
-        blocks.insert(2, _Block("", layers))
-        blocks += [] if self.fit.since.depth else [_Block("", [None])]
         kinds = {
             self._damage: thresholds.PRIOR_DAMAGE,
             self._parameters: thresholds.PRIOR_PARAMETER,
             self._source: thresholds.PRIOR_SOURCE,
         }
-        shares = {(each.module or "").partition(".")[0]: each.share or 0 for each in reversed(ranked)}
-        for at, block in enumerate({(each.name, *each.layers): each for each in blocks}.values()):
-            share = shares.get(block.name, max(shares.values(), default=0) / 2) / (max(shares.values(), default=0) or 1)
+        shares = {_block_name(each): each.share or 0 for each in reversed(ranked)}
+        best = max(shares.values(), default=0)
+        for at, block in enumerate(self._blocks(ranked)):
+            share = shares.get(block.name, best / 2) / (best or 1)
             for leads, prior in kinds.items():
-                odds = math.log(
-                    prior
-                    * (1 if leads == self._damage and at < 3 else max(_NEXT_BLOCK**at * (share or 1), _LEAST_ODDS))
-                )
+                is_early = leads == self._damage and at < _DAMAGED_BLOCKS
+                odds = math.log(prior * (1 if is_early else max(_NEXT_BLOCK**at * (share or 1), _LEAST_ODDS)))
                 yield LeadBatch(odds, block.name, partial(leads, block, odds))
+
+    def _blocks(self, ranked: Sequence[Suspect]) -> list[_Block]:
+        blocks = [_Block(_block_name(each), each.layers) if each.layers else _OUTSIDE for each in ranked]
+        if self.fit.first_bad and self.fit.first_bad.name in OUTPUTS:  # it sees every suspect layer whole
+            layers = {
+                one.name: {layer for each in blocks if each.name == one.name for layer in each.layers} for one in blocks
+            }
+            blocks = [_Block(each.name, sorted(layers[each.name], key=str)) for each in blocks]
+        blocks.insert(_OWN_CODE_RANK, _Block("", sorted({layer for each in ranked for layer in each.layers})))
+        blocks += [] if self.fit.since.depth else [_OUTSIDE]
+        return list({(each.name, *each.layers): each for each in blocks}.values())
 
     def _damage(self, block: _Block, prior: float, is_spent: IsSpent) -> Iterator[Lead]:
         """Heads come first, and then the later of two projections, since damage to the earlier can look the same."""

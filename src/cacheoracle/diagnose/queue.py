@@ -127,8 +127,7 @@ class Round:
         mistake, trial = lead.mistake, self.fit.trial(lead.mistake, self.fit.horizon)
         score = self.fit.score(trial, extrapolate=True) if trial else Score()
         self.near.append(Near(mistake, score.share, self.fit.share_beyond_size(trial) if trial else None))
-        least = -math.inf if score.share > _TOUCHES else lead.prior + math.log(_RARE)
-        followers = [each for each in lead.followers if each.prior > least]
+        followers = list(lead.followers) if score.share > _TOUCHES else _common_followers(lead)
         is_leading = score.evidence > _LEADING * self._most_evidence
         self._most_evidence = max(self._most_evidence, score.evidence)
         if trial and mistake.parameter and score.share > _WORTH_A_FIT and score.evidence > self._most_evidence / 2:
@@ -153,8 +152,8 @@ class Round:
         if score is None or score > self._best_screened / 2:
             return False
         odds = math.log(thresholds.PRIOR_OTHER_VALUE * max(score / (self._best_screened or 1), 0.01))
-        followers = (each for each in lead.followers if each.prior > lead.prior + math.log(_RARE))
-        for each in (replace(lead, prior=lead.prior + odds, evidence=0, followers=(), is_screened=True), *followers):
+        later = replace(lead, prior=lead.prior + odds, evidence=0, followers=(), is_screened=True)
+        for each in (later, *_common_followers(lead)):
             heapq.heappush(self.queue, each)
         return True
 
@@ -195,6 +194,10 @@ class Round:
             if stop < fit.horizon and _is_absent(mistake, score):
                 return None, score
         return trial, score
+
+
+def _common_followers(lead: Lead) -> list[Lead]:
+    return [each for each in lead.followers if each.prior > lead.prior + math.log(_RARE)]
 
 
 def _is_absent(mistake: Mistake, score: Score) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from cacheoracle.causes import kinds
 from cacheoracle.causes.findings import Explanation
@@ -34,6 +35,7 @@ from cacheoracle.tensors.dump import Dump
 from cacheoracle.weights.result import WeightAudit
 
 __all__ = ["CheckOptions", "OutputChecker", "check", "output_checker"]
+SomeResult = TypeVar("SomeResult", bound=CheckResult)
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,15 @@ class OutputChecker:
         result, logits = _check(engine, self.settings, options, self.approximation, self.folder)
         if audit is None:
             return result
-        note = f"{options.weights} is an honest conversion, and the reference ran its numbers."
-        result = replace(result, notes=[note, *result.notes], warnings=[*result.warnings, *audit.warnings])
+        result = self.with_audit(result, options)
         return _with_cost_of_format(result, logits, self.settings, audit) if logits else result
+
+    def with_audit(self, result: SomeResult, options: CheckOptions) -> SomeResult:
+        """Add what the audit of the converted file has said, if there was one."""
+        if self.audit is None:
+            return result
+        note = f"{options.weights} is an honest conversion, and the reference ran its numbers."
+        return replace(result, notes=[note, *result.notes], warnings=[*result.warnings, *self.audit.warnings])
 
 
 def check(engine: EngineOutput, settings: Settings, options: CheckOptions) -> CheckResult:

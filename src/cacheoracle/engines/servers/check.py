@@ -48,10 +48,7 @@ def check_server(
             return DrivenResult.of(checker(EngineOutput(Dump(dialect.connection.url, [])), options))
         result, failure = _check(dialect, checker, options, max_tokens)
     native, details = replace(result.native, provenance={"runtime": dialect.name}), {"server": dialect.name}
-    result = replace(result, native=native, details=details | result.details)
-    if checker.audit is not None:
-        note = f"{options.weights} is an honest conversion, and the reference ran its numbers."
-        result = replace(result, notes=[*result.notes, note], warnings=[*result.warnings, *checker.audit.warnings])
+    result = checker.with_audit(replace(result, native=native, details=details | result.details), options)
     if failure is None:
         return result
     flags = ["--server", url, *option_flags(settings, options)]

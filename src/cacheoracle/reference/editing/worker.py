@@ -34,30 +34,30 @@ class Worker:
         self.failure: str | None = None  # why no process could load the model
         self.safe: set[SourceEdit] = set()  # these have run there, and may now run here
 
-    def start(self) -> bool:
-        """Let the process load the model while this one goes on. Return whether there is memory for it."""
+    def start(self) -> None:
+        """Let the process load the model while this one goes on, if there is memory for it."""
         reference = self._editor.adapter.reference
-        if self._process is None and self.failure is None:
-            if not has_room_for(
-                2 * sum(each.nbytes for each in reference.backend.parameters(reference.model).values())
-            ):
-                return False
-            self._connection, theirs = Pipe()
-            with theirs:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                    env=child_environment(),
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                )
-            self._base = None
-            self._send("load", reference.settings, reference.converted, self._editor.plan)
-        return True
+        if self._process or self.failure:
+            return
+        size = sum(each.nbytes for each in reference.backend.parameters(reference.model).values())
+        if not has_room_for(2 * size):
+            return
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                env=child_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        self._base, self._is_loading = None, True
+        self._send("load", reference.settings, reference.converted, self._editor.plan)
 
     def can_run(self) -> bool:
-        if not self.start():
+        self.start()
+        if not (self._process or self.failure):
             self.failure = "A second process with the model needs more memory than is free."
         return self.failure is None
 
@@ -82,7 +82,8 @@ class Worker:
 
     def _run_base(self, base: Run) -> None:
         work = self._editor.work  # a verdict must not depend on how often the process died
-        if self._base is None:
+        if self._is_loading:
+            self._is_loading = False
             self._reply(_LOADING_SECONDS)
         started = time.monotonic()
         self._send("base", base)
