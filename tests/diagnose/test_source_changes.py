@@ -8,7 +8,7 @@ import pytest
 from port import mlx_engine
 from port.source_edits import Edit
 from port.source_trials import INSTALLED, dump, edited_engine, edited_statements
-from port_dumps import TOKENS, check, dumped, ids, plant, proven, proven_ids, report, small_model
+from port_dumps import TOKENS, VOCABULARY, check, dumped, ids, plant, proven, proven_ids, report, small_model
 from tiny_models import tiny_model
 
 import cacheoracle
@@ -140,3 +140,19 @@ def test_a_model_that_cannot_run_while_its_expressions_are_watched_gets_a_note_a
     assert (ran.status, ids(ran)) == (1, ["unknown"])
     assert ran.json["suspects"][0]["module"].startswith("mlp")
     assert "Some changes of the model's source could not be derived. It fails when watched." in ran.json["notes"]
+
+
+@slow
+@pytest.mark.torch
+def test_a_change_that_gives_the_state_and_not_the_output_is_no_proof(cli):
+    """transformers runs this recurrence in chunks, where a shifted decay gives the same last state as the slip does."""
+    pytest.importorskip("torch")
+    import architectures
+
+    model = architectures.save("qwen3_next", Path("model"), vocab_size=VOCABULARY)
+    architectures.add_classic_keys("qwen3_next", model, vocab_size=VOCABULARY)
+    edit = Edit(
+        "qwen3_next/recall", "linear_attn", {"kv_mem = (state * k": "kv_mem = (old_state * k"}, "gated_delta.py"
+    )
+    ran = check(cli, edited_dump(edit, model), model, "--runtime", "transformers")
+    assert (ids(ran), ran.json["suspects"][0]["module"]) == (["unknown"], "linear_attn")

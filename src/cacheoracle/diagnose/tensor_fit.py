@@ -212,8 +212,8 @@ class TensorFit(Fit):
         limit = float(np.clip(1.25 * untouched, thresholds.CONFIRMED_TENSOR, thresholds.BAD_TENSOR))
         limit = thresholds.BAD_TENSOR if drop > thresholds.NO_NEAR_MISS else limit
         left = [each for each in self.observations if self._is_bad(each, limit)]
-        if left and any(each.parameter and each.id != kinds.UNKNOWN for each in derived):
-            return False  # a fitted number can stand in for a formula in one layer, and then fails in the next
+        if left and any(self._may_have_left(each, left, earlier) for each in derived if each.id != kinds.UNKNOWN):
+            return False
         return not left or (min(each.moment for each in left) > earlier.horizon and self.clearly_improves(earlier))
 
     def clearly_improves(self, earlier: Self) -> bool:
@@ -318,6 +318,17 @@ class TensorFit(Fit):
         """Return whether the error has the shape of rounding in this dtype, which leaves no tensor and no row exact."""
         noisy = (error for each, error in self.errors.items() if self.noise[each].size > self.dtype.epsilon / 16)
         return all(np.quantile(row_squares(error), 0.02) > thresholds.LEAST_ROUNDING**2 for error in noisy)
+
+    def _may_have_left(self, change: Mistake, left: Sequence[Observation], earlier: Self) -> bool:
+        """Return whether the tensors that are still bad may be so because this derived change is only a near miss.
+
+        A fitted number can stand in for a formula in one layer, and then fails in the next. Any change can give its
+        layer's cache and yet another output, so a clean tensor must show that output.
+        """
+        start, first = change.start(self.editor.structure), min(each.moment for each in left)
+        clean = [each for each in self.observations if each.moment <= first and each not in left]
+        probes = [each for each in earlier.bad_tensors if each.name in self.setup.run.probes]
+        return bool(change.parameter) or not any(each.moment[:2] > start[:2] or each in probes for each in clean)
 
     def _only_tips_a_router(self, trial: Trial) -> bool:
         """One other decision of a router moves every channel of its row, and any small change may tip it."""
