@@ -51,6 +51,7 @@ def test_a_proof_is_named_in_the_edited_module_and_wrong_elsewhere():
     assert marks(SPLIT, suspect("norm"), suspect("mixer")) == marks(SPLIT, suspect(None)) == marks(SPLIT) == {WRONG}
     assert marks(SPLIT, suspect("mixer"), suspect("norm"), causes=[("activation", "fit")] * 2) == {MODULE, WRONG}
     assert marks(SPLIT, suspect("mixer"), causes=[("source-change", "pattern")]) == {MODULE}
+    assert WRONG in marks(SPLIT, suspect("mixer"), causes=[("source-change", "fit"), ("unknown", "pattern")])
     assert marks(SPLIT, suspect("norm"), causes=[("non-finite", "exact")]) == set()
     assert marks(SPLIT, passed=True) == {PASSED}
 

@@ -134,7 +134,8 @@ def grade(result, edit):
     proven = [cause for cause in result.causes if is_proven(cause) and cause.id not in SYMPTOMS]
     places = result.suspects[: len(proven)]
     allowed = [is_in(place, edit.module) or (edit.module is LAYER and place.layers) for place in places]
-    wrong = proven and not (allowed and all(allowed))
+    claims_another = any(cause.id == "unknown" for cause in result.causes)  # there is only one slip
+    wrong = proven and (claims_another or not (allowed and all(allowed)))
     first = result.suspects and is_in(result.suspects[0], edit.module)
     earned = {
         NAMED: proven and first and not wrong,
