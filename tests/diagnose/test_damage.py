@@ -57,7 +57,8 @@ def test_halving_finds_no_part_in_an_error_of_the_whole_or_of_none(whole):
     )
 
 
-def test_ignored_inputs_are_found_from_the_cache_alone(tmp_path):
+def test_ignored_inputs_are_found_from_the_cache_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     model = small_model()
     result = cacheoracle.check(
         dumped(model, tail_dropped(1, 11), dtype="bfloat16"), model=str(model), tolerance="noise"

@@ -54,9 +54,9 @@ def test_a_float32_engine_on_a_microscaled_embedding_passes(cli, stored):
     assert check(cli, logits_dump(engine), model).status == 0
 
 
-def test_a_global_scale_stays_in_float32():
+def test_a_global_scale_stays_in_float32(tmp_path):
     """Only a GPU multiplies with such a scale, so the model is cast and not run."""
-    reference = Reference(Settings(str(tiny_model("model", "qwen3_moe")), tokens=(1,)))
+    reference = Reference(Settings(str(tiny_model(tmp_path / "model", "qwen3_moe")), tokens=(1,)))
     experts = reference.model.layers[0].mlp.switch_mlp.up_proj
     experts.global_scale = mx.ones(4)
     with MlxAdapter(reference).casting([experts], BFLOAT16, None):

@@ -19,8 +19,9 @@ TOKENS, LOGITS = (5, 6, 7), (0, "logits")
 
 
 @pytest.fixture
-def editor():
-    return Editor(adapter_for(Reference(Settings(str(tiny_model("model")), tokens=TOKENS))), Plan(TOKENS, (3,)))
+def editor(tmp_path):
+    model = tiny_model(tmp_path / "model")
+    return Editor(adapter_for(Reference(Settings(str(model), tokens=TOKENS))), Plan(TOKENS, (3,)))
 
 
 def returning(editor, text):
