@@ -152,3 +152,4 @@ def test_the_compressed_cache_of_deepseek_v41(cli):
     caches.save_prompt_cache("cache.safetensors", [entry])
     write_dump(capture([entry]).dump(), Path("oracle"))
     assert_identical(cli("diff", "cache.safetensors", "oracle", "--complete", "--json"), 3)
+    assert load(Path("cache.safetensors")).tensor("layers.0.window").positions.of(0) == 2

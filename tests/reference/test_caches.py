@@ -181,6 +181,7 @@ def test_deepseeks_window_and_compressed_groups():
     entry.compress_kv = rows[:, ::2]
     dump = capture([entry]).dump()
     assert dump.tensor("layers.0.window").values().ravel().tolist() == list(range(4, 12))
+    assert dump.tensor("layers.0.window").positions.of(0) == 2
     assert dump.tensor("layers.0.compress_kv").axis_names == ("batch", "group", "dim")
     assert (dump.state[None]["layers.0.offset"], dump.notes) == (6, [])
 

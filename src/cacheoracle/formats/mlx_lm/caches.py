@@ -186,7 +186,9 @@ def _compressed(entry: Entry) -> SavedState:
     found = SavedState({"offset": offset[0]} if len(offset) == 1 else {})
     for index, (name, axis) in enumerate(COMPRESSED_AXES.items()):
         if isinstance(leaf := entry.fields.get(str(index)), Tensor) and len(leaf.shape) == 3:
-            found.parts[name] = replace(leaf, axes=("batch", axis, "dim"), group="attention")
+            first = offset[0] - leaf.shape[1] if axis == "position" and len(offset) == 1 else 0
+            positions = Positions.starting_at(first)
+            found.parts[name] = replace(leaf, axes=("batch", axis, "dim"), group="attention", positions=positions)
         elif leaf is not None:
             raise MalformedCache(f"the {name} of {entry.name} is not [batch, row, dim]")
     return found

@@ -92,7 +92,11 @@ def _slots(entry: Any, slots: Iterable[Any]) -> LogicalState:
 def _compressed(entry: Any) -> LogicalState:
     """Read the cache of deepseek_v41: a window, closed compressed groups, and the rows of the open group."""
     parts = {
-        name: Part(array, ("batch", axis, "dim"))
+        name: Part(
+            array,
+            ("batch", axis, "dim"),
+            Positions.starting_at(entry.offset - array.shape[1] if axis == "position" else 0),
+        )
         for name, axis in COMPRESSED_AXES.items()
         if (array := getattr(entry, name)) is not None
     }
