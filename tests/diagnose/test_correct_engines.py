@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from mlx_lm.models import llama
 from port.mlx_engine import dump, load
+from port.seeded import write_model
 from tiny_models import FAMILIES, tiny_model
 
 import cacheoracle
@@ -47,6 +48,19 @@ def test_a_float32_engine_that_is_declared_narrower_is_judged_as_float32(tmp_pat
     dump(load(model, mx.float32), list(range(32)), tmp_path / "native")
     result = cacheoracle.check(tmp_path / "native", model=model, tolerance="noise", dtype="bfloat16")
     assert any("judged as float32" in warning for warning in result.warnings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("declared", [{"dtype": "bfloat16"}, {"weight_format": "bfloat16"}])
+def test_a_float32_engine_may_hold_every_parameter_in_a_dtype_that_was_declared(tmp_path, declared):
+    folder = write_model(tmp_path / "model", "llama", 1, "float32")
+    model = load(folder, mx.bfloat16)
+    model.set_dtype(mx.float32)
+    dump(model, list(range(32)), tmp_path / "native")
+    result = cacheoracle.check(tmp_path / "native", model=folder, tolerance="noise", **declared)
+    assert (result.verdict, result.coverage.bound < 1e-4) == ("within-tolerance", True)
+    assert result.logits.engine.relative_error < 1e-4 < result.logits.format.relative_error
+    assert cacheoracle.check(tmp_path / "native", model=folder, tolerance="noise").causes[0].id == "weight-precision"
 
 
 def test_any_element_of_a_tensor_that_the_model_rounds_coarsely_may_be_one_step_off():

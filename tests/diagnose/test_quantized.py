@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from conversions import seeded_weights, write_folder, write_gguf, write_mlx
 from mlx_lm.utils import load_model
-from port_dumps import CHECKED, NOISE, TOKENS, computed, plant, saved, small_model, times
+from port.seeded import write_model
+from port_dumps import CHECKED, NOISE, SIZES, TOKENS, computed, plant, saved, small_model, times
 
 slow = pytest.mark.slow
 INT8 = "--weight-format", "int8:32", "--activation-format", "int8:32"
@@ -48,6 +49,17 @@ def test_a_format_that_is_replayed_leaves_only_the_noise_of_the_dtype(cli):
         cli, small_model(), plant("weight", integers(4)), options=("--weight-format", "int4:32")
     )
     assert (status, document["coverage"]["bound"] < 1e-4) == (0, True)
+
+
+@slow
+def test_matrices_in_float16_beside_norms_in_float32_as_in_a_gguf_file(cli):
+    model = write_model(Path("model"), "llama", 1, "float32", **SIZES)
+    halved = plant("weight", lambda x, _: x.astype(np.float16).astype(np.float32) if x.ndim > 1 else x)
+    assert checked(cli, model, halved)[0] == 1
+    status, _, document = checked(cli, model, halved, options=("--weight-format", "float16"))
+    assert (status, document["coverage"]["bound"] < 1e-4) == (0, True)
+    found = checked(cli, model, halved, times("score-scale", 1.01), options=("--weight-format", "f16"))
+    assert found[:2] == (1, [("score-scale", "fit")])
 
 
 @slow

@@ -18,6 +18,7 @@ from cacheoracle.reference.editing.operations import Attention, Embedding, Linea
 from cacheoracle.reference.editing.run import Edit
 from cacheoracle.reference.editing.structure import Structure
 from cacheoracle.reference.editing.weight import Matrix, Weight
+from cacheoracle.tensors.dtypes import DType
 from cacheoracle.weights.result import WeightAudit
 
 _DITHER = 0.1  # a weight is stretched by up to this before it is rounded, so that each noise run rounds it afresh
@@ -31,6 +32,7 @@ class Approximation:
     table: BlockFormat | None = None  # the embedding's format, where it is not that of the other weights
     functions: tuple[InexactFunction, ...] = ()
     tf32: bool = False
+    cast: DType | None = None  # the engine may hold every parameter in this dtype, and yet compute in float32
     _rounded: dict[Weight, Weight] = field(default_factory=dict, init=False)
 
     @property
@@ -99,8 +101,10 @@ class Approximation:
 
 
 def declared(weights: str | None, activations: str | None, functions: Sequence[str]) -> Approximation:
+    stored = format_named(weights, "--weight-format") if weights else None
     return Approximation(
-        format_named(weights, "--weight-format") if weights else None,
+        stored,
         format_named(activations, "--activation-format") if activations else None,
         functions=tuple({each.name: each for each in map(InexactFunction.parse, functions)}.values()),
+        cast=stored.dtype if stored else None,
     )

@@ -89,17 +89,18 @@ def measure_logits(
     rows: LogitRows, editor: Editor, observations: Sequence[Observation], dtype: DType, approximation: Approximation
 ) -> MeasuredLogits:
     """Each run is whole and free, as the engine's was: no layer gets the engine's input, and no router is held."""
-    reference = rows.computed(editor, Run(approximation.edits(editor)))
+    cast = approximation.cast
+    reference = rows.computed(editor, Run(approximation.edits(editor), rounding=cast))
     stored = next((each.stored for each in observations if each.name == "logits" and not each.normalized), np.asarray)
 
     def noisy(seed: int) -> Array:
         edits = [*approximation.edits(editor, seed), *noise_edits(editor.structure, observations, dtype, seed)]
-        return stored(rows.computed(editor, Run(edits, dtype=dtype)))
+        return stored(rows.computed(editor, Run(edits, dtype=dtype, rounding=cast)))
 
     correct = rows.distance(reference, *map(noisy, range(_NOISE_RUNS)))
     figures = Divergence(len(reference), FLOAT32.name, dtype.name, rows.distance(reference, rows.engine), correct)
     measured = MeasuredLogits(figures, rows, reference, editor.plan)
-    if approximation.replayed is not None:
+    if approximation.replayed is not None or cast:
         figures = measured.with_cost(editor)
     elif approximation.weights:
         rounded = rows.computed(editor, Run(Approximation(approximation.weights).edits(editor, 0)))

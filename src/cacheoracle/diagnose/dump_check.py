@@ -131,7 +131,8 @@ class DumpCheck:
                 self.warnings.append(
                     f"{start}, and some are too exact for {self.dtype}, so it was judged as {self.shown}."
                 )
-                self.dtype = self.shown
+                cast = plain.setup.run.rounding or self.approximation.cast
+                self.dtype, self.approximation = self.shown, replace(self.approximation, cast=cast)
                 return self._judged()
             self.warnings.append(
                 f"{start}, but the noise is that of {self.dtype}, {self._why_narrower}. "

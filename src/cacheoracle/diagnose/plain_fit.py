@@ -59,4 +59,7 @@ def plain_fit(
             key=lambda each: (round(math.log(distance(run, each, 0) + 1e-30), 1), distance(run, each, math.inf)),
         )
         approximation = min(best, approximation, key=lambda each: distance(run, each, 0))
+    if cast := approximation.cast:
+        run = min((replace(run, rounding=cast), run), key=lambda each: distance(each, approximation, 1))
+        approximation = approximation if run.rounding == cast else replace(approximation, cast=None)
     return kind(FitSetup(editor, observations, dtype, run, approximation, Worker(editor), transposed))

@@ -14,7 +14,7 @@ import numpy as np
 
 from cacheoracle.errors import CacheOracleError
 from cacheoracle.reference.editing.weight import NUMPY, ArrayLibrary, Matrix, Weight
-from cacheoracle.tensors.dtypes import FLOAT8_E4M3, FLOAT16, FLOAT32, Array, DType
+from cacheoracle.tensors.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, Array, DType, find_dtype
 from cacheoracle.weights.precision import ggml_format, microscaling_format
 
 _BLOCK_ELEMENTS = 1 << 23
@@ -29,6 +29,7 @@ class BlockFormat:
     block: int  # 1 stands for whole rows, and 0 for the whole tensor
     quantize: Quantize
     is_exact: bool = True  # if not, `quantize` only leaves an error of the format's size
+    dtype: DType | None = None  # only for plain numbers, which have no scale
 
     def apply(self, rows: Matrix, library: ArrayLibrary = NUMPY) -> Matrix:
         """Return the rows as the format holds them. Blocks that do not divide a row shrink, or else span it."""
@@ -55,13 +56,16 @@ def format_named(text: str, flag: str) -> BlockFormat:
     if match := re.fullmatch(r"(u?)int([2-8]):(row|tensor|[1-9][0-9]{0,5})", name := text.lower()):
         block = int({"row": 1, "tensor": 0}.get(match[3], match[3]))
         return BlockFormat(name, block, partial(_with_zero_point if match[1] else _integers, int(match[2])))
+    if (dtype := find_dtype(name)) and dtype in (BFLOAT16, FLOAT16):
+        return BlockFormat(dtype.name, 1, lambda rows, library: library.rounded(rows, dtype), dtype=dtype)
     if name.upper() in FORMATS:
         return BlockFormat(name, *FORMATS[name.upper()])
     known = microscaling_format(name) if name in ("mxfp4", "mxfp8", "nvfp4") else ggml_format(name.upper(), 32)
     if known or name == "fp8":
         return of_size(known.error if known else 0.21 * FLOAT8_E4M3.epsilon, name)
     raise CacheOracleError(
-        f"{flag} {text} is no known format. Give one such as int8:64, int4:32, int8:row, uint8:tensor, q4_k or fp8."
+        f"{flag} {text} is no known format. Give one such as int8:64, int4:32, int8:row, uint8:tensor, q4_k, fp8 or "
+        "float16."
     )
 
 
