@@ -45,10 +45,6 @@ class _Block:
 _OUTSIDE = _Block("", [None])  # the code around the layers
 
 
-def _block_name(suspect: Suspect) -> str:
-    return (suspect.module or "").partition(".")[0]
-
-
 @dataclass(eq=False)
 class Derived:
     fit: TensorFit
@@ -62,7 +58,7 @@ class Derived:
             self._parameters: thresholds.PRIOR_PARAMETER,
             self._source: thresholds.PRIOR_SOURCE,
         }
-        shares = {_block_name(each): each.share or 0 for each in reversed(ranked)}
+        shares = {each.block: each.share or 0 for each in reversed(ranked)}
         best = max(shares.values(), default=0)
         for at, block in enumerate(self._blocks(ranked)):
             share = shares.get(block.name, best / 2) / (best or 1)
@@ -72,7 +68,7 @@ class Derived:
                 yield LeadBatch(odds, block.name, partial(leads, block, odds))
 
     def _blocks(self, ranked: Sequence[Suspect]) -> list[_Block]:
-        blocks = [_Block(_block_name(each), each.layers) if each.layers else _OUTSIDE for each in ranked]
+        blocks = [_Block(each.block, each.layers) if each.layers else _OUTSIDE for each in ranked]
         if self.fit.first_bad and self.fit.first_bad.name in OUTPUTS:  # it sees every suspect layer whole
             layers = {
                 one.name: {layer for each in blocks if each.name == one.name for layer in each.layers} for one in blocks

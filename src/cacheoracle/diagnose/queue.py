@@ -51,6 +51,11 @@ class Round:
             # None was confirmed, so the next must fit better than these did.
             self._finalists, self._worst_loss = {}, min([self._worst_loss, *(each.loss for each in self._finalists)])
 
+    @property
+    def has_underived(self) -> bool:
+        """Whether some batches of derived changes have not had their turn."""
+        return bool(self._batches)
+
     def _has_leads(self) -> bool:
         """Derive the batches whose turn has come, and return whether there is a lead and budget for it."""
         while not self.is_spent():

@@ -42,6 +42,11 @@ class Suspect:
     code: str | None = None
     share: float | None = None  # of the squared error that a change there accounts for
 
+    @property
+    def block(self) -> str:
+        """The child of its layers in which it lies, such as the attention, or "" for their own code."""
+        return (self.module or "").partition(".")[0]
+
 
 @dataclass(frozen=True)
 class Coverage:

@@ -13,7 +13,7 @@ from cacheoracle.reference.executor import PlanStep
 from cacheoracle.tensors.dtypes import Array
 
 Choice = tuple[PlanStep, Site]
-Flip = tuple[Choice, int, int, int]  # in this row, these two candidates change sides
+Flip = tuple[Choice, int, int, int]  # in this row, the first candidate goes above the cut and the second below
 _RANKS = 4  # so many candidates on each side of the cut may be tied
 
 
@@ -24,13 +24,22 @@ class Routing:
     margins: Mapping[Site, float] = field(default_factory=dict)  # scores closer than this are a near tie
     baseline: dict[Choice, tuple[Selection, Array]] = field(default_factory=dict)  # its scores, and their order
 
+    @property
+    def followed(self) -> int:
+        """How many rows of the baseline choose otherwise than their scores say."""
+        return sum(
+            int((np.sort(order[:, : each.cut]) != np.sort(each.compute()[:, : each.cut])).any(-1).sum())
+            for each, order in self.baseline.values()
+        )
+
     def deciding(self) -> Edit:
         """Return the edit for the baseline run. It makes the flips and keeps the scores."""
 
         def change(selection: Selection) -> Selection:
             choice, order = (selection.step, selection.site), selection.compute()
             for _, row, one, other in (flip for flip in self.flips if flip[0] == choice):
-                if abs(selection.x[row, one] - selection.x[row, other]) <= self.margins[selection.site]:
+                is_near = abs(selection.x[row, one] - selection.x[row, other]) <= self.margins[selection.site]
+                if is_near and one in order[row, : selection.cut] and other in order[row, selection.cut :]:
                     order[row] = np.select([order[row] == one, order[row] == other], [other, one], order[row])
             self.baseline[choice] = replace(selection, x=selection.x.copy(), earlier=None), order  # type: ignore[arg-type]
             return selection.then(lambda _: order)
@@ -85,6 +94,12 @@ class Routing:
         }
         near = (pair for pair, gap in gaps.items() if gap <= self.margins.get(choice[1], -1))
         return ((choice, row, *pair) for pair in sorted(near, key=gaps.__getitem__))
+
+    def gap(self, flip: Flip) -> float:
+        """Return how far apart its two scores are, as a share of the margin."""
+        choice, row, one, other = flip
+        scores = self.baseline[choice][0].x[row]
+        return abs(float(scores[one]) - float(scores[other])) / (self.margins[choice[1]] or 1)
 
     def next_ties(self, choice: Choice, rows: Sequence[int], tried: set[Flip]) -> list[Flip]:
         """Return the closest untried flip of each row that has one."""

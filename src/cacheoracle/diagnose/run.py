@@ -55,10 +55,8 @@ class OutputChecker:
             places = [suspects.of_weight(cause.tensor) for cause in audit.causes][: suspects.MOST_SUSPECTS]
             return replace(result, explanation=Explanation(audit.causes, notes=[note]), suspects=places)
         result, logits = _check(engine, self.settings, options, self.approximation, self.folder)
-        if audit is None:
-            return result
         result = self.with_audit(result, options)
-        return _with_cost_of_format(result, logits, self.settings, audit) if logits else result
+        return _with_cost_of_format(result, logits, self.settings, audit) if logits and audit is not None else result
 
     def with_audit(self, result: SomeResult, options: CheckOptions) -> SomeResult:
         """Add what the audit of the converted file has said, if there was one."""

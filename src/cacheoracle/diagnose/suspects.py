@@ -138,7 +138,7 @@ def with_nearest_changes(fit: TensorFit, blocks: Sequence[Suspect], near: Sequen
     is_blind = max((share for _, share in shares), default=0) <= _LEAST_SHARE
     shares = [each[:2] for each in near] if is_blind else shares
     # A change in another block than the first must account for more than scaling that block's rows does.
-    first = {(layer, (each.module or "").partition(".")[0]) for each in blocks[:1] for layer in each.layers}
+    first = {(layer, each.block) for each in blocks[:1] for layer in each.layers}
     to_beat = 1 if is_blind and fit.is_unrelated else max((each.share or 0 for each in blocks), default=0)
     shares = [(mistake, share) for mistake, share in shares if mistake.blocks & first or share > to_beat]
     best = max((share for _, share in shares), default=0)

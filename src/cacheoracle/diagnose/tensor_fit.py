@@ -29,7 +29,7 @@ from cacheoracle.diagnose.observations import NOT_FINITE, Observation, layer_end
 from cacheoracle.diagnose.parameters import by_secants
 from cacheoracle.diagnose.precision import kind_of
 from cacheoracle.diagnose.routing import Routing
-from cacheoracle.diagnose.ties import flip_ties
+from cacheoracle.diagnose.ties import flip_ties, flip_unseen_tie
 from cacheoracle.mistakes.mistake import Mistake
 from cacheoracle.reference.editing.editor import CannotRun, Editor
 from cacheoracle.reference.editing.operations import Selection, Site
@@ -48,7 +48,6 @@ _SAFE_SHARE = 0.5  # of the error; changed code that accounts for so much is sou
 _UNRELATED = 0.1, 0.85  # the share of the squared error that the best size of the bad tensors leaves
 _NEARLY_ALL = 0.995  # of the squared error; what is left may be the larger noise of a change that makes values larger
 _SATURATED, _FEW_LAYERS = 0.7, 4  # a relative error, and the layers through which a gradient still follows it
-_GROSS = 20  # the ratio of a tensor after whose layer one noise run is enough
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,6 +195,12 @@ class TensorFit(Fit):
             return type(self)(self.setup, mistakes)
         except (LookupError, ValueError) as error:
             raise CannotRun(f"The changed model gives other tensors or shapes: {error}") from error
+
+    def of_correct_run(self, seed: int) -> Self:
+        """Return the fit of a fresh noise run in the engine's place. Its routers choose freely, as an engine's do."""
+        rows = self._noisy_rows(thresholds.NOISE_RUNS_OF_FEW_ROWS + seed, Edit((), replace), self.end)
+        observations = [replace(each, as_dumped=rows[each]) for each in self.observations]
+        return type(self)(replace(self.setup, observations=observations), self.mistakes)
 
     def leaves_room_for_a_mistake(self) -> bool:
         return max(map(ratio, self.errors.values())) > (1 - thresholds.NEAR_ONE) * math.sqrt(self._least_effect)
@@ -395,15 +400,18 @@ class TensorFit(Fit):
 
     def _measure_noise(self) -> dict[Observation, Noise]:
         deviations: dict[Site, list[Array]] = {}
-        runs = [first := self._noisy_rows(0, deviations, self.end)]
+        holding = self.routing.holding(deviations)
+        runs = [first := self._noisy_rows(0, holding, self.end)]
 
         def is_gross(each: Observation) -> bool:
             plain = each.rows(self.baseline.arrays).astype(np.float64)
-            return bool(np.linalg.norm(each.native - plain) > _GROSS * np.linalg.norm(first[each] - plain) > 0)
+            return bool(
+                np.linalg.norm(each.native - plain) > thresholds.GROSS * np.linalg.norm(first[each] - plain) > 0
+            )
 
         gross = next((each.moment for each in self.observations if is_gross(each)), self.end)
         stop = min(gross._replace(depth=gross.depth + _FEW_LAYERS), self.end)
-        runs += [first | self._noisy_rows(seed, deviations, stop) for seed in range(1, self.noise_runs)]
+        runs += [first | self._noisy_rows(seed, holding, stop) for seed in range(1, self.noise_runs)]
         self.routing.with_margins(deviations)
         return {
             each: Noise.measure(each, each.rows(self.baseline.arrays), [run[each] for run in runs], self.setup.floor)
@@ -412,12 +420,12 @@ class TensorFit(Fit):
 
     def _more_samples(self) -> Iterator[Errors]:
         for seed in range(thresholds.MORE_NOISE_RUNS):
-            noisy = self._noisy_rows(thresholds.NOISE_RUNS_OF_FEW_ROWS + seed, {}, self.horizon)
+            noisy = self._noisy_rows(thresholds.NOISE_RUNS_OF_FEW_ROWS + seed, self.routing.holding({}), self.horizon)
             yield {each: (noisy[each] - each.rows(self.baseline.arrays)) * self.noise[each].weights for each in noisy}
 
-    def _noisy_rows(self, seed: int, deviations: dict[Site, list[Array]], stop: Moment) -> dict[Observation, Array]:
+    def _noisy_rows(self, seed: int, routes: Edit, stop: Moment) -> dict[Observation, Array]:
         """Run the reference at the engine's precision, and return its tensors as the engine would store them."""
-        run = self._run(self.routing.holding(deviations), seed=seed, dtype=self.dtype, stop=stop)
+        run = self._run(routes, seed=seed, dtype=self.dtype, stop=stop)
         edits = noise_edits(self.editor.structure, self.observations, self.dtype, seed)
         arrays, noisy = self.editor.run(replace(run, edits=[*run.edits, *edits])).arrays, {}
         for each in (each for each in self.observations if each.moment <= stop):
@@ -430,11 +438,24 @@ class TensorFit(Fit):
         def replay(routing: Routing, window: Sequence[Observation], stop: Moment) -> Errors:
             return self._errors(self.editor.run(self._run(routing.deciding(), stop=stop)), window)
 
-        for step, site in list(self.routing.baseline):
-            moment = self.editor.structure.site_moments[site]._replace(stage=step.stage)
-            if flip_ties(self.routing, (step, site), moment, self.errors, replay):
-                self.baseline = self.editor.run(self._run(self.routing.deciding()))
-                self.errors = self._errors(self.baseline, self.observations)
+        def start_again() -> None:
+            self.baseline = self.editor.run(self._run(self.routing.deciding()))
+            self.errors = self._errors(self.baseline, self.observations)
+
+        site_moments = self.editor.structure.site_moments
+        moments = {(step, site): site_moments[site]._replace(stage=step.stage) for step, site in self.routing.baseline}
+        while moments:
+            for choice, moment in moments.items():
+                if flip_ties(self.routing, choice, moment, self.errors, replay):
+                    start_again()
+            bad = next(filter(self._is_bad, self.observations), None)
+            if not bad or ratio(self.errors[bad]) > thresholds.GROSS:
+                return
+            # Only a later layer's attention takes one token's choice to another.
+            earlier = [choice for choice, at in moments.items() if at < bad.moment and at.depth + 1 < bad.moment.depth]
+            if not flip_unseen_tie(self.routing, earlier, bad, self.errors, replay):
+                return
+            start_again()
 
 
 def _half(axis: int, parity: int, observation: Observation) -> Array:

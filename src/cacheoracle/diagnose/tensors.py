@@ -12,6 +12,7 @@ from cacheoracle.causes.findings import Cause, Explanation
 from cacheoracle.diagnose import suspects, thresholds, unknown, wording
 from cacheoracle.diagnose.budget import SearchBudget
 from cacheoracle.diagnose.candidates import LeadBatch, Scopes
+from cacheoracle.diagnose.control import require_a_fair_test
 from cacheoracle.diagnose.derived import Derived
 from cacheoracle.diagnose.estimate import is_bad, ratio
 from cacheoracle.diagnose.finalists import Finding
@@ -61,7 +62,11 @@ class TensorCheck:
             on_located(self.result(finished=False))
         with closing(self.plain.setup.worker):
             self._search()
-        return self.result()
+        result = self.result()
+        is_vague = all((each.id, each.proof) == (kinds.UNKNOWN, "pattern") for each in result.causes)
+        if is_vague and not self.search.doubtful and not self._has_other_fault():
+            require_a_fair_test(self.plain)
+        return result
 
     def _search(self) -> None:
         if self.plain.is_only_dumped_wrongly:
@@ -270,7 +275,7 @@ class TensorCheck:
 
     def _notes(self) -> list[str]:
         search, notes = self.search, []
-        if flips := len(search.fit.routing.flips):
+        if flips := search.fit.routing.followed:
             notes.append(f"Rounding decided {counted(flips, 'near tie')} of a top-k otherwise; the reference followed.")
         if search.findings and not search.fit.failed:
             notes.append("Check again after the fix: a mistake can hide a fainter one.")
@@ -278,10 +283,9 @@ class TensorCheck:
             notes.append(f"No change of the model's source was tried. {failure}")
         if search.fit.failed and search.round and search.round.failure:
             notes.append(f"Some changes of the model's source could not be derived. {search.round.failure}")
-        if search.fit.failed and search.round and (left := len(search.round.queue)):
-            notes.append(
-                f"The budget ran out with {counted(left, 'candidate')} untested. A larger --budget tries them."
-            )
+        if search.fit.failed and search.round and (search.round.queue or search.round.has_underived):
+            left = counted(len(search.round.queue), "candidate") if search.round.queue else "some derived changes"
+            notes.append(f"The budget ran out with {left} untested. A larger --budget tries them.")
         return notes
 
     def _has_other_fault(self) -> bool:

@@ -5,6 +5,7 @@ BAD_TENSOR = 2.5
 BAD_ROW = 7.0  # a token on the brink of becoming an attention sink multiplies its noise
 BAD_CHANNEL = 15.0
 BAD_ELEMENT = 40.0
+GROSS = 20.0  # no tie of another token gives such a ratio, and after its layer one noise run is enough
 CHAOTIC = 0.05  # a relative noise beyond this grows by leaps in single rows
 LEAST_ROUNDING = 0.05  # an engine that really computes in a dtype has at least this ratio everywhere
 
@@ -34,6 +35,7 @@ NEAR_TIE = 6.0  # two scores of a top-k are a near tie if they are closer than t
 MANY_CHOICES = 8  # a mistake that changes the top-k of so many tokens, each as the engine does, is no chance
 
 NOISE_RUNS, NOISE_RUNS_OF_FEW_ROWS, MORE_NOISE_RUNS = 3, 8, 24
+CONTROL_RUNS, LIKE_A_CONTROL = 6, 2.0  # an engine within this factor of a correct run that fails gets no verdict
 FEW_ROWS = 600  # in all tensors together
 
 # For tokens. A greedy token's logit may lie under the largest by this many times the noise of the logits.

@@ -31,6 +31,7 @@ class Worker:
         self._editor = editor
         self._process: subprocess.Popen[bytes] | None = None
         self._base: Run | None = None
+        self._is_loading = False
         self.failure: str | None = None  # why no process could load the model
         self.safe: set[SourceEdit] = set()  # these have run there, and may now run here
 
