@@ -13,7 +13,7 @@ _GGML_ERRORS = {
     **{"IQ2_XXS": 0.35, "IQ1_M": 0.43, "IQ1_S": 0.48, "TQ1_0": 0.81, "TQ2_0": 0.81, "MXFP4": 0.115, "NVFP4": 0.10},
 }
 # A gain is the factor that best turns the original weights into the quantized ones. These ranges hold what ggml's
-# quantizers leave in trained weights, with and without an importance matrix, and not 1.1 times more or less.
+# quantizers usually leave in trained weights, and seldom 1.1 times more or less.
 _USUAL_GAINS = 0.94, 1.06
 _TWO_BIT_GAINS = 0.87, 0.97  # MLX gives zero a code, and so clips one end of a group
 _GGML_GAINS = {
